@@ -1,0 +1,65 @@
+"""The kinds of failure. Each message names the input, the cause and the way out."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_URL_CREDENTIALS = re.compile(r"(?<=://)(?<!s3://)\S*@|(?<=password=)[^&\s]+")
+
+
+def redact(text: str) -> str:
+    """Hide the user name and password of every URL in `text`."""
+    return _URL_CREDENTIALS.sub(lambda found: "***@" if found[0].endswith("@") else "***", text)
+
+
+class FidfleetError(Exception):
+    """A failure that is shown as one message, without a traceback."""
+
+    exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class BadInput(FidfleetError):
+    """The request cannot succeed anywhere until its author changes it."""
+
+    exit_status = 2
+
+
+class Unfit(FidfleetError):
+    """This machine cannot do the work, though another might."""
+
+    exit_status = 2
+
+
+class Unavailable(FidfleetError):
+    """A server or a disk is failing in a way that usually passes."""
+
+
+class JobFailed(FidfleetError):
+    """A job ended without a result."""
+
+
+class NoFitWorker(JobFailed):
+    """Every worker has refused a job. It stays open, since another may yet do it."""
+
+
+class Missing(FidfleetError):
+    """An object is not in the store."""
+
+
+class Damaged(Missing):
+    """An object failed its checksum. Whoever finds one deletes it, so it is missing too."""
+
+
+def unknown(what: str, name: str, choices: Iterable[str]) -> BadInput:
+    """The error for a mistyped name, with the nearest valid one."""
+    names = sorted(choices)
+    hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, names, n=1))
+    return BadInput(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}.")
+
+
+def describe(error: BaseException) -> str:
+    """Another library's exception on one line, for use inside our own message."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:600]}".rstrip(": .")

@@ -1,0 +1,59 @@
+"""Means and covariances that can be computed in pieces and merged."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian:
+    mean: np.ndarray  # (D,) float64
+    covariance: np.ndarray  # (D, D) float64
+
+
+def is_covariance(matrix: np.ndarray) -> bool:
+    """Finite, symmetric and without negative variance, allowing for float32 rounding."""
+    if not np.isfinite(matrix).all():
+        return False
+    margin = 1e-5 * abs(np.trace(matrix)) + np.finfo(np.float64).tiny
+    try:
+        np.linalg.cholesky(matrix + margin * np.eye(len(matrix)))
+    except np.linalg.LinAlgError:
+        return False
+    return bool(np.abs(matrix - matrix.T).max() <= margin)
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """Centred sums of features.
+
+    `of(a).merge(of(b))` equals `of(a and b together)`, and the order affects only rounding.
+    Centring keeps the covariance accurate where the mean is far larger than the spread.
+    """
+
+    count: int
+    mean: np.ndarray  # (D,) float64
+    scatter: np.ndarray  # (D, D) float64, the sum of outer products about the mean
+
+    @classmethod
+    def of(cls, features: np.ndarray) -> Self:
+        """The moments of an (N, D) array, N ≥ 1."""
+        centred = features.astype(np.float64)
+        mean = centred.mean(axis=0)
+        centred -= mean
+        return cls(len(centred), mean, centred.T @ centred)
+
+    def merge(self, other: Self) -> Self:
+        count = self.count + other.count
+        gap = other.mean - self.mean
+        # Each scatter is about its own mean, so the distance between the means adds to it.
+        scaled_gap = gap * np.sqrt(self.count * other.count / count)
+        scatter = np.outer(scaled_gap, scaled_gap)
+        scatter += self.scatter
+        scatter += other.scatter
+        return type(self)(count, self.mean + gap * (other.count / count), scatter)
+
+    def gaussian(self) -> Gaussian:
+        """The fitted Gaussian, with the unbiased covariance. It needs two rows or more."""
+        return Gaussian(self.mean, self.scatter / (self.count - 1))

@@ -1,0 +1,38 @@
+"""How a running command and gc keep out of each other's way.
+
+A command writes its pin and then looks for gc's lock. Gc takes its lock and then looks for pins.
+So either gc sees the pin, or the command waits until gc is done.
+"""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from fidfleet_storage import documents, keys
+from fidfleet_storage.errors import FidfleetError
+from fidfleet_storage.lock import locked, wait_until_free
+from fidfleet_storage.records.job import Job, Pin
+from fidfleet_storage.store import Store
+
+PIN_SECONDS = 7 * 86_400  # after which a pin is taken to be that of a killed command
+_GC, _LAPSE_SECONDS = "gc", 60
+
+
+@contextmanager
+def pinned(store: Store, job: Job | None) -> Iterator[None]:
+    key = keys.PINS + uuid.uuid4().hex
+    documents.write(store, key, Pin(job))
+    try:
+        if wait_until_free(store, _GC, _LAPSE_SECONDS):
+            with collecting(store):  # clears a dead gc's lock, so that the next need not wait
+                pass
+        yield
+    finally:
+        with suppress(FidfleetError):
+            store.delete(key)
+
+
+@contextmanager
+def collecting(store: Store) -> Iterator[None]:
+    with locked(store, _GC, _LAPSE_SECONDS):
+        yield

@@ -1,0 +1,41 @@
+"""Watched training runs."""
+
+from dataclasses import dataclass
+
+from fidfleet_storage.records.result import Metric
+
+
+@dataclass(frozen=True)
+class Point:
+    """The outcome for one checkpoint's bytes, within one series."""
+
+    digest: str
+    checkpoint: str
+    step: int | None
+    time: float
+    job: str | None = None
+    fid: Metric | None = None
+    error: str | None = None
+    worse_than: str | None = None  # for a regression, the best checkpoint until then
+    worse_by: float | None = None
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What a file held while it had a certain ETag or change time, so that it is read once."""
+
+    digest: str
+    job: str
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One look at a watch."""
+
+    watch: str
+    time: float
+    series: str | None = None
+    scored: int = 0
+    failed: int = 0
+    regressions: int = 0
+    error: str | None = None  # what kept it from finishing

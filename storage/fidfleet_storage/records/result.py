@@ -1,0 +1,120 @@
+"""A score, with everything needed to tell whether it compares with another."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from html import escape
+
+from fidfleet_storage.records.protocol import PinnedProtocol
+from fidfleet_storage.records.sets import Generator
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a worker saw while it made one partial."""
+
+    device: str
+    versions: dict[str, str]
+    resolutions: dict[str, int]  # "WIDTHxHEIGHT" → images, after any preparation
+    exif_rotated: int = 0  # images with an orientation tag, which is not applied
+    float_range: tuple[float, float] | None = None  # the extremes of a generator's floats
+    noise_batch_size: int | None = None  # set when the generator used a global random state
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class SetSummary:
+    id: str
+    label: str
+    count: int | None  # None for statistics that were computed elsewhere
+    resolutions: dict[str, int]
+    preparation: str | None
+    generator: Generator | None
+    stored_statistics: bool
+    drawn_from: int | None
+    left_out: int
+    exif_rotated: int
+    noise_batch_sizes: tuple[int, ...]
+
+    @property
+    def resolution(self) -> str | None:
+        return "mixed sizes" if len(self.resolutions) > 1 else next(iter(self.resolutions), None)
+
+    def __str__(self) -> str:
+        count = "stored statistics" if self.count is None else f"{self.count:,}"
+        facts = (
+            f"{count}{f' of {self.drawn_from:,}' if self.drawn_from else ''} from {self.label}",
+            self.generator and f"seed {self.generator.seed}",
+            self.preparation and f"prepared with {self.preparation}",
+            self.resolution,
+            self.left_out and f"{self.left_out:,} other files left out",
+            self.exif_rotated and f"{self.exif_rotated:,} with an EXIF rotation, not applied",
+        )
+        return ", ".join(str(fact) for fact in facts if fact)
+
+
+@dataclass(frozen=True)
+class Metric:
+    value: float
+    stderr: float | None = None
+    interval: tuple[float, float] | None = None  # 95%
+    details: dict[str, float] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        digits = 3 if abs(self.value) >= 0.1 or not self.value else 5
+        text = f"{self.value:.{digits}f}"
+        if self.interval:
+            low, high = self.interval
+            return f"{text} (95% interval {low:.{digits}f} to {high:.{digits}f})"
+        if "deviation" in self.details:
+            return f"{text} (deviation {self.details['deviation']:.{digits}f})"
+        if "searched" in self.details:
+            return f"{self.value:.2%} of samples, among {self.details['searched']:,.0f} images"
+        return text
+
+
+@dataclass(frozen=True)
+class ProtocolScore:
+    protocol: PinnedProtocol
+    metrics: dict[str, Metric]
+
+
+@dataclass(frozen=True)
+class ShardCounts:
+    computed: int
+    reused: int
+
+
+@dataclass(frozen=True)
+class Result:
+    job: str
+    protocol: PinnedProtocol
+    metrics: dict[str, Metric]
+    other_protocols: tuple[ProtocolScore, ...]
+    samples: SetSummary
+    reference: SetSummary
+    shards: ShardCounts
+    devices: tuple[str, ...]
+    versions: dict[str, tuple[str, ...]]
+    notes: tuple[str, ...]
+
+    @property
+    def fid(self) -> float:
+        """The FID under the first protocol that was asked for."""
+        return self.metrics["fid"].value
+
+    def _repr_html_(self) -> str:
+        """For notebooks."""
+        cell = '<{0} style="text-align: left">{1}</{0}>'.format
+        rows = (cell("th", escape(name)) + cell("td", escape(text)) for name, text in self.rows())
+        notes = "".join(f"<p><em>{escape(note)}</em></p>" for note in self.notes)
+        return f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>{notes}"
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        """The result for people, as labelled lines."""
+        for score in (ProtocolScore(self.protocol, self.metrics), *self.other_protocols):
+            yield from (("FID" if n == "fid" else n, str(m)) for n, m in score.metrics.items())
+            yield "protocol", str(score.protocol)
+        yield "samples", str(self.samples)
+        yield "reference", str(self.reference)
+        shards = f"shards: {self.shards.computed} computed, {self.shards.reused} reused"
+        yield "job", f"{self.job} ({shards})"

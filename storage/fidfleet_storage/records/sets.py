@@ -1,0 +1,113 @@
+"""Image sets, and the shards that they are cut into."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fidfleet_storage.records.protocol import PinnedProtocol
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A file or folder that travels with a job. Only `sha256` is identity."""
+
+    sha256: str
+    name: str
+    folder: bool = False
+
+
+@dataclass(frozen=True)
+class HubModel:
+    """A model on the Hugging Face Hub, fixed to one commit."""
+
+    repository: str
+    commit: str
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """A crop and resize that comes before the protocol."""
+
+    preset: str
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.preset}:{self.size}"
+
+
+@dataclass(frozen=True)
+class Generator:
+    """Everything that decides what sample `i` looks like."""
+
+    name: str  # a built-in name, or MODULE:FUNCTION
+    seed: int = 0
+    checkpoint: Attachment | HubModel | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    assets: dict[str, Attachment] = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)  # module name → SHA-256 of its source
+    snapshot: Attachment | None = None  # the source itself, when it is shipped
+    classes: int | None = None
+    labels: Literal["balanced", "random"] | None = None
+    prompts: Attachment | None = None  # a JSON list of strings
+    value_range: tuple[float, float] | None = None  # None: -1..1 is assumed, and checked
+
+
+@dataclass(frozen=True)
+class Output:
+    """One of the objects that a shard can produce."""
+
+    kind: Literal["partial", "spatial", "thumbnails", "images"]
+    protocol: str | None = None  # the id of the pinned protocol, where one applies
+
+
+@dataclass(frozen=True)
+class Shard:
+    id: str
+    start: int
+    count: int
+    content: str | None = None  # the digest of its bundle or listing; None when generated
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A mean and covariance that were computed elsewhere."""
+
+    id: str
+    protocol: PinnedProtocol
+    spatial: bool
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    id: str
+    label: str  # for people; never identity
+    kind: Literal["generated", "files", "s3"]
+    shards: tuple[Shard, ...]
+    generator: Generator | None = None
+    preparation: Preparation | None = None
+    statistics: Statistics | None = None  # when present, FID uses them and not the shards
+    left_out: int = 0  # files that are not images
+    drawn_from: int | None = None  # the size of the set that this one is a seeded draw from
+
+    @property
+    def count(self) -> int:
+        return sum(shard.count for shard in self.shards)
+
+
+@dataclass(frozen=True)
+class RemotePart:
+    """Images that workers read straight from one S3 object."""
+
+    url: str
+    etag: str
+    size: int
+    members: tuple[tuple[str, int, int], ...]  # name, position and size, as its reader gave them
+    column: str | None = None
+    layout: str | None = None
+    value_range: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The images of one shard of a set on S3."""
+
+    parts: tuple[RemotePart, ...]
