@@ -1,0 +1,1 @@
+"""Turns one shard into its outputs, in this process or as a Celery task."""

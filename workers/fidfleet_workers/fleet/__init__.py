@@ -1,0 +1,1 @@
+"""What a worker needs in order to be part of a fleet."""

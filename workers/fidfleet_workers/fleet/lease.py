@@ -1,0 +1,59 @@
+"""Holding a lease for as long as a task runs."""
+
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from fidfleet_storage.errors import Unavailable
+from fidfleet_workers.fleet.broker import Broker
+from fidfleet_workers.fleet.state import Lease
+
+HEARTBEAT_SECONDS = 1.0
+
+
+class Abandoned(Exception):
+    """The task is no longer wanted from this worker."""
+
+
+class HeldLease:
+    """Renews a claimed lease from a thread, and through it tells others how the task is going."""
+
+    def __init__(self, broker: Broker, lease: Lease) -> None:
+        self._broker, self._lease = broker, lease
+        self._taken_over, self._began = False, time.monotonic()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
+        self._thread.start()
+
+    @property
+    def lease(self) -> Lease:
+        return replace(self._lease, seconds=time.monotonic() - self._began)
+
+    def progress(self, images: int, memory: int) -> None:
+        """Raise `Abandoned` if the lease lapsed and another worker has taken the task."""
+        self._lease = replace(self._lease, images=images, memory=memory, trouble=None)
+        if self._taken_over:
+            raise Abandoned("another worker has taken it over")
+
+    def set_preparing(self, preparing: bool) -> None:
+        self._lease = replace(self._lease, preparing=preparing)
+        self._renew()
+
+    def set_trouble(self, trouble: str) -> None:
+        self._lease = replace(self._lease, trouble=trouble)
+        self._renew()
+
+    def release(self) -> None:
+        self._stop.set()
+        self._thread.join()
+        with suppress(Unavailable):  # then it lapses by itself
+            self._broker.release(self.lease.task, self.lease.worker)
+
+    def _keep_renewing(self) -> None:
+        while not self._stop.wait(HEARTBEAT_SECONDS):
+            self._renew()
+
+    def _renew(self) -> None:
+        with suppress(Unavailable):  # the work goes on without Redis
+            self._taken_over = self._broker.claim(self.lease) is None

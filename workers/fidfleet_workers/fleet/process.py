@@ -1,0 +1,144 @@
+"""A Celery worker with one child. The parent announces it, and reports the child's death."""
+
+import logging
+import os
+import signal
+import time
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NoReturn
+
+from billiard.exceptions import TimeLimitExceeded
+from celery import bootsteps, signals
+
+from fidfleet_storage import FORMAT, VERSION
+from fidfleet_storage.errors import FidfleetError
+from fidfleet_storage.joblog import JobLog
+from fidfleet_storage.records.job import EventKind
+from fidfleet_storage.store import open_store
+from fidfleet_workers.fleet.app import REDUCE_TASK, SHARD_TASK, celery_app, inbox_queue
+from fidfleet_workers.fleet.broker import Broker, task_of
+from fidfleet_workers.fleet.lease import HEARTBEAT_SECONDS
+from fidfleet_workers.fleet.state import Presence
+from fidfleet_workers.fleet.tasks import Reduce, TaskRunner, WorkerConfig
+from fidfleet_workers.logs import log_context
+
+log = logging.getLogger(__name__)
+
+
+def run_worker(config: WorkerConfig, broker: Broker, reduce: Reduce) -> int:
+    """Take tasks until told to stop, and return the exit status."""
+    app = celery_app(broker.url)
+    app.conf.task_queues = [inbox_queue(broker, config.name)]
+    app.conf.task_default_queue = broker.inbox(config.name)
+    runner, parent = TaskRunner(config, broker, reduce), _Parent(config, broker)
+
+    def run_task(task: Any, format_version: int) -> None:
+        if format_version != FORMAT:
+            log.error("Refused a task of format %s; this worker has %s", format_version, FORMAT)
+            return
+        runner.run(task_of(task.request.id))
+
+    for name in (SHARD_TASK, REDUCE_TASK):
+        app.task(name=name, bind=True)(run_task)
+
+    class Announce(bootsteps.StartStopStep):  # type: ignore[misc]
+        """Runs only while the worker is consuming, and starts anew after a lost connection."""
+
+        requires = ("celery.worker.consumer.tasks:Tasks",)
+        timer: Any = None
+
+        def start(self, consumer: Any) -> None:
+            parent.beat()
+            self.timer = consumer.timer.call_repeatedly(HEARTBEAT_SECONDS, parent.beat)
+
+        def stop(self, consumer: Any) -> None:
+            if self.timer:
+                self.timer.cancel()
+
+        shutdown = stop
+
+    app.steps["consumer"].add(Announce)
+    signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps our own logging
+    logging.getLogger("multiprocessing").handlers = logging.root.handlers  # it does not propagate
+    signals.task_failure.connect(
+        lambda task_id, exception, **_: parent.report_death(task_id, exception), weak=False
+    )
+    # Celery sends this from its signal handler, and would then wait for the task to finish.
+    signals.worker_shutting_down.connect(lambda **_: parent.hand_back(worker.pool), weak=False)
+    with log_context({"worker": config.name}):
+        log.info("Taking tasks from %s on %s", ", ".join(config.queues), config.device)
+        worker: Any = app.Worker(
+            hostname=f"fidfleet@{config.name}",
+            pool_cls="prefork",
+            concurrency=1,
+            without_gossip=True,
+            without_mingle=True,
+            redirect_stdouts=False,
+            quiet=True,
+        )
+        worker.start()
+    return int(worker.exitcode or 0)
+
+
+class _Parent:
+    def __init__(self, config: WorkerConfig, broker: Broker) -> None:
+        self._config, self._broker, self._last_work = config, broker, time.monotonic()
+        self._reported = ""
+
+    @cached_property
+    def _log(self) -> JobLog:
+        return JobLog(open_store(self._config.store))
+
+    def beat(self) -> None:
+        config = self._config
+        with suppress(FidfleetError):
+            presence = Presence(config.name, config.queues, config.device, FORMAT, VERSION)
+            self._broker.announce(presence)
+            if config.heartbeat_file:
+                config.heartbeat_file.touch()
+            if config.idle_seconds is not None and self._idle_for(config.idle_seconds):
+                signal.raise_signal(signal.SIGTERM)
+
+    def _idle_for(self, seconds: float) -> bool:
+        """Whether the store has had no open job for so long. An empty inbox would not show that."""
+        if self._log.open_rounds():
+            self._last_work = time.monotonic()
+        return time.monotonic() - self._last_work >= seconds
+
+    def report_death(self, message: str, error: BaseException) -> None:
+        """Count an attempt, and free the task for another worker."""
+        if message == self._reported:  # Celery signals a timeout, and then the death that follows
+            return
+        task, name, self._reported = task_of(message), self._config.name, message
+        lease = None
+        with suppress(FidfleetError):
+            lease = self._broker.lease(task)
+        if lease and lease.worker != name:
+            lease = None
+        cause = (lease and lease.trouble) or f"Its process died ({str(error).rstrip('.')})"
+        if isinstance(error, TimeLimitExceeded):
+            cause = f"It passed the time limit of {error.args[0]:g} s, which --time-limit sets"
+        kind: EventKind = "refused" if lease and lease.preparing else "crashed"
+        with log_context({"job": task.round.job, "shard": task.id}):
+            log.error("%s", cause)
+            try:
+                self._log.record(task.round, kind, cause, task.id, name)
+            except FidfleetError as failure:
+                log.warning("That could not be recorded: %s", failure)
+        with suppress(FidfleetError):
+            self._broker.release(task, name)
+
+    def hand_back(self, pool: Any) -> NoReturn:
+        """End at once, leaving the running task free for another worker at no cost to its job."""
+        for child in pool.info.get("processes", ()) if pool else ():
+            with suppress(OSError):
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)  # so that it cannot renew the lease once more
+        with suppress(FidfleetError):
+            self._broker.forget(self._config.name)
+            for lease in self._broker.fleet().leases.values():
+                if lease.worker == self._config.name:
+                    self._broker.release(lease.task, lease.worker)
+        log.info("Stopped")
+        os._exit(0)

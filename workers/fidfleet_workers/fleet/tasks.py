@@ -1,0 +1,159 @@
+"""What a worker does with a task, and what it makes of each kind of failure."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fidfleet_storage import documents, keys
+from fidfleet_storage.cache import Cache
+from fidfleet_storage.errors import BadInput, FidfleetError, Missing, Unavailable, describe, redact
+from fidfleet_storage.joblog import JobLog
+from fidfleet_storage.outputs import missing_outputs
+from fidfleet_storage.patient import Patience, PatientStore
+from fidfleet_storage.records.job import EventKind, Job, Round, Submission, Work
+from fidfleet_storage.store import open_store
+from fidfleet_workers.fleet.broker import Broker
+from fidfleet_workers.fleet.lease import Abandoned, HeldLease
+from fidfleet_workers.fleet.state import Lease, Task
+from fidfleet_workers.generators.user_code import CodePolicy
+from fidfleet_workers.inputs import Inputs
+from fidfleet_workers.logs import log_context
+from fidfleet_workers.weights import WeightsFinder
+
+if TYPE_CHECKING:
+    from fidfleet_workers.shard import ShardRunner
+
+log = logging.getLogger(__name__)
+
+_OUTAGE_SECONDS = 600
+_CANCEL_CHECK_SECONDS = 10
+
+Reduce = Callable[[Job, Round, WeightsFinder, str], None]
+"""The orchestrator's part: given the device last, it stores the result or logs what is damaged."""
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    name: str
+    store: str
+    cache: Cache
+    device: str
+    cuda_graphs: bool
+    queues: tuple[str, ...]
+    policy: CodePolicy
+    weights: tuple[Path, ...]
+    weights_mirror: str | None
+    heartbeat_file: Path | None
+    idle_seconds: float | None  # after which it ends, if no job is open
+
+
+class TaskRunner:
+    """Lives in the pool's child. It connects and loads on first use, which is after the fork."""
+
+    def __init__(self, config: WorkerConfig, broker: Broker, reduce: Reduce) -> None:
+        self._config, self._broker, self._reduce = config, broker, reduce
+        self._held: HeldLease | None = None
+        self._read_job = lru_cache(8)(self._read_job_from_store)
+
+    def run(self, task: Task) -> None:
+        lease = Lease(task, self._config.name)
+        with log_context({"job": task.round.job, "shard": "reduce" if task.is_reduce else task.id}):
+            try:
+                predecessor = self._broker.claim(lease)
+            except Unavailable as error:
+                log.warning("%s", error)  # the dispatcher will send it again
+                return
+            if predecessor is None:
+                return
+            self._held = held = HeldLease(self._broker, lease)
+            try:
+                self._attempt(task, held, predecessor)
+            except Abandoned as reason:
+                log.info("Stopped, because %s", reason)
+            except FidfleetError as error:
+                # Anything but bad input may go better on another worker, or later.
+                kind: EventKind = "failed" if isinstance(error, BadInput | Missing) else "refused"
+                log.error("%s", error)
+                with suppress(FidfleetError):
+                    self._log.record(task.round, kind, str(error), task.id, self._config.name)
+            except Exception as error:
+                # After a CUDA error nothing in this process can be trusted. The parent counts
+                # the attempt, reads the cause from the lease, and starts a new child.
+                log.exception("The task crashed")
+                held.set_trouble(redact(describe(error)))
+                os._exit(1)
+            held.release()
+
+    def _attempt(self, task: Task, held: HeldLease, predecessor: str) -> None:
+        if not self._log.is_open(task.round):
+            return
+        job, submission, work = self._read_job(task.round)
+        if predecessor not in ("", self._config.name):
+            self._log.record(task.round, "lost", "Its worker vanished.", task.id, predecessor)
+        if task.is_reduce:
+            log.info("Started")
+            self._reduce(job, task.round, self._weights, self._config.device)
+        elif outputs := missing_outputs(self._log.store, work[task.id]):
+            log.info("Started")
+            wanted = Work(work[task.id].images, work[task.id].shard, outputs)
+            self._compute(wanted, job, submission, held)
+        else:
+            return
+        log.info("Finished in %.2f s", held.lease.seconds)
+
+    def _compute(self, work: Work, job: Job, submission: Submission, held: HeldLease) -> None:
+        held.set_preparing(True)
+        self._shards.prepare(job.protocols)
+        held.set_preparing(False)
+        next_check = time.monotonic() + _CANCEL_CHECK_SECONDS
+
+        def on_progress(images: int) -> None:
+            nonlocal next_check
+            held.progress(images, self._shards.memory())
+            if time.monotonic() > next_check:
+                with suppress(Unavailable):
+                    if not self._impatient_log.is_wanted(job.id):
+                        raise Abandoned("its job has ended")
+                next_check = time.monotonic() + _CANCEL_CHECK_SECONDS
+
+        computed = self._shards.compute(work, job.protocols, submission.batch_size, on_progress)
+        computed.store_in(self._log.store)
+        with suppress(Unavailable):
+            self._broker.tally(held.lease)
+
+    def _read_job_from_store(self, of: Round) -> tuple[Job, Submission, dict[str, Work]]:
+        job = documents.read(self._log.store, keys.job(of.job), Job)
+        return job, self._log.submission(of), job.work()
+
+    def _on_outage(self, cause: str) -> None:
+        log.warning("Waiting: %s", cause)
+        if self._held:
+            self._held.set_trouble(cause)
+
+    @cached_property
+    def _impatient_log(self) -> JobLog:
+        return JobLog(open_store(self._config.store))
+
+    @cached_property
+    def _log(self) -> JobLog:
+        patience = Patience(_OUTAGE_SECONDS, self._on_outage)
+        return JobLog(PatientStore(self._impatient_log.store, patience))
+
+    @cached_property
+    def _weights(self) -> WeightsFinder:
+        inputs = Inputs(self._log.store, self._config.cache)
+        return WeightsFinder(inputs, self._config.weights, self._config.weights_mirror)
+
+    @cached_property
+    def _shards(self) -> "ShardRunner":
+        # Celery gives a child only seconds to start, and CUDA does not survive a fork.
+        from fidfleet_workers.shard import ShardRunner
+
+        config = self._config
+        return ShardRunner(config.device, self._weights, config.policy, config.cuda_graphs)

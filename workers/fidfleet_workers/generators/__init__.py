@@ -1,0 +1,1 @@
+"""Makes samples: the built-in generators and users' own."""

@@ -1,0 +1,37 @@
+"""What is known about each kind of generator without importing it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kind:
+    loader: str | None  # MODULE:FUNCTION; None for the user's own
+    shard_size: int
+    batch_size: int
+    value_range: tuple[float, float] | None = None
+    options: tuple[str, ...] = ()
+    assets: tuple[str, ...] = ()
+
+
+BUILT_IN = {
+    "dcgan": Kind(
+        "fidfleet_workers.generators.dcgan:load",
+        shard_size=1000,
+        batch_size=125,
+        value_range=(-1, 1),
+        options=("key",),
+    ),
+    "diffusers": Kind(
+        "fidfleet_workers.generators.diffusion:load",
+        shard_size=250,
+        batch_size=25,
+        value_range=(0, 1),
+        options=("steps", "scheduler", "guidance", "dtype", "key", "height", "width"),
+        assets=("base", "schedule"),
+    ),
+}
+_USERS_OWN = Kind(None, shard_size=1000, batch_size=50)
+
+
+def kind_of(generator: str) -> Kind:
+    return BUILT_IN.get(generator, _USERS_OWN)

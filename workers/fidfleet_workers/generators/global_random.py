@@ -1,0 +1,44 @@
+"""The global random states, for samplers that draw from them and not from their batch."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class GlobalRandom:
+    """Torch's, NumPy's and Python's global generators, together."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._torch = [torch.default_generator]
+        if device.type == "cuda":
+            self._torch.append(torch.cuda.default_generators[device.index])
+        self.used = False
+        """Whether anything drew from them inside `seeded`."""
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seed them all for one block, and then give the caller back its own states."""
+        torch_states = [generator.get_state() for generator in self._torch]
+        numpy_state, python_state = np.random.get_state(), random.getstate()
+        for generator in self._torch:
+            generator.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+        fresh = self._fingerprint()
+        try:
+            yield
+            self.used |= self._fingerprint() != fresh
+        finally:
+            for generator, state in zip(self._torch, torch_states, strict=True):
+                generator.set_state(state)
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)
+
+    def _fingerprint(self) -> tuple[object, ...]:
+        numpy_state: Any = np.random.get_state()
+        torch_states = (generator.get_state().numpy().tobytes() for generator in self._torch)
+        return *torch_states, numpy_state[1].tobytes(), numpy_state[2], random.getstate()

@@ -1,0 +1,94 @@
+"""Turns a generator's record into a function that can be called."""
+
+import json
+import pkgutil
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fidfleet_storage.errors import BadInput, FidfleetError, Unfit, describe
+from fidfleet_storage.records.sets import Generator, HubModel
+from fidfleet_workers.devices import is_out_of_memory
+from fidfleet_workers.generators import hub
+from fidfleet_workers.generators.batch import Sampler
+from fidfleet_workers.generators.catalogue import kind_of
+from fidfleet_workers.generators.global_random import GlobalRandom
+from fidfleet_workers.generators.source_code import is_library
+from fidfleet_workers.generators.user_code import imported_afresh
+from fidfleet_workers.inputs import Inputs
+
+
+@dataclass(frozen=True)
+class LoadedGenerator:
+    sample: Sampler
+    prompts: list[str] | None
+    check_imports: Callable[[], None]
+
+
+def load_generator(
+    generator: Generator, inputs: Inputs, device: torch.device, lifetime: ExitStack
+) -> LoadedGenerator:
+    """The user's modules stay imported until `lifetime` closes."""
+    if isinstance(generator.checkpoint, HubModel):
+        checkpoint: Path | None = hub.download(generator.checkpoint)
+    else:
+        checkpoint = inputs.attachment(generator.checkpoint) if generator.checkpoint else None
+    assets = {name: inputs.attachment(asset) for name, asset in generator.assets.items()}
+    listed = generator.prompts
+    prompts = json.loads(inputs.attachment(listed).read_bytes()) if listed else None
+
+    built_in = kind_of(generator.name).loader
+    check_imports: Callable[[], None] = lambda: None  # noqa: E731
+    if built_in is None:
+        root = inputs.attachment(generator.snapshot) if generator.snapshot else Path.cwd()
+        check_imports = lifetime.enter_context(imported_afresh(generator, root))
+    # Seeded, so that a layer that the checkpoint leaves out is the same on every worker.
+    with blamed_on(f"Loading {generator.name}"), GlobalRandom(device).seeded(0):
+        load = pkgutil.resolve_name(built_in or generator.name)
+        if built_in is None:
+            _check_is_own(generator, load)
+        sample = load(checkpoint, device, **generator.options, **assets)
+    if not callable(sample):
+        raise BadInput(
+            f"{generator.name} returned {type(sample).__name__}. "
+            "It must return a function that takes a fidfleet.Batch."
+        )
+    return LoadedGenerator(sample, prompts, check_imports)
+
+
+def _check_is_own(generator: Generator, load: object) -> None:
+    """Allowing a module must not allow all that it imports, as in `mine:torch.load`."""
+    home = getattr(getattr(load, "func", load), "__module__", None)  # sees through a partial
+    if not generator.snapshot and home not in generator.code:
+        raise BadInput(
+            f"{generator.name} is not a function of your own code. Define one there, and name it."
+        )
+
+
+@contextmanager
+def blamed_on(action: str) -> Iterator[None]:
+    """Report a generator's exception as bad input, unless the machine is at fault."""
+    try:
+        yield
+    except (FidfleetError, torch.AcceleratorError):
+        raise
+    except ModuleNotFoundError as error:
+        raise Unfit(f"{action} failed: {error}. Install it on this machine.") from error
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        places = [
+            f" at {frame.filename}:{frame.lineno}"
+            for frame in traceback.extract_tb(error.__traceback__)
+            if Path(frame.filename).is_absolute()
+            and not is_library(Path(frame.filename))
+            and "fidfleet_workers" not in frame.filename
+        ]
+        raise BadInput(
+            f"{action} failed{places[-1] if places else ''} ({describe(error)}). "
+            "Check the generator, its checkpoint and its options."
+        ) from error

@@ -1,0 +1,45 @@
+"""Logs as one JSON object a line, with the job and shard in hand, and without credentials."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+from fidfleet_storage.errors import redact
+
+_context: dict[str, str] = {}  # a process does one task at a time, in several threads
+
+
+@contextmanager
+def log_context(fields: Mapping[str, str]) -> Iterator[None]:
+    before = dict(_context)
+    _context.update(fields)
+    try:
+        yield
+    finally:
+        _context.clear()
+        _context.update(before)
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            **_context,
+            "message": redact(record.getMessage()),
+        }
+        if record.exc_info:
+            entry["traceback"] = redact(self.formatException(record.exc_info))
+        return json.dumps(entry)
+
+
+def log_as_json() -> None:
+    """For a service's process. Libraries stay at warnings, since their details hold secrets."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("fidfleet").setLevel(logging.DEBUG)
+    logging.getLogger("fidfleet_workers").setLevel(logging.DEBUG)

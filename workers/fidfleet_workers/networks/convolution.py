@@ -1,0 +1,56 @@
+"""A convolution with its batch norm folded in, and on a CPU its ReLU too."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from fidfleet_workers.checkpoints import State
+
+_BATCH_NORM_EPSILON = 1e-3
+
+
+def fold(state: State, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weight and bias of `name.conv` followed by `name.bn`, in float64."""
+    gain, shift, mean, variance = (
+        state[f"{name}.bn.{part}"].double()
+        for part in ("weight", "bias", "running_mean", "running_var")
+    )
+    scale = gain / (variance + _BATCH_NORM_EPSILON).sqrt()
+    return state[f"{name}.conv.weight"] * scale[:, None, None, None], shift - mean * scale
+
+
+@dataclass
+class Convolution:
+    """Works on channels-last tensors. With a bias it applies ReLU; without one it is linear."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    stride: list[int]
+    padding: list[int]
+
+    def __post_init__(self) -> None:
+        self.weight = self.weight.contiguous(memory_format=torch.channels_last)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if x.is_cpu and _has_onednn():
+            return self._on_onednn(x)
+        result = functional.conv2d(x, self.weight, self.bias, self.stride, self.padding)
+        return result if self.bias is None else result.relu_()
+
+    def _on_onednn(self, x: torch.Tensor) -> torch.Tensor:
+        # These are the operators that torch.compile emits, without its need for a compiler.
+        geometry = self.padding, self.stride, [1, 1], 1
+        if not self.weight.is_mkldnn:
+            reorder = torch.ops.mkldnn._reorder_convolution_weight
+            self.weight = reorder(self.weight, *geometry, list(x.shape))
+        activation = "none" if self.bias is None else "relu"
+        result: torch.Tensor = torch.ops.mkldnn._convolution_pointwise(
+            x, self.weight, self.bias, *geometry, activation, [], ""
+        )
+        return result
+
+
+def _has_onednn() -> bool:
+    available: bool = torch.backends.mkldnn.is_available()
+    return available and torch.backends.cpu.get_cpu_capability().startswith("AVX")

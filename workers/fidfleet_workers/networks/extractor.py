@@ -1,0 +1,67 @@
+"""A protocol, loaded on a device."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from fidfleet_storage.errors import BadInput, FidfleetError, Unfit, describe
+from fidfleet_workers.networks.graphs import Replayed
+from fidfleet_workers.networks.resize import resize
+from fidfleet_workers.protocols import Protocol
+
+Network = Callable[[torch.Tensor], dict[str, torch.Tensor]]
+
+
+class Extractor:
+    def __init__(
+        self,
+        protocol: Protocol,
+        weights: Path | None,
+        device: torch.device,
+        precision: str,
+        cuda_graphs: bool = False,
+    ) -> None:
+        if precision != "float32" and device.type != "cuda":
+            raise Unfit(f"--precision {precision} needs a GPU. Leave it out to run on {device}.")
+        self._protocol, self._device = protocol, device
+        self._dtype: torch.dtype = getattr(torch, precision)
+        self._mean, self._std = (
+            torch.tensor(values, dtype=torch.float32, device=device)[:, None, None]
+            for values in (protocol.mean, protocol.std)
+        )
+        try:
+            network = _named(pkgutil.resolve_name(protocol.network)(weights, device, self._dtype))
+            self._network = Replayed(network) if cuda_graphs and device.type == "cuda" else network
+            if device.type == "cpu":  # lays out the weights, before threads share them
+                self([torch.zeros(2, 3, 8, 8, dtype=torch.uint8)])
+        except FidfleetError:
+            raise
+        except Exception as error:
+            raise Unfit(
+                f"The network of protocol {protocol.name!r} does not load on {device} "
+                f"({describe(error)}). Check --weights and --device."
+            ) from error
+
+    def __call__(self, runs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The float32 outputs, by name, for runs of (N, 3, H, W) uint8 images on the device."""
+        with torch.inference_mode(), torch.autocast(self._device.type, enabled=False):
+            resized = [resize(run, self._protocol.resize, self._protocol.size) for run in runs]
+            images = resized[0] if len(resized) == 1 else torch.cat(resized)
+            images = images.sub_(self._mean).div_(self._std)
+            named = self._network(images.to(self._dtype, memory_format=torch.channels_last))
+        if named["features"].ndim != 2 or len(named["features"]) != len(images):
+            raise BadInput(
+                f"The network of protocol {self._protocol.name!r} returned shape "
+                f"{tuple(named['features'].shape)}. It must return one row for each image."
+            )
+        return {name: output.float() for name, output in named.items()}
+
+
+def _named(network: Callable[[torch.Tensor], torch.Tensor | dict[str, torch.Tensor]]) -> Network:
+    def forward(images: torch.Tensor) -> dict[str, torch.Tensor]:
+        outputs = network(images)
+        return outputs if isinstance(outputs, dict) else {"features": outputs}
+
+    return forward

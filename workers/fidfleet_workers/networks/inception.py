@@ -1,0 +1,151 @@
+"""Inception v3 for inference, built from weights that have torchvision's names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.nn import functional
+
+from fidfleet_storage.errors import BadInput
+from fidfleet_workers.checkpoints import State, read_checkpoint
+from fidfleet_workers.networks.convolution import Convolution, fold
+from fidfleet_workers.networks.extractor import Network
+
+Layer = Callable[[torch.Tensor], torch.Tensor]
+
+_SHRINK: Layer = partial(functional.max_pool2d, kernel_size=3, stride=2)
+_SPATIAL_CHANNELS = 7  # sFID reads these from Mixed_6d.branch1x1, which comes first in its block
+
+
+def load_torchvision(weights: Path, device: torch.device, dtype: torch.dtype) -> Network:
+    return _load(weights, device, dtype, original=False)
+
+
+def load_2015(weights: Path, device: torch.device, dtype: torch.dtype) -> Network:
+    return _load(weights, device, dtype, original=True)
+
+
+def classifier(weights: Path) -> torch.Tensor:
+    """(classes, 2048): the last layer, without its bias."""
+    return _state(weights)["fc.weight"]
+
+
+def _state(weights: Path) -> State:
+    state = read_checkpoint(weights)
+    if not isinstance(state, dict) or not {"fc.weight", "Mixed_7c.branch1x1.conv.weight"} <= {
+        *state
+    }:
+        raise BadInput("The file given with --weights is not Inception v3's. Check the path.")
+    return state
+
+
+def _load(weights: Path, device: torch.device, dtype: torch.dtype, original: bool) -> Network:
+    state = _state(weights)
+    classes, expected = len(state["fc.weight"]), 1008 if original else 1000
+    if classes != expected:
+        raise BadInput(
+            f"The file given with --weights has {classes} classes, and this protocol's network "
+            f"has {expected}. Use --protocol torchvision for torchvision's weights (1000), "
+            "and --protocol tensorflow for those of 2015 (1008)."
+        )
+    layers = _Layers(state, device, dtype, original)
+    early, late = _chain(*layers.up_to_6d()), _chain(*layers.after_6d())
+
+    def forward(images: torch.Tensor) -> dict[str, torch.Tensor]:
+        middle = early(images)
+        return {
+            "features": late(middle).mean((2, 3), dtype=torch.float32),
+            "spatial": middle[:, :_SPATIAL_CHANNELS].permute(0, 2, 3, 1).flatten(1).float(),
+        }
+
+    return forward
+
+
+@dataclass(frozen=True)
+class _Layers:
+    state: State
+    device: torch.device
+    dtype: torch.dtype
+    original: bool  # the 2015 graph, whose pools differ from torchvision's
+
+    def up_to_6d(self) -> list[Layer]:
+        return [
+            self._conv("Conv2d_1a_3x3", stride=2),
+            self._conv("Conv2d_2a_3x3", padded=False),
+            self._conv("Conv2d_2b_3x3"),
+            _SHRINK,
+            self._conv("Conv2d_3b_1x1"),
+            self._conv("Conv2d_4a_3x3", padded=False),
+            _SHRINK,
+            *(self._mixed(f"Mixed_5{x}", {"5x5": 2, "3x3dbl": 3}) for x in "bcd"),
+            _beside(
+                self._conv("Mixed_6a.branch3x3", stride=2),
+                self._run("Mixed_6a.branch3x3dbl", 3, last_stride=2),
+                _SHRINK,
+            ),
+            *(self._mixed(f"Mixed_6{x}", {"7x7": 3, "7x7dbl": 5}) for x in "bcd"),
+        ]
+
+    def after_6d(self) -> list[Layer]:
+        return [
+            self._mixed("Mixed_6e", {"7x7": 3, "7x7dbl": 5}),
+            _beside(
+                self._run("Mixed_7a.branch3x3", 2, last_stride=2),
+                self._run("Mixed_7a.branch7x7x3", 4, last_stride=2),
+                _SHRINK,
+            ),
+            self._forked("Mixed_7b", max_pool=False),
+            self._forked("Mixed_7c", max_pool=self.original),
+        ]
+
+    def _mixed(self, block: str, runs: dict[str, int]) -> Layer:
+        middle = (self._run(f"{block}.branch{name}", length) for name, length in runs.items())
+        return _beside(self._conv(f"{block}.branch1x1"), *middle, self._average_branch(block))
+
+    def _forked(self, block: str, max_pool: bool) -> Layer:
+        def fork(run: str, length: int) -> Layer:
+            ends = (self._conv(f"{block}.{run}_{length + 1}{end}") for end in "ab")
+            return _chain(self._run(f"{block}.{run}", length), _beside(*ends))
+
+        if max_pool:
+            pool = partial(functional.max_pool2d, kernel_size=3, stride=1, padding=1)
+            pooled = _chain(pool, self._conv(f"{block}.branch_pool"))
+        else:
+            pooled = self._average_branch(block)
+        first = self._conv(f"{block}.branch1x1")
+        return _beside(first, fork("branch3x3", 1), fork("branch3x3dbl", 2), pooled)
+
+    def _average_branch(self, block: str) -> Layer:
+        # An average commutes with a 1×1 convolution, and after it there are far fewer channels.
+        weight, bias = self._folded(f"{block}.branch_pool")
+        linear, bias = Convolution(weight, None, [1, 1], [0, 0]), bias[:, None, None]
+        pool = partial(functional.avg_pool2d, count_include_pad=not self.original)
+        return lambda x: pool(linear(x), 3, 1, 1).add_(bias).relu_()
+
+    def _run(self, name: str, length: int, last_stride: int = 1) -> Layer:
+        strides = [1] * (length - 1) + [last_stride]
+        return _chain(*(self._conv(f"{name}_{i}", s) for i, s in enumerate(strides, start=1)))
+
+    def _conv(self, name: str, stride: int = 1, padded: bool = True) -> Layer:
+        weight, bias = self._folded(name)
+        padding = [side // 2 if padded and stride == 1 else 0 for side in weight.shape[2:]]
+        return Convolution(weight, bias, [stride, stride], padding)
+
+    def _folded(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        weight, bias = fold(self.state, name)
+        return weight.to(self.dtype).to(self.device), bias.to(self.dtype).to(self.device)
+
+
+def _chain(*layers: Layer) -> Layer:
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        for layer in layers:
+            x = layer(x)
+        return x
+
+    return forward
+
+
+def _beside(*branches: Layer) -> Layer:
+    return lambda x: torch.cat([branch(x) for branch in branches], dim=1)

@@ -1,0 +1,1 @@
+"""Reads image sets out of folders, archives and arrays. Nothing here imports torch."""

@@ -1,0 +1,91 @@
+"""Zip and tar archives. Members are only ever read into memory, so their names are harmless."""
+
+import posixpath
+import tarfile
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO
+
+from fidfleet_storage.errors import BadInput
+from fidfleet_workers.sources import limits, names
+from fidfleet_workers.sources.container import Contents, Member, ReadOptions, reading
+
+
+class Zip:
+    def __init__(self, label: str, file: BinaryIO) -> None:
+        self._label = label
+        self._zip = zipfile.ZipFile(file)
+
+    def scan(self) -> Contents:
+        entries = enumerate(self._zip.infolist())
+        files = (Member(e.filename, i, e.file_size) for i, e in entries if not e.is_dir())
+        return pick_images(self._label, files)
+
+    def read(self, members: Sequence[Member]) -> Iterator[bytes]:
+        entries = self._zip.infolist()
+        for member in members:
+            with (
+                reading(f"{self._label}/{member.name}"),
+                self._zip.open(entries[member.position]) as file,
+            ):
+                data = file.read(member.size + 1)
+            yield data
+
+
+class Tar:
+    """An uncompressed tar, such as a WebDataset shard."""
+
+    def __init__(self, label: str, file: BinaryIO) -> None:
+        self._label = label
+        self._file = file
+
+    def scan(self) -> Contents:
+        files: dict[str, Member] = {}  # as in tar itself, a later entry replaces an earlier one
+        links: dict[str, str] = {}
+        with tarfile.open(fileobj=self._file, mode="r:") as archive:
+            for entry in archive:
+                name = posixpath.normpath(entry.name)
+                if entry.isreg():
+                    files[name] = Member(name, entry.offset_data, entry.size)
+                elif entry.islnk() or entry.issym():
+                    base = posixpath.dirname(name) if entry.issym() else ""
+                    links[name] = posixpath.normpath(posixpath.join(base, entry.linkname))
+                limits.check_count(self._label, len(files))
+            # tarfile takes a missing or damaged header for the end of the archive.
+            self._file.seek(archive.offset)
+            if self._file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError("it has no end-of-archive mark")
+        for name, target in links.items():
+            if target in files:
+                files[name] = files[target]._replace(name=name)
+            elif names.role(name) is names.Role.IMAGE:
+                raise BadInput(
+                    f"{self._label}/{name} is a link to a file outside the archive. "
+                    "Pack the files themselves, with `tar --dereference`."
+                )
+        return pick_images(self._label, files.values())
+
+    def read(self, members: Sequence[Member]) -> Iterator[bytes]:
+        for member in members:
+            self._file.seek(member.position)
+            yield self._file.read(member.size)
+
+
+def pick_images(label: str, files: Iterable[Member]) -> Contents:
+    """Keep the images among some files, sorted by name, and count the rest."""
+    images, left_out = [], 0
+    for file in files:
+        role = names.role(file.name)
+        if role is names.Role.UNDECODABLE:
+            raise BadInput(
+                f"{label}/{file.name} is a kind of image that cannot be decoded here. "
+                "Convert it to PNG, or take it out of the set."
+            )
+        if role is names.Role.IMAGE:
+            limits.check_bytes(f"{label}/{file.name}", file.size, limits.MAX_IMAGE_BYTES)
+            images.append(file)
+        else:
+            left_out += 1
+    limits.check_bytes(label, sum(image.size for image in images), limits.MAX_UNPACKED_BYTES)
+    images.sort(key=lambda image: names.sort_key(image.name))
+    return Contents(images, left_out, ReadOptions())

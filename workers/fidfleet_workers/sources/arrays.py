@@ -1,0 +1,145 @@
+"""Arrays of pixels: their layout, their range, and their rows as image files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from fidfleet_storage.errors import BadInput, unknown
+from fidfleet_workers.sources import limits
+from fidfleet_workers.sources.container import Contents, Member, ReadOptions
+from fidfleet_workers.value_range import quantiser
+
+_BLOCK_BYTES = 16 << 20
+_CHANNELS = (1, 3, 4)
+_OVERSHOOT = 0.01
+
+
+class Rows(Protocol):
+    """An array that is read a slice of its first axis at a time."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
+class Array:
+    def __init__(self, label: str, rows: Rows, options: ReadOptions, stride: int = 1) -> None:
+        """`stride` is the number of rows that the file stores together."""
+        self._label, self._rows, self._options = label, rows, options
+        if rows.dtype.kind not in "uif":
+            raise BadInput(f"{label} holds {rows.dtype}, not numbers. Save the images as uint8.")
+        self._layout = _find_layout(label, rows.shape, options.layout)
+        height, width = (rows.shape[self._layout.index(axis)] for axis in "HW")
+        limits.check_pixels(f"Each image of {label}", width, height)
+        limits.check_count(label, rows.shape[0])
+        row_bytes = int(np.prod(rows.shape[1:])) * rows.dtype.itemsize
+        limits.check_bytes(label, rows.shape[0] * row_bytes, limits.MAX_UNPACKED_BYTES)
+        limits.check_bytes(f"A chunk of {label}", stride * row_bytes, limits.MAX_BLOCK_BYTES)
+        self._block = max(1, _BLOCK_BYTES // (stride * row_bytes)) * stride
+        self._header = f"P6 {width} {height} 255\n".encode()
+
+    def scan(self) -> Contents:
+        if self._options.value_range is None:
+            self._options = replace(self._options, value_range=self._find_range())
+        members = [Member(f"[{i}]", i, 0) for i in range(self._rows.shape[0])]
+        return Contents(members, 0, replace(self._options, layout=self._layout))
+
+    def read(self, members: Sequence[Member]) -> Iterator[bytes]:
+        start, block = 0, np.empty(0)
+        for member in members:
+            if not start <= member.position < start + len(block):
+                start = member.position
+                stop = min(members[-1].position + 1, (start // self._block + 1) * self._block)
+                block = self._rows[start:stop]
+            yield self._header + self._to_rgb(block[member.position - start], member).tobytes()
+
+    def _to_rgb(self, image: np.ndarray, member: Member) -> np.ndarray:
+        if self._layout == "NHW":
+            image = image[:, :, None]
+        elif self._layout == "NCHW":
+            image = image.transpose(1, 2, 0)
+        image = image[:, :, :3]
+        low, high = self._options.value_range or (0, 255)
+        if image.dtype != np.uint8 or (low, high) != (0, 255):
+            self._check_finite(image[None], member.position)
+            scale, offset = quantiser(low, high)
+            image = (image.astype(np.float32) * scale + offset).clip(0, 255).astype(np.uint8)
+        return np.broadcast_to(image, (*image.shape[:2], 3))
+
+    def _find_range(self) -> tuple[float, float]:
+        """Decide from the whole array, so that every part of it is scaled alike."""
+        if self._rows.dtype == np.uint8 or not self._rows.shape[0]:
+            return 0, 255
+        low, high = np.inf, -np.inf
+        for start in range(0, self._rows.shape[0], self._block):
+            block = self._rows[start : start + self._block]
+            self._check_finite(block, start)
+            low, high = min(low, float(block.min())), max(high, float(block.max()))
+        if low >= 0 and high <= 255 and (self._rows.dtype.kind != "f" or high > 32):
+            return 0, 255
+        if self._rows.dtype.kind == "f" and high <= 1 + _OVERSHOOT:
+            if -1 - _OVERSHOOT <= low < -0.5:
+                return -1, 1
+            if -_OVERSHOOT <= low < 0.25 and high > 0.5:
+                return 0, 1
+        raise BadInput(
+            f"{self._label} has values from {low:.4g} to {high:.4g}, which leaves its range "
+            "unclear. State it with --value-range LOW,HIGH (or --reference-value-range), "
+            "or save it as uint8."
+        )
+
+    def _check_finite(self, block: np.ndarray, start: int) -> None:
+        finite = np.isfinite(block).all(axis=tuple(range(1, block.ndim)))
+        if not finite.all():
+            raise BadInput(
+                f"{self._label}[{start + finite.argmin()}] has NaN or infinite pixels. "
+                "Generate the images again."
+            )
+
+
+def choose_array(label: str, shapes: Mapping[str, tuple[int, ...]], wanted: str | None) -> str:
+    """The name of the one array in a file that could hold images."""
+    return choose_column(label, [n for n, shape in shapes.items() if len(shape) in (3, 4)], wanted)
+
+
+def choose_column(label: str, candidates: Sequence[str], wanted: str | None) -> str:
+    if not candidates:
+        raise BadInput(
+            f"{label} holds no images. Save them as an array of shape (N, H, W, 3), "
+            "or as a column of image files."
+        )
+    if wanted is not None and wanted not in candidates:
+        raise unknown(f"column of {label}", wanted, candidates)
+    if wanted is None and len(candidates) > 1:
+        raise BadInput(
+            f"{label} holds several sets of images: {', '.join(candidates)}. "
+            "Choose one with --column (or --reference-column)."
+        )
+    return wanted or candidates[0]
+
+
+def _find_layout(label: str, shape: tuple[int, ...], stated: str | None) -> str:
+    fits = {
+        "NHWC": len(shape) == 4 and shape[3] in _CHANNELS,
+        "NCHW": len(shape) == 4 and shape[1] in _CHANNELS,
+        # With three or four columns it is more likely one colour image than a set of grey ones.
+        "NHW": len(shape) == 3 and (stated == "NHW" or shape[2] not in _CHANNELS),
+    }
+    possible = [name for name, fit in fits.items() if fit and stated in (None, name)]
+    if len(possible) > 1:
+        raise BadInput(
+            f"{label} has shape {shape}, which could be NHWC or NCHW. "
+            "Say which with --layout (or --reference-layout)."
+        )
+    if not possible or 0 in shape[1:]:
+        raise BadInput(
+            f"{label} has shape {shape}, which is not {stated or 'NHWC, NCHW or NHW'} "
+            "with 1, 3 or 4 channels. Save it as (N, H, W, 3)."
+        )
+    return possible[0]

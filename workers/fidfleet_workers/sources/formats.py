@@ -1,0 +1,90 @@
+"""Opens a container by its name, first unpacking those that cannot be read at random."""
+
+import bz2
+import gzip
+import lzma
+import shutil
+import uuid
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, BinaryIO
+
+from fidfleet_storage.errors import Unfit
+from fidfleet_workers.sources import limits, names
+from fidfleet_workers.sources.archives import Tar, Zip
+from fidfleet_workers.sources.arrays import Array
+from fidfleet_workers.sources.container import Container, ReadOptions
+from fidfleet_workers.sources.hdf5_files import open_hdf5
+from fidfleet_workers.sources.numpy_files import NpyRows, npz_images, read_header, seek_entry
+from fidfleet_workers.sources.parquet import Parquet
+
+_DECOMPRESSORS: dict[str, Callable[..., IO[bytes] | gzip.GzipFile]] = {
+    "gz": gzip.open,
+    "tgz": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+}
+_SPARE_DISK_BYTES = 256 << 20
+
+
+def open_container(name: str, label: str, file: BinaryIO, options: ReadOptions) -> Container:
+    """Open a file that needs no unpacking. `name` gives the format, and `label` is for errors."""
+    match names.container_format(name):
+        case "zip":
+            return Zip(label, file)
+        case "tar":
+            return Tar(label, file)
+        case "hdf5":
+            return open_hdf5(label, file, options)
+        case "parquet":
+            return Parquet(label, file, options)
+        case "npz":
+            seek_entry(file, npz_images(label, zipfile.ZipFile(file), options.column))
+    return Array(label, NpyRows(label, file), options)
+
+
+def unpack(
+    name: str, label: str, file: BinaryIO, options: ReadOptions, scratch: Path, remote: bool
+) -> Path | None:
+    """Stream a container into a plain file in `scratch`; None if it can be read as it is.
+
+    Besides compressed files, that includes remote arrays in column order, whose rows would
+    otherwise cost a request for each pixel.
+    """
+    match names.container_format(name):
+        case "packed tar":
+            stream = _DECOMPRESSORS[name.lower().rpartition(".")[2]](file)
+            return _spool(label, stream, scratch, ".tar")
+        case "npz":
+            archive = zipfile.ZipFile(file)
+            entry = npz_images(label, archive, options.column)
+            limits.check_bytes(label, entry.file_size, limits.MAX_UNPACKED_BYTES)
+            compressed = entry.compress_type != zipfile.ZIP_STORED
+            if compressed or (remote and read_header(archive.open(entry)).fortran_order):
+                return _spool(label, archive.open(entry), scratch, ".npy")
+            if not remote:
+                _check_crc(archive.open(entry))
+        case "npy" if remote and read_header(file).fortran_order:
+            file.seek(0)
+            return _spool(label, file, scratch, ".npy")
+    return None
+
+
+def _check_crc(entry: IO[bytes]) -> None:
+    while entry.read(1 << 22):  # zipfile compares the CRC when it reaches the end
+        pass
+
+
+def _spool(label: str, stream: IO[bytes] | gzip.GzipFile, scratch: Path, suffix: str) -> Path:
+    path = scratch / f"{uuid.uuid4().hex}{suffix}"
+    with path.open("wb") as plain:
+        while piece := stream.read(1 << 22):
+            limits.check_bytes(label, plain.tell(), limits.MAX_UNPACKED_BYTES)
+            if shutil.disk_usage(scratch).free < _SPARE_DISK_BYTES:
+                raise Unfit(
+                    f"There is no room to unpack {label} in {scratch.parent}. "
+                    "Make room there, or set FIDFLEET_CACHE to another folder."
+                )
+            plain.write(piece)
+    return path

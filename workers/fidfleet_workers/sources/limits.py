@@ -1,0 +1,35 @@
+"""Limits on an image set. docs/inputs.md states them for users."""
+
+from fidfleet_storage.errors import BadInput
+
+MAX_PIXELS = 80_000_000
+MAX_IMAGE_BYTES = 1 << 30
+MAX_IMAGES = 20_000_000
+MAX_SHARDS = 100_000
+MAX_UNPACKED_BYTES = 1 << 40
+MAX_BLOCK_BYTES = 4 << 30  # an HDF5 chunk or a Parquet row group, which is unpacked whole
+
+
+def check_count(label: str, count: int) -> None:
+    if count > MAX_IMAGES:
+        raise BadInput(f"{label} has more than {MAX_IMAGES:,} images, the limit. Score a part.")
+
+
+def check_pixels(name: str, width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadInput(
+            f"{name} is {width}×{height}, past the limit of {MAX_PIXELS:,} pixels. Shrink it."
+        )
+
+
+def check_bytes(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise BadInput(
+            f"{name} holds {size / (1 << 30):,.1f} GiB when unpacked, past the limit of "
+            f"{limit >> 30:,} GiB. Save it in smaller pieces."
+        )
+
+
+def check_shards(label: str, count: int, shard_size: int) -> None:
+    if count > MAX_SHARDS * shard_size:
+        raise BadInput(f"{label} would make more than {MAX_SHARDS:,} shards. Raise --shard-size.")

@@ -1,0 +1,82 @@
+"""npy and npz files, read in slices and without unpickling."""
+
+import math
+import struct
+import zipfile
+from dataclasses import dataclass
+from typing import IO, Any, BinaryIO
+
+import numpy as np
+
+from fidfleet_storage.errors import BadInput
+from fidfleet_workers.sources.arrays import choose_array
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip entry: the lengths of its name and extras
+
+
+@dataclass(frozen=True)
+class Header:
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype[Any]
+
+
+def read_header(file: IO[bytes]) -> Header:
+    if np.lib.format.read_magic(file) == (1, 0):
+        return Header(*np.lib.format.read_array_header_1_0(file))
+    return Header(*np.lib.format.read_array_header_2_0(file))
+
+
+class NpyRows:
+    """The array whose header starts at the file's current position."""
+
+    def __init__(self, label: str, file: BinaryIO) -> None:
+        header = read_header(file)
+        if header.dtype.hasobject:
+            raise BadInput(
+                f"{label} holds pickled Python objects, which are never loaded. "
+                "Stack the images into one uint8 array, or save them as PNG files."
+            )
+        self.shape, self.dtype, self._by_column = header.shape, header.dtype, header.fortran_order
+        self._file, self._start = file, file.tell()
+        if file.seek(0, 2) < self._start + math.prod(self.shape) * self.dtype.itemsize:
+            raise EOFError("the file is shorter than its array")
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        count, width = stop - start, math.prod(self.shape[1:])
+        if self._by_column:
+            data = b"".join(self._read(i * self.shape[0] + start, count) for i in range(width))
+        else:
+            data = self._read(start * width, count * width)
+        values = np.frombuffer(data, self.dtype)
+        return values.reshape((count, *self.shape[1:]), order="F" if self._by_column else "C")
+
+    def _read(self, first: int, count: int) -> bytes:
+        self._file.seek(self._start + first * self.dtype.itemsize)
+        return self._file.read(count * self.dtype.itemsize)
+
+
+def npz_headers(archive: zipfile.ZipFile) -> dict[str, Header]:
+    headers = {}
+    for name in archive.namelist():
+        if name.endswith(".npy"):
+            with archive.open(name) as member:
+                headers[name.removesuffix(".npy")] = read_header(member)
+    return headers
+
+
+def npz_images(label: str, archive: zipfile.ZipFile, column: str | None) -> zipfile.ZipInfo:
+    """The entry that holds the images, beside any labels and statistics."""
+    headers = npz_headers(archive)
+    shapes = {name: header.shape for name, header in headers.items()}
+    pickled = [name for name, header in headers.items() if header.dtype.hasobject]
+    if pickled and not any(len(shape) in (3, 4) for shape in shapes.values()):
+        return archive.getinfo(f"{pickled[0]}.npy")  # NpyRows says why that cannot be read
+    return archive.getinfo(f"{choose_array(label, shapes, column)}.npy")
+
+
+def seek_entry(file: BinaryIO, entry: zipfile.ZipInfo) -> None:
+    """Go to the first byte of an entry that is stored without compression."""
+    file.seek(entry.header_offset)
+    file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), 1)

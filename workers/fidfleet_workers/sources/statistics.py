@@ -1,0 +1,68 @@
+"""Statistics files: the `mu` and `sigma` of pytorch-fid, clean-fid and ADM."""
+
+import zipfile
+from dataclasses import dataclass
+
+import numpy as np
+
+from fidfleet_storage.errors import BadInput
+from fidfleet_storage.moments import Gaussian, is_covariance
+from fidfleet_workers.sources import names
+from fidfleet_workers.sources.container import reading
+from fidfleet_workers.sources.locations import find, open_file
+from fidfleet_workers.sources.numpy_files import npz_headers
+
+_ARRAYS = {"partial": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}
+_MAX_WIDTH = 16_384
+
+
+@dataclass(frozen=True)
+class StatisticsFile:
+    gaussians: dict[str, Gaussian]  # by the kind of output that each stands in for
+    has_images: bool
+
+
+def read_statistics_file(location: str) -> StatisticsFile | None:
+    """None if `location` is not an npz with `mu` and `sigma`."""
+    single = find(location)[0] if names.container_format(location) == "npz" else None
+    if single is None:
+        return None
+    with reading(location), open_file(single) as file, zipfile.ZipFile(file) as archive:
+        headers = npz_headers(archive)
+        if not {"mu", "sigma"} <= headers.keys():
+            return None
+        gaussians = {}
+        for kind, pair in _ARRAYS.items():
+            if set(pair) <= headers.keys():
+                _check_shapes(location, pair, *(headers[name].shape for name in pair))
+                mean, covariance = (
+                    np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False)
+                    for name in pair
+                )
+                gaussians[kind] = _checked(location, pair, mean, covariance)
+        return StatisticsFile(gaussians, any(len(h.shape) in (3, 4) for h in headers.values()))
+
+
+def _check_shapes(
+    location: str, pair: tuple[str, str], mean: tuple[int, ...], covariance: tuple[int, ...]
+) -> None:
+    if len(mean) != 1 or covariance != mean * 2 or not 0 < mean[0] <= _MAX_WIDTH:
+        raise BadInput(
+            f"In {location}, {pair[0]} has shape {mean} and {pair[1]} has shape {covariance}, "
+            "but they must be (D,) and (D, D). Compute the statistics again."
+        )
+
+
+def _checked(
+    location: str, pair: tuple[str, str], mean: np.ndarray, covariance: np.ndarray
+) -> Gaussian:
+    mean, covariance = mean.astype(np.float64), covariance.astype(np.float64)
+    again = "Compute the statistics again."
+    if not (np.isfinite(mean).all() and np.isfinite(covariance).all()):
+        raise BadInput(f"{location} has NaN or infinite values in {' or '.join(pair)}. {again}")
+    if not is_covariance(covariance):
+        raise BadInput(
+            f"In {location}, {pair[1]} is not a covariance: it must be symmetric, "
+            f"with no negative variance in any direction. {again}"
+        )
+    return Gaussian(mean, (covariance + covariance.T) / 2)
