@@ -1,0 +1,3 @@
+from fidfleet.cli.main import main
+
+main()

@@ -1,0 +1,155 @@
+"""fidfleet reference."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from fidfleet.cli import options as o
+from fidfleet.cli.output import print_json, print_rows
+from fidfleet_storage.errors import BadInput
+from fidfleet_storage.records.sets import ImageSet
+
+app = Typer(
+    help="Name a reference once, so that later jobs do not read it again.", no_args_is_help=True
+)
+
+Name = Annotated[str, Argument(help="What --reference will call it.")]
+
+
+@app.command()
+def add(
+    name: Name,
+    images: Annotated[str, Argument(help="A folder, archive, array file or S3 URL.")],
+    count: Annotated[int | None, o.option(o.SETS, "N", "Take a seeded draw.")] = None,
+    seed: Annotated[int, o.option(o.SETS, "N", "The seed of that draw. Default: 0.")] = 0,
+    prepare: o.Prepare = None,
+    value_range: o.ValueRange = None,
+    column: o.Column = None,
+    layout: o.Layout = None,
+    protocol: o.Protocol = None,
+    weights: o.Weights = None,
+    precision: o.Precision = None,
+    device: o.Device = None,
+    shard_size: o.ShardSize = None,
+    batch_size: o.BatchSize = None,
+    store: o.Store = None,
+    broker: o.Broker = None,
+    as_json: o.Json = False,
+) -> None:
+    """Copy images into the store under a name, and extract their features."""
+    from fidfleet.plan.job import reference_files
+    from fidfleet.reference_files import add_reference
+    from fidfleet.request import Request
+    from fidfleet.scoring import open_desk
+    from fidfleet.validation import as_option, validating
+    from fidfleet_storage.documents import from_json
+
+    of_set = dict(
+        count=count,
+        seed=seed,
+        prepare=prepare,
+        value_range=value_range,
+        column=column,
+        layout=layout,
+    )
+    with validating(lambda field: as_option(field.removeprefix("reference_"))):
+        fields = {f"reference_{field}": value for field, value in of_set.items()}
+        wanted = reference_files(
+            from_json(Request, fields | {"samples": images, "reference": images})
+        )
+    network = dict(protocol=protocol, weights=weights, precision=precision, device=device)
+    place = dict(shard_size=shard_size, batch_size=batch_size, store=store, broker=broker)
+    with open_desk(network | place) as desk:
+        added = add_reference(name, wanted, protocol is not None, desk)
+    _show([added], as_json)
+
+
+@app.command("import")
+def import_(
+    name: Name,
+    file: Annotated[str, Argument(help="An npz with mu and sigma, such as an ADM batch.")],
+    protocol: Annotated[str | None, o.option(o.PROTOCOL, "NAME", "The one that made it.")] = None,
+    weights: o.Weights = None,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """Name statistics that another tool computed."""
+    from fidfleet.plan.files import FileSet
+    from fidfleet.reference_files import add_reference
+    from fidfleet.scoring import open_desk
+    from fidfleet_workers.sources.statistics import read_statistics_file
+
+    if read_statistics_file(file) is None:
+        raise BadInput(
+            f"{file} is not an npz with mu and sigma. For images: fidfleet reference add"
+        )
+    with open_desk(
+        {"protocol": protocol, "weights": weights, "store": store}, check_broker=False
+    ) as desk:
+        added = add_reference(name, FileSet(file), protocol is not None, desk)
+    _show([added], as_json)
+
+
+@app.command()
+def export(
+    name: Name,
+    out: Annotated[Path, Option(metavar="FILE.npz", help="Where to write mu and sigma.")],
+    protocol: o.Protocol = None,
+    weights: o.Weights = None,
+    device: o.Device = None,
+    store: o.Store = None,
+    broker: o.Broker = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write a reference's statistics as an npz that pytorch-fid reads."""
+    from fidfleet.reference_files import export_reference
+    from fidfleet.scoring import open_desk
+
+    settings = dict(protocol=protocol, weights=weights, device=device, store=store, broker=broker)
+    with open_desk(settings) as desk:
+        made_with = export_reference(name, out, desk)
+    if as_json:
+        print_json({"file": str(out), "protocol": made_with})
+    else:
+        print(f"Wrote {out}, with protocol {made_with.name}.")
+
+
+@app.command("list")
+def list_(store: o.Store = None, as_json: o.Json = False) -> None:
+    """Show the named references."""
+    from fidfleet.references import get_reference, reference_names
+    from fidfleet.workspace import Workspace
+
+    opened = Workspace.connect({"store": store}).store
+    _show([get_reference(opened, name) for name in reference_names(opened)], as_json)
+
+
+@app.command()
+def remove(name: Name, store: o.Store = None) -> None:
+    """Forget a name. Scores that were made against it stay."""
+    from fidfleet.references import get_reference
+    from fidfleet.workspace import Workspace
+    from fidfleet_storage import keys
+
+    opened = Workspace.connect({"store": store}).store
+    opened.delete(keys.reference(get_reference(opened, name).label))
+
+
+def _show(sets: Sequence[ImageSet], as_json: bool) -> None:
+    entries = [
+        {
+            "name": each.label,
+            "count": each.count,
+            "preparation": str(each.preparation) if each.preparation else None,
+            "statistics": each.statistics and each.statistics.protocol.name,
+            "id": each.id,
+        }
+        for each in sets
+    ]
+    if as_json:
+        print_json({"references": entries})
+    else:
+        rows = ([value or "-" for value in entry.values()] for entry in entries)
+        print_rows([["NAME", "IMAGES", "PREPARATION", "STATISTICS", "ID"], *rows])

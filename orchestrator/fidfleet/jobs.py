@@ -1,0 +1,121 @@
+"""Looking at, cancelling and retrying a job that is in the store."""
+
+import re
+import time
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from fidfleet.dispatch import policy
+from fidfleet.dispatch.view import JobView
+from fidfleet.progress import Progress
+from fidfleet.run import stored_result
+from fidfleet.workspace import Workspace
+from fidfleet_storage import documents, keys
+from fidfleet_storage.errors import BadInput, JobFailed, Unavailable
+from fidfleet_storage.joblog import JobLog
+from fidfleet_storage.outputs import unfinished
+from fidfleet_storage.records.job import Job, Round
+from fidfleet_storage.records.result import Result
+from fidfleet_storage.store import Store
+
+State = Literal["running", "done", "failed", "cancelled", "local"]
+
+
+@dataclass(frozen=True)
+class JobProgress:
+    shards_done: int
+    shards_total: int
+    images_done: int
+    images_total: int
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """A job is "local" when it was begun in one process, and has not finished."""
+
+    job: str
+    state: State
+    progress: JobProgress
+    message: str | None = None
+    result: Result | None = None
+
+
+def find_job(store: Store, name: str) -> Job:
+    """By its id, or by a start of its id that no other job shares."""
+    found = store.keys(keys.JOBS + name) if re.fullmatch("[0-9a-f]{4,}", name) else []
+    ids = sorted({job for key in found if key == keys.job(job := key.split("/")[2])})
+    if len(ids) != 1:
+        problem = f"Several jobs start with {name}" if ids else f"There is no job {name!r}"
+        raise BadInput(f"{problem} in the store {store.url}. Check the id and --store.")
+    return documents.read(store, keys.job(ids[0]), Job)
+
+
+def job_status(workspace: Workspace, name: str) -> JobStatus:
+    job = find_job(workspace.store, name)
+    work = job.work()
+
+    def progress(pending: list[str]) -> JobProgress:
+        images = sum(each.shard.count for each in work.values())
+        left = sum(work[shard].shard.count for shard in pending)
+        return JobProgress(len(work) - len(pending), len(work), images - left, images)
+
+    if result := stored_result(workspace.store, job.id):
+        return JobStatus(job.id, "done", progress([]), result=result)
+    latest = workspace.log.latest_round(job.id)
+    if latest is None:
+        message = "It is running in one process, or was stopped. The same command resumes it."
+        return JobStatus(
+            job.id, "local", progress(list(unfinished(workspace.store, work))), message
+        )
+    view = JobView(workspace.log, latest)
+    if ending := view.ending:
+        state: State = "cancelled" if ending.kind == "cancelled" else "failed"
+        return JobStatus(job.id, state, progress(list(view.pending)), ending.message)
+    return JobStatus(job.id, "running", progress(list(view.pending)), _hindrance(workspace, view))
+
+
+def wait_for(workspace: Workspace, job: str, progress: Progress) -> Result:
+    from fidfleet.dispatch.follow import follow  # Celery is slow to import
+
+    if result := stored_result(workspace.patient_store, job):
+        return result
+    latest = JobLog(workspace.patient_store).latest_round(job)
+    if latest is None:
+        raise JobFailed(f"Job {job} was never sent to a fleet. Run its command again.")
+    return follow(workspace, latest, progress)
+
+
+def cancel_job(workspace: Workspace, name: str) -> None:
+    """Finished shards are kept. Running ones stop within seconds."""
+    job, latest = _unfinished_round(workspace, name, "cancel")
+    workspace.log.record(latest, "cancelled", f"To go on with it: fidfleet retry {job.id}")
+
+
+def retry_job(workspace: Workspace, name: str) -> Round:
+    """Open a new round, with no attempts or refusals counted against it."""
+    job, latest = _unfinished_round(workspace, name, "retry")
+    work, earlier = job.work(), workspace.log.submission(latest)
+    reused = len(work) - sum(1 for _ in unfinished(workspace.store, work))
+    return workspace.log.reopen(latest, replace(earlier, time=time.time(), reused=reused))
+
+
+def _unfinished_round(workspace: Workspace, name: str, action: str) -> tuple[Job, Round]:
+    job = find_job(workspace.store, name)
+    latest = workspace.log.latest_round(job.id)
+    if stored_result(workspace.store, job.id):
+        raise BadInput(f"Job {job.id} is done, so there is nothing to {action}.")
+    if latest is None:
+        raise BadInput(f"Job {job.id} was never sent to a fleet, so there is nothing to {action}.")
+    return job, latest
+
+
+def _hindrance(workspace: Workspace, view: JobView) -> str | None:
+    if not workspace.settings.broker:
+        return None
+    try:
+        reason = policy.hindrance(view.state(1), workspace.broker.fleet(), time.time())
+        if reason is None and not workspace.broker.has_dispatcher():
+            return "Nothing is dispatching. Start `fidfleet orchestrator`."
+    except Unavailable as error:
+        return str(error)
+    return reason

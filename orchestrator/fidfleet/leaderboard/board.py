@@ -1,0 +1,79 @@
+"""A board's objects in the store."""
+
+import unicodedata
+from dataclasses import dataclass
+from typing import Self
+
+from fidfleet.references import check_name
+from fidfleet_storage import documents, keys
+from fidfleet_storage.digest import make_id
+from fidfleet_storage.errors import BadInput, Damaged, Missing, unknown
+from fidfleet_storage.records.boards import EntryEvent, Rules
+from fidfleet_storage.store import Store
+
+
+def entry_id(name: str) -> str:
+    """Names that differ only in case, spacing or the spelling of accents are one entry."""
+    return make_id(" ".join(unicodedata.normalize("NFKC", name).casefold().split()))[:20]
+
+
+def board_names(store: Store) -> list[str]:
+    prefix = f"{keys.BOARDS}rules/"
+    return [key[len(prefix) : -len(".json")] for key in store.keys(prefix)]
+
+
+def _rules_key(name: str) -> str:
+    check_name("board", name)
+    return f"{keys.BOARDS}rules/{name}.json"
+
+
+@dataclass(frozen=True)
+class Board:
+    store: Store
+    rules: Rules
+
+    @classmethod
+    def create(cls, store: Store, rules: Rules) -> Self:
+        if not documents.write(store, _rules_key(rules.name), rules):
+            cls.check_new(store, rules.name)
+        return cls(store, rules)
+
+    @staticmethod
+    def check_new(store: Store, name: str) -> None:
+        if store.exists(_rules_key(name)):
+            raise BadInput(f"The board {name!r} exists, and rules cannot change. Use another name.")
+
+    @classmethod
+    def open(cls, store: Store, name: str) -> Self:
+        try:
+            return cls(store, documents.read(store, _rules_key(name), Rules))
+        except Damaged:
+            raise
+        except Missing:
+            raise unknown("board", name, board_names(store) or ["(there are none)"]) from None
+
+    def history(self, entry: str | None = None) -> list[str]:
+        """The keys of one entry's events, or of all; in order within each entry."""
+        return self.store.keys(self._prefix + (f"{entry_id(entry)}/" if entry else ""))
+
+    def latest_keys(self) -> list[str]:
+        return list({key.rpartition("/")[0]: key for key in self.history()}.values())
+
+    def event(self, key: str) -> EntryEvent:
+        return documents.read(self.store, key, EntryEvent)
+
+    def latest(self, entry: str) -> tuple[int, EntryEvent | None]:
+        """An entry's latest event, and its number."""
+        history = self.history(entry)
+        if not history:
+            return 0, None
+        return int(history[-1].rpartition("/")[2].partition(".")[0]), self.event(history[-1])
+
+    def append(self, after: int, event: EntryEvent) -> bool:
+        """False if another event has followed `after` first."""
+        key = f"{self._prefix}{entry_id(event.name)}/{after + 1:06d}.json"
+        return documents.write(self.store, key, event)
+
+    @property
+    def _prefix(self) -> str:
+        return f"{keys.BOARDS}entries/{self.rules.name}/"

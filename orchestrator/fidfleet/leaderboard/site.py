@@ -1,0 +1,127 @@
+"""A board as a static site."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from matplotlib.ticker import MaxNLocator
+
+from fidfleet.leaderboard import tables
+from fidfleet.leaderboard.board import Board, entry_id
+from fidfleet.leaderboard.standings import Standing, standings
+from fidfleet.pages import render
+from fidfleet.saving import replacing
+from fidfleet_storage import documents, keys
+from fidfleet_storage.ahead import map_ahead
+from fidfleet_storage.errors import BadInput, Missing
+from fidfleet_storage.records.exhibits import Exhibits
+from fidfleet_storage.records.result import Result
+from fidfleet_storage.s3 import S3Store
+from fidfleet_storage.store import open_store
+
+_PLOTTED = 25
+_DATA = "leaderboard.json"
+_ENTRY_PAGE = re.compile(r"entries/[0-9a-f]{20}\.html")
+_TYPES = {"html": "text/html", "json": "application/json", "csv": "text/csv", "md": "text/markdown"}
+
+
+@dataclass(frozen=True)
+class Disclosure:
+    """What a site may show beyond the scores."""
+
+    reference_images: bool = False
+    sources: bool = False  # paths and URLs, and the error messages that quote them
+
+
+def publish(board: Board, location: str, disclosure: Disclosure) -> int:
+    """Write the site over its earlier self, and return the number of files."""
+    target = open_store(location)
+    earlier = target.keys("")
+    if "index.html" in earlier and _DATA not in earlier:
+        raise BadInput(f"{location} holds another site's index.html. Give --out another place.")
+    written = set()
+    for name, text in _files(board, disclosure):
+        if isinstance(target, S3Store):
+            kind = f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8"
+            target.replace(name, text.encode(), kind)
+        else:
+            with replacing(Path(target.url, name), parents=True) as draft:
+                draft.write_bytes(text.encode())
+        written.add(name)
+    for name in set(filter(_ENTRY_PAGE.fullmatch, earlier)) - written:
+        target.delete(name)  # of an entry that has been withdrawn
+    return len(written)
+
+
+def _files(board: Board, disclosure: Disclosure) -> Iterator[tuple[str, str]]:
+    rules = board.rules
+    entries = [entry for entry in standings(board) if entry.state != "withdrawn"]
+    if not disclosure.sources:
+        entries = [replace(e, source=None, message=e.message if e.flags else None) for e in entries]
+    scored = [entry for entry in entries if entry.state == "scored"]
+    yield from map_ahead(lambda entry: (_page(entry), _report(board, entry, disclosure)), scored, 4)
+
+    facts = {"name": rules.name, "rules": tables.describe_rules(rules), "protocol": rules.protocol}
+    yield _DATA, json.dumps(facts | {"entries": entries}, default=asdict, indent=1)
+    yield "leaderboard.csv", tables.csv_table(rules, entries)
+    yield "leaderboard.md", tables.markdown_table(rules, entries)
+    header, *rows = tables.for_people(rules, entries)
+    values = {
+        "rules": rules,
+        "summary": facts["rules"],
+        "header": header,
+        "rows": [(e, _page(e), cells) for e, cells in zip(entries, rows, strict=True)],
+        "metrics": ["fid", "fid", *tables.other_metrics(rules)],
+        "plot": _plot([entry for entry in entries if entry.rank][:_PLOTTED]),
+    }
+    yield "index.html", render("board.html", values)
+
+
+def _page(entry: Standing) -> str:
+    return f"entries/{entry_id(entry.name)}.html"
+
+
+def _report(board: Board, entry: Standing, disclosure: Disclosure) -> str:
+    assert entry.job
+    result = documents.read(board.store, keys.result(entry.job), Result)
+    try:
+        exhibits = documents.read(board.store, keys.exhibits(entry.job), Exhibits)
+    except Missing:
+        exhibits = Exhibits({}, {"samples": "Its pictures are no longer in the store."})
+    if not disclosure.reference_images:
+        # Where many samples are known copies, the rest may be copies that were not recognised.
+        private = {"copies", *(("samples", "worst") if entry.flags else ())} & {*exhibits.pictures}
+        exhibits = replace(
+            exhibits,
+            pictures={
+                name: data for name, data in exhibits.pictures.items() if name not in private
+            },
+            left_out=exhibits.left_out | dict.fromkeys(private, "It could show reference images."),
+        )
+    samples, reference = replace(result.samples, label=entry.name), result.reference
+    if not disclosure.sources:
+        generator = samples.generator and replace(samples.generator, options={})
+        samples, reference = (
+            replace(samples, generator=generator),
+            replace(reference, label="the reference"),
+        )
+    notes = (*filter(None, [entry.message]), *result.notes)
+    shown = replace(result, samples=samples, reference=reference, notes=notes)
+    return render("report.html", {"result": shown, "exhibits": exhibits, "back": "../index.html"})
+
+
+def _plot(entries: Sequence[Standing]) -> dict[str, object] | None:
+    """Positions along the axis, in per cent."""
+    if not entries:
+        return None
+    fids = [entry.metrics["fid"] for entry in entries]
+    spans = [(fid.interval[0], fid.value, fid.interval[1]) for fid in fids if fid.interval]
+    ticks = MaxNLocator(4).tick_values(min(s[0] for s in spans), max(s[2] for s in spans))
+
+    def along(value: float) -> float:
+        return round(float(100 * (value - ticks[0]) / (ticks[-1] - ticks[0])), 2)
+
+    bars = [(e.name, *map(along, span)) for e, span in zip(entries, spans, strict=True)]
+    return {"bars": bars, "ticks": [(along(tick), f"{tick:g}") for tick in ticks]}

@@ -1,0 +1,103 @@
+"""Ranks a board's entries. It reads two small records for each, and no partials."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from fidfleet.leaderboard.board import Board
+from fidfleet.metrics.influence import Z_95
+from fidfleet.run import stored_result
+from fidfleet_storage.joblog import JobLog
+from fidfleet_storage.records.boards import EntryEvent
+from fidfleet_storage.records.result import Metric
+
+
+@dataclass(frozen=True)
+class Standing:
+    name: str
+    state: Literal["scored", "running", "failed", "withdrawn"]
+    team: str | None
+    link: str | None
+    notes: str | None
+    submitted: float
+    job: str | None
+    source: str | None
+    message: str | None = None
+    rank: int | None = None
+    rank_range: tuple[int, int] | None = None  # from the first to the last that it ties with
+    tied_with: tuple[str, ...] = ()  # of its two neighbours, those that it cannot be told from
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    flags: tuple[str, ...] = ()  # for suspected misconduct only
+
+
+def standings(board: Board) -> list[Standing]:
+    """The ranked entries in order, and then the others."""
+    with ThreadPoolExecutor(8) as pool:
+        entries = list(
+            pool.map(lambda key: standing_of(board, board.event(key)), board.latest_keys())
+        )
+    eligible = [entry for entry in entries if entry.state == "scored" and not entry.flags]
+    others = [entry for entry in entries if entry.state != "scored" or entry.flags]
+    order = ("scored", "running", "failed", "withdrawn")
+    return [*rank(eligible), *sorted(others, key=lambda e: (order.index(e.state), e.name))]
+
+
+def rank(entries: list[Standing]) -> list[Standing]:
+    """Two entries tie when `compare`, unpaired, would call it a tie."""
+    entries = sorted(entries, key=lambda entry: (entry.metrics["fid"].value, entry.submitted))
+    values = np.array([entry.metrics["fid"].value for entry in entries])
+    variances = np.array([entry.metrics["fid"].stderr or 0 for entry in entries]) ** 2
+    ranked = []
+    for place, entry in enumerate(entries):
+        ties = (values - values[place]) ** 2 <= Z_95**2 * (variances + variances[place])
+        first, last = np.flatnonzero(ties)[[0, -1]]
+        beside = [i for i in (place - 1, place + 1) if 0 <= i < len(entries) and ties[i]]
+        ranked.append(
+            replace(
+                entry,
+                rank=int(np.searchsorted(values, values[place])) + 1,
+                rank_range=(int(first) + 1, int(last) + 1),
+                tied_with=tuple(entries[i].name for i in beside),
+            )
+        )
+    return ranked
+
+
+def standing_of(board: Board, event: EntryEvent) -> Standing:
+    """An entry as its latest event leaves it, not yet ranked."""
+    state = "running" if event.kind == "submitted" else event.kind
+    entry = Standing(
+        event.name,
+        state,
+        event.team,
+        event.link,
+        event.notes,
+        event.time,
+        event.job,
+        event.source,
+        event.message,
+    )
+    if event.kind != "submitted" or event.job is None:
+        return entry
+    result, rules = stored_result(board.store, event.job), board.rules
+    if result is None:
+        log = JobLog(board.store)
+        latest = log.latest_round(event.job)
+        ending = log.ending(latest) if latest else None
+        return replace(entry, state="failed", message=ending.message) if ending else entry
+    if rules.resolution not in (None, result.samples.resolution):
+        message = (
+            f"Its images are {result.samples.resolution}, and this board takes {rules.resolution}."
+        )
+        return replace(entry, state="failed", message=message)
+    copies = result.metrics["copies"].value
+    entry = replace(entry, state="scored", metrics=result.metrics)
+    if copies <= rules.copy_limit:
+        return entry
+    message = (
+        f"{copies:.1%} of its samples are near-copies of reference images; "
+        f"the limit is {rules.copy_limit:.1%}."
+    )
+    return replace(entry, flags=("copies",), message=message)

@@ -1,0 +1,81 @@
+"""A board as a table, in which names stay text."""
+
+import re
+from collections.abc import Sequence
+
+from fidfleet.leaderboard.standings import Standing
+from fidfleet.pages import as_csv
+from fidfleet_storage.records.boards import Rules
+
+
+def other_metrics(rules: Rules) -> list[str]:
+    return [name for name in rules.metrics if name not in ("fid", "duplicates")]
+
+
+def describe_rules(rules: Rules) -> str:
+    facts = (
+        f"{rules.n:,} samples{f' of {rules.resolution}' if rules.resolution else ''}",
+        f"{rules.reference.count:,} reference images",
+        f"protocol {rules.protocol}",
+        f"seed {rules.seed}",
+        rules.prepare and f"prepared with {rules.prepare}",
+        rules.classes and f"{rules.classes} classes with {rules.labels} labels",
+        rules.prompts and "fixed prompts",
+    )
+    return "; ".join(str(fact) for fact in facts if fact)
+
+
+def remark(entry: Standing) -> str:
+    if entry.flags:
+        return f"flagged: {', '.join(entry.flags)}"
+    if entry.rank_range is None:
+        return entry.state
+    first, last = entry.rank_range
+    return f"tie, ranks {first} to {last}" if first < last else ""
+
+
+def for_people(rules: Rules, entries: Sequence[Standing]) -> list[list[str]]:
+    names = other_metrics(rules)
+    rows = [["Rank", "Name", "Team", "FID", "95% interval", *names, "Remark"]]
+    for entry in entries:
+        figures = [""] * (2 + len(names))
+        if (fid := entry.metrics.get("fid")) and fid.interval:
+            figures = [f"{fid.value:.2f}", "{:.2f} to {:.2f}".format(*fid.interval)]
+            figures += [
+                format(entry.metrics[n].value, ".1%" if n == "copies" else ".4g") for n in names
+            ]
+        rows.append([str(entry.rank or "–"), entry.name, entry.team or "", *figures, remark(entry)])
+    return rows
+
+
+def csv_table(rules: Rules, entries: Sequence[Standing]) -> str:
+    names = other_metrics(rules)
+    header = ["rank", "name", "team", "link", "notes", "state", "flags", "best_rank", "worst_rank"]
+    rows: list[list[object]] = [[*header, "fid", "fid_low", "fid_high", *names]]
+    for e in entries:
+        row = [
+            e.rank,
+            e.name,
+            e.team,
+            e.link,
+            e.notes,
+            e.state,
+            " ".join(e.flags),
+            *(e.rank_range or (None, None)),
+        ]
+        fid = e.metrics.get("fid")
+        figures = (
+            [fid.value, *(fid.interval or ()), *(e.metrics[n].value for n in names)]
+            if fid
+            else [None] * (3 + len(names))
+        )
+        rows.append([*row, *figures])
+    return as_csv(rows)
+
+
+def markdown_table(rules: Rules, entries: Sequence[Standing]) -> str:
+    header, *rows = for_people(rules, entries)
+    for row in rows:
+        row[1:3] = (re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", text) for text in row[1:3])
+    lines = (f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    return "\n".join([f"# {rules.name}", "", f"{describe_rules(rules)}.", "", *lines, ""])

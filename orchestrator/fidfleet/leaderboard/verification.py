@@ -1,0 +1,79 @@
+"""Checks an entry by doing part of its work again."""
+
+import random
+from contextlib import closing
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from fidfleet.evidence import StoredSet
+from fidfleet.finished import finished_job, outputs_required
+from fidfleet.leaderboard.board import Board
+from fidfleet.metrics.frechet import Factored, distance
+from fidfleet.plan.desk import Desk
+from fidfleet_storage.errors import BadInput
+from fidfleet_storage.moments import Moments
+from fidfleet_storage.outputs import read_output
+from fidfleet_storage.records.job import Work
+from fidfleet_storage.records.sets import Output
+from fidfleet_workers.generators.user_code import CodePolicy
+from fidfleet_workers.shard import ShardRunner
+
+FEATURE_TOLERANCE = 1e-2  # another device rounds a few generated pixels the other way
+SCORE_TOLERANCE = 1e-6
+LIMIT = (
+    "This checks that the score follows from the stored inputs. "
+    "It cannot prove where uploaded images came from."
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    what: str
+    error: float  # relative
+    tolerance: float
+    passed: bool
+
+
+def verify_entry(board: Board, name: str, shards: int, desk: Desk) -> list[Check]:
+    """The shards are drawn afresh each time, so that an entrant cannot know which."""
+    _, event = board.latest(name)
+    if event is None or event.job is None:
+        raise BadInput(
+            f"The board {board.rules.name} has no scored entry {name!r}. Check the name."
+        )
+    job, result, evidence = finished_job(desk.weights, event.job)
+    desk.pin(job)
+    partial, checks = Output("partial", job.protocols[0].id), []
+    policy = CodePolicy(tuple(each.partition(":")[0] for each in board.rules.generators), False)
+    runner = ShardRunner(desk.workspace.settings.device, desk.weights, policy)
+    chosen = random.SystemRandom().sample(job.samples.shards, min(shards, len(job.samples.shards)))
+    with closing(runner), outputs_required(job.id):
+        for shard in sorted(chosen, key=lambda shard: shard.start):
+            stored, work = (
+                read_output(board.store, shard.id, partial),
+                Work(job.samples, shard, (partial,)),
+            )
+            with desk.progress.stage("Recomputing", shard.count):
+                batch_size = stored.provenance.noise_batch_size
+                again = runner.compute(work, job.protocols, batch_size, desk.progress.advance_to)
+            error = np.linalg.norm(again.arrays[partial] - stored.features) / np.linalg.norm(
+                again.arrays[partial]
+            )
+            what = f"Features of samples {shard.start} to {shard.start + shard.count - 1}"
+            checks.append(_check(what, float(error), FEATURE_TOLERANCE))
+        score = distance(_from_features(evidence.samples), _from_features(evidence.reference)).value
+    gap = abs(score - result.fid) / max(score, 1)
+    return [*checks, _check("FID, from all the stored features", gap, SCORE_TOLERANCE)]
+
+
+def _from_features(stored: StoredSet) -> Factored:
+    """Not from the stored sums, which are among the things being checked."""
+    if stored.images.statistics:
+        return Factored.of(stored.gaussian())
+    return Factored.of(reduce(Moments.merge, map(Moments.of, stored.blocks())).gaussian())
+
+
+def _check(what: str, error: float, tolerance: float) -> Check:
+    return Check(what, error, tolerance, error <= tolerance)

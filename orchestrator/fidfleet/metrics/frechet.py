@@ -1,0 +1,90 @@
+"""The Fréchet distance between two Gaussians.
+
+With covariances S = A Aᵀ and R = B Bᵀ, the trace of (S R)^½ is the sum of the singular values
+of Aᵀ B. Pivoted Cholesky factors give that for singular covariances too, and it cannot come
+out complex or negative as a general matrix root can.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import scipy.linalg
+from numpy.typing import ArrayLike
+
+from fidfleet_storage.errors import BadInput
+from fidfleet_storage.moments import Gaussian, is_covariance
+
+# Below this share of the total variance, the rounding of squared singular values would show.
+_NEARLY_EQUAL = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Factored:
+    """A Gaussian whose covariance is `factor @ factor.T`."""
+
+    mean: np.ndarray  # (D,) float64
+    factor: np.ndarray  # (D, rank) float64
+
+    @classmethod
+    def of(cls, gaussian: Gaussian) -> Self:
+        # A symmetric matrix is its own transpose, which is in the order that LAPACK wants.
+        packed, pivots, rank, _ = scipy.linalg.lapack.dpstrf(gaussian.covariance.T)
+        return cls(gaussian.mean, np.tril(packed.T[:, :rank])[np.argsort(pivots)])
+
+    @property
+    def variance(self) -> float:
+        """The trace of the covariance."""
+        return float(np.vdot(self.factor, self.factor))
+
+
+@dataclass(frozen=True)
+class Distance:
+    mean_term: float
+    covariance_term: float
+
+    @property
+    def value(self) -> float:
+        return self.mean_term + self.covariance_term
+
+
+def distance(a: Factored, b: Factored) -> Distance:
+    cross = a.factor.T @ b.factor
+    gram = cross @ cross.T if len(cross) < cross.shape[1] else cross.T @ cross
+    return distance_given(a, b, cross, scipy.linalg.eigvalsh(gram, check_finite=False))
+
+
+def distance_given(a: Factored, b: Factored, cross: np.ndarray, squares: np.ndarray) -> Distance:
+    """From `a.factor.T @ b.factor` and its squared singular values."""
+    total = a.variance + b.variance
+    covariance_term = total - 2 * np.sqrt(squares.clip(min=0)).sum()
+    if covariance_term < _NEARLY_EQUAL * total:
+        covariance_term = total - 2 * scipy.linalg.svdvals(cross).sum()
+    return Distance(float(np.sum((a.mean - b.mean) ** 2)), max(0.0, float(covariance_term)))
+
+
+def frechet_distance(mu1: ArrayLike, sigma1: ArrayLike, mu2: ArrayLike, sigma2: ArrayLike) -> float:
+    """The squared Fréchet distance between two normal distributions, as FID reports it.
+
+    Give means of shape (D,) with covariances of shape (D, D), or scalar means with variances.
+    """
+    first, second = _gaussian("1", mu1, sigma1), _gaussian("2", mu2, sigma2)
+    if first.mean.shape != second.mean.shape:
+        raise BadInput(f"mu1 has {len(first.mean)} values and mu2 has {len(second.mean)}.")
+    return distance(Factored.of(first), Factored.of(second)).value
+
+
+def _gaussian(number: str, mu: ArrayLike, sigma: ArrayLike) -> Gaussian:
+    mean = np.atleast_1d(np.asarray(mu, dtype=np.float64))
+    covariance = np.atleast_2d(np.asarray(sigma, dtype=np.float64))
+    if mean.ndim != 1 or covariance.shape != mean.shape * 2:
+        raise BadInput(
+            f"mu{number} has shape {mean.shape} and sigma{number} has shape {covariance.shape}, "
+            "but they must be (D,) and (D, D), or both scalars."
+        )
+    if not (np.isfinite(mean).all() and is_covariance(covariance)):
+        raise BadInput(
+            f"mu{number} and sigma{number} must be finite, and sigma{number} must be symmetric "
+            "with no negative variance."
+        )
+    return Gaussian(mean, covariance)

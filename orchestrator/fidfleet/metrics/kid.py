@@ -1,0 +1,26 @@
+"""The Kernel Inception Distance. It is unbiased, and so can be negative."""
+
+import numpy as np
+
+from fidfleet.evidence import Evidence
+from fidfleet_storage.records.result import Metric
+
+_SUBSETS, _SUBSET_SIZE = 100, 1000
+_SEED = 2020  # torch-fidelity's
+
+
+def measure(evidence: Evidence) -> dict[str, Metric]:
+    sets = evidence.samples.features, evidence.reference.features
+    size, random = min(_SUBSET_SIZE, *map(len, sets)), np.random.RandomState(_SEED)
+    values = []
+    for _ in range(1 if max(map(len, sets)) == size else _SUBSETS):
+        x, y = (rows[random.choice(len(rows), size, replace=False)].astype(float) for rows in sets)
+        within = sum(k.sum() - k.trace() for k in (_kernel(x, x), _kernel(y, y)))
+        values.append(within / (size * (size - 1)) - 2 * _kernel(x, y).mean())
+    details = {"deviation": float(np.std(values)), "subset_size": size}
+    return {"kid": Metric(float(np.mean(values)), details=details)}
+
+
+def _kernel(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    linear = x @ y.T / x.shape[1] + 1
+    return np.asarray(linear * linear * linear)

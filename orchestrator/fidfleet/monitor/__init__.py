@@ -1,0 +1,1 @@
+"""What an operator sees and does: status, metrics, checks and clean-up."""

@@ -1,0 +1,91 @@
+"""The monitor: a read-only page, metrics and a health check, all from the latest snapshot."""
+
+import json
+import logging
+import threading
+import time
+from dataclasses import asdict
+from datetime import UTC, datetime
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from fidfleet.monitor.prometheus import exposition
+from fidfleet.monitor.snapshot import Observer, Snapshot
+from fidfleet.monitor.tables import sections
+from fidfleet.pages import render
+from fidfleet_storage.errors import BadInput
+
+log = logging.getLogger(__name__)
+
+_REFRESH_SECONDS = 2
+_STALE_SECONDS = 25
+
+
+class Monitor(ThreadingHTTPServer):
+    """Requests never wait for the store or Redis, and any number of viewers cost the same."""
+
+    def __init__(self, host: str, port: int, observer: Observer) -> None:
+        try:
+            super().__init__((host, port), _Handler)
+        except (OSError, OverflowError) as error:
+            raise BadInput(
+                f"Cannot listen on {host}:{port}: {error}. Choose another --port."
+            ) from error
+        self._observer, self._latest = observer, Snapshot(0)
+        self._first = threading.Event()
+        threading.Thread(target=self._keep_looking, daemon=True).start()
+
+    def snapshot(self) -> Snapshot:
+        self._first.wait(5)
+        if time.time() - self._latest.time > _STALE_SECONDS:
+            return Snapshot(
+                time.time(), store_up=False, problems=["The store is not answering in time."]
+            )
+        return self._latest
+
+    def _keep_looking(self) -> None:
+        while True:
+            try:
+                self._latest = self._observer.snapshot()
+            except Exception:  # the page must outlive whatever it is there to report
+                log.exception("Could not look at the fleet")
+            self._first.set()
+            time.sleep(_REFRESH_SECONDS)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Monitor
+    timeout = 20
+
+    def do_GET(self) -> None:
+        now = self.server.snapshot()
+        match urlsplit(self.path).path:
+            case "/":
+                moment = f"{datetime.fromtimestamp(now.time, UTC):%Y-%m-%d %H:%M:%S} UTC"
+                values = {"time": moment, "problems": now.problems, "sections": sections(now)}
+                self._answer(
+                    200, "text/html; charset=utf-8", render("monitor.html", values).encode()
+                )
+            case "/metrics":
+                self._answer(200, CONTENT_TYPE_LATEST, exposition(now))
+            case "/status.json":
+                self._answer(200, "application/json", json.dumps(asdict(now)).encode())
+            case "/healthz":
+                up = now.store_up and now.broker_up is not False
+                text = "ok" if up else "\n".join(now.problems)
+                self._answer(200 if up else 503, "text/plain; charset=utf-8", f"{text}\n".encode())
+            case _:
+                self.send_error(404)
+
+    def log_message(self, format: str, *args: object) -> None:
+        """A line for every scrape would bury everything else."""
+
+    def _answer(self, status: int, content_type: str, body: bytes) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Cache-Control", "no-store")
+        self.end_headers()
+        self.wfile.write(body)

@@ -1,0 +1,198 @@
+"""The whole fleet at one moment. Its cost depends on the open jobs, and not on finished ones."""
+
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from fidfleet.dispatch import policy
+from fidfleet.dispatch.view import JobView
+from fidfleet.nightly.series import last_passes
+from fidfleet.workspace import Workspace
+from fidfleet_storage import documents
+from fidfleet_storage.errors import FidfleetError, Missing
+from fidfleet_storage.records.job import Failure, Round
+from fidfleet_storage.records.nightly import Pass
+from fidfleet_workers.fleet.state import Fleet, Totals, Worker
+
+_FAILURES_SHOWN = 10
+_DISPATCH_SILENCE_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class QueueRow:
+    name: str
+    workers: int
+    jobs: int
+    shards_pending: int  # in the store, running ones included; not the length of a Redis list
+    oldest_wait: float  # seconds since its oldest open job was submitted
+
+
+@dataclass(frozen=True)
+class WorkerRow:
+    name: str
+    queues: tuple[str, ...]
+    device: str
+    version: str
+    memory: int | None
+    job: str | None
+    shard: str | None
+    images_per_second: float | None  # on its running shard, or else on its last
+
+
+@dataclass(frozen=True)
+class JobRow:
+    job: str
+    label: str
+    queue: str
+    priority: int
+    images_done: int
+    images_total: int
+    seconds_left: float | None
+    hindrance: str | None
+
+
+@dataclass(frozen=True)
+class WatchRow:
+    last: Pass
+    last_success: float | None
+
+
+@dataclass
+class Snapshot:
+    time: float
+    store_up: bool = True
+    broker_up: bool | None = None  # None when none is configured, or it could not be asked
+    problems: list[str] = field(default_factory=list)
+    queues: list[QueueRow] = field(default_factory=list)
+    workers: list[WorkerRow] = field(default_factory=list)
+    jobs: list[JobRow] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)  # newest first
+    failure_counts: dict[str, int] = field(default_factory=dict)  # by kind, since yesterday
+    nightly: list[WatchRow] = field(default_factory=list)
+    totals: Totals | None = None
+
+
+class Observer:
+    """Takes snapshots. It never raises for an outage, and keeps what it can between them."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._views: dict[Round, JobView] = {}
+        self._failures: dict[str, Failure] = {}
+        self._holders: dict[str, str] = {}
+        self._counted: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    def snapshot(self) -> Snapshot:
+        now, fleet = Snapshot(time.time()), None
+        try:
+            _ = self._workspace.store_id  # the broker's keys carry it
+            fleet = self._ask_broker(now)
+            self._ask_store(now, fleet)
+        except FidfleetError as error:
+            now.store_up = False
+            now.problems.append(str(error))
+        return now
+
+    def _ask_broker(self, now: Snapshot) -> Fleet | None:
+        if not self._workspace.settings.broker:
+            return None
+        try:
+            broker = self._workspace.broker
+            self._holders, fleet, now.totals = (
+                broker.last_holders(),
+                broker.fleet(),
+                broker.totals(),
+            )
+        except FidfleetError as error:
+            now.broker_up = False
+            now.problems.append(str(error))
+            return None
+        now.broker_up, now.workers = True, [_worker_row(worker) for worker in fleet.workers]
+        return fleet
+
+    def _ask_store(self, now: Snapshot, fleet: Fleet | None) -> None:
+        log, views = self._workspace.log, {}
+        for each in log.open_rounds():
+            with suppress(Missing):  # a dispatcher will end it
+                views[each] = view = self._views.get(each) or JobView(log, each)
+                view.refresh(fleet.busy if fleet else frozenset())
+        self._views = views
+        active = [view for view in views.values() if not (view.finished or view.ending)]
+        now.jobs = [_job_row(view, fleet, now.workers) for view in active]
+        names = {v.submission.queue for v in active} | {q for w in now.workers for q in w.queues}
+        now.queues = [_queue_row(name, active, now) for name in sorted(names)]
+        now.problems += dict.fromkeys(row.hindrance for row in now.jobs if row.hindrance)
+        if fleet:
+            now.problems += _vanished(self._holders, fleet, active)
+        silence = now.totals.since_dispatch if now.totals else 0
+        if active and (silence is None or silence > _DISPATCH_SILENCE_SECONDS):
+            now.problems.append("Nothing is dispatching. Start `fidfleet orchestrator`.")
+        self._read_failures(now)
+        for last, good in last_passes(log.store).values():
+            now.nightly.append(WatchRow(last, good.time if good else None))
+
+    def _read_failures(self, now: Snapshot) -> None:
+        names = self._workspace.log.recent_failures(now.time)
+        self._counts.update(key.rpartition(".")[2] for key in names if key not in self._counted)
+        self._counted, now.failure_counts = set(names), dict(self._counts)
+        known, self._failures = self._failures, {}
+        for key in names[: -_FAILURES_SHOWN - 1 : -1]:
+            with suppress(Missing):
+                self._failures[key] = known.get(key) or documents.read(
+                    self._workspace.store, key, Failure
+                )
+        now.failures = list(self._failures.values())
+
+
+def _vanished(holders: dict[str, str], fleet: Fleet, active: list[JobView]) -> list[str]:
+    """Once another worker has taken the shard, this is among the recent failures instead."""
+    alive = {worker.name for worker in fleet.workers}
+    return [
+        f"The worker {name} vanished during a shard. The next free worker will do it again."
+        for task, name in holders.items()
+        if name not in alive and any(task in view.pending for view in active)
+    ]
+
+
+def _worker_row(worker: Worker) -> WorkerRow:
+    running, presence = worker.running, worker.presence
+    measured = running if running and running.images else worker.last
+    return WorkerRow(
+        name=worker.name,
+        queues=presence.queues,
+        device=presence.device,
+        version=presence.version,
+        memory=measured.memory if measured else None,
+        job=running.task.round.job if running else None,
+        shard=("reduce" if running.task.is_reduce else running.task.id) if running else None,
+        images_per_second=measured.images / measured.seconds if measured else None,
+    )
+
+
+def _job_row(view: JobView, fleet: Fleet | None, workers: list[WorkerRow]) -> JobRow:
+    done = view.images_done(fleet.leases if fleet else {})
+    rate = sum(worker.images_per_second or 0 for worker in workers if worker.job == view.job.id)
+    return JobRow(
+        job=view.job.id,
+        label=view.job.samples.label,
+        queue=view.submission.queue,
+        priority=view.submission.priority,
+        images_done=done,
+        images_total=view.total_images,
+        seconds_left=(view.total_images - done) / rate if rate else None,
+        hindrance=policy.hindrance(view.state(1), fleet, time.time()) if fleet else None,
+    )
+
+
+def _queue_row(name: str, active: list[JobView], now: Snapshot) -> QueueRow:
+    views = [view for view in active if view.submission.queue == name]
+    return QueueRow(
+        name=name,
+        workers=sum(name in worker.queues for worker in now.workers),
+        jobs=len(views),
+        # A job that has only its reduce left counts one, or an autoscaler would strand it.
+        shards_pending=len({task for view in views for task in view.pending or [view.job.id]}),
+        oldest_wait=max((now.time - view.submission.time for view in views), default=0),
+    )

@@ -1,0 +1,114 @@
+"""Runs each watch on its schedule, on Celery beat.
+
+A pass runs here, as a child process, and not as a task: checkpoints may be on this machine's
+disk, and a worker's GPU should not wait on a pass that is waiting on workers.
+"""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from celery import Celery, beat, schedules
+
+from fidfleet.nightly.series import last_passes
+from fidfleet.nightly.watch import Routine, Watch
+from fidfleet.settings import FILE
+from fidfleet.workspace import Workspace
+from fidfleet_storage.errors import BadInput
+
+log = logging.getLogger(__name__)
+
+_NEVER = datetime(2000, 1, 1, tzinfo=UTC)
+
+
+def schedule_of(routine: Routine) -> Any:
+    app = Celery(set_as_current=False)
+    app.conf.timezone = routine.timezone  # an app has one zone, so each watch has an app
+    if isinstance(routine.schedule, int):
+        return schedules.schedule(routine.schedule, app=app)
+    try:
+        minute, hour, day, month, weekday = routine.schedule.split()
+        if day != "*" and weekday != "*":
+            raise ValueError("give a day of the month or of the week, and not both")
+        schedule = schedules.crontab(minute, hour, weekday, day, month, app=app)
+        schedule.is_due(_NEVER)
+    except (ValueError, RuntimeError, schedules.ParseException) as error:
+        raise BadInput(
+            f"The schedule {routine.schedule!r} of watch {routine.name} in {FILE} is not valid "
+            f'({error}). Give five cron fields, such as "0 2 * * *", or a number of seconds.'
+        ) from error
+    return schedule
+
+
+def run_on_schedule(watches: Sequence[Watch], place: Mapping[str, str]) -> None:
+    """`place` holds the command's own --store and --broker."""
+    entries, one_at_a_time = {}, False
+    for watch in watches:
+        name = watch.routine.name
+        workspace = Workspace.connect(watch.settings(place))
+        one_at_a_time |= not workspace.settings.broker  # they would share this machine's GPU
+        # From the store, so that a night that was missed is due at once, on any machine.
+        _, good = last_passes(workspace.store).get(name, (None, None))
+        last_run = datetime.fromtimestamp(good.time, UTC) if good else _NEVER
+        entries[name] = {
+            "task": name,
+            "schedule": schedule_of(watch.routine),
+            "last_run_at": last_run,
+        }
+    passes = _Passes(
+        {f"FIDFLEET_{key.upper()}": value for key, value in place.items()}, one_at_a_time
+    )
+
+    class Scheduler(beat.Scheduler):  # type: ignore[misc]
+        producer = None  # it sends no messages
+
+        def setup_schedule(self) -> None:
+            self.update_from_dict(entries)
+
+        def apply_entry(self, entry: Any, producer: object = None) -> None:
+            passes.due[entry.name] = None
+
+        def tick(self) -> float:
+            pause: float = super().tick()
+            passes.advance()
+            return pause
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    log.info("Watching %s", ", ".join(entries))
+    try:
+        with suppress(KeyboardInterrupt):
+            beat.Service(
+                Celery(set_as_current=False), max_interval=1, scheduler_cls=Scheduler
+            ).start()
+    finally:
+        passes.stop()
+
+
+class _Passes:
+    def __init__(self, environment: Mapping[str, str], one_at_a_time: bool) -> None:
+        self._environment, self._one_at_a_time = environment, one_at_a_time
+        self.due: dict[str, None] = {}
+        self._running: dict[str, subprocess.Popen[bytes]] = {}
+
+    def advance(self) -> None:
+        self._running = {name: p for name, p in self._running.items() if p.poll() is None}
+        for name in list(self.due):
+            if name not in self._running and not (self._one_at_a_time and self._running):
+                del self.due[name]
+                log.info("Starting a pass over %s", name)
+                command = [sys.executable, "-m", "fidfleet", "nightly", "--once", "--watch", name]
+                self._running[name] = subprocess.Popen(
+                    command, env={**os.environ, **self._environment}
+                )
+
+    def stop(self) -> None:
+        for process in self._running.values():
+            process.send_signal(signal.SIGINT)
+        for process in self._running.values():
+            process.wait()

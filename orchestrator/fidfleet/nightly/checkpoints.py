@@ -1,0 +1,81 @@
+"""Finds the checkpoints that match a watch's pattern, without reading them."""
+
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from fidfleet_storage.digest import make_id
+from fidfleet_workers.sources.locations import walk
+from fidfleet_workers.sources.names import is_hidden
+
+_NAMED_STEP = re.compile(r"(?:step|iter(?:ation)?)s?[-_= ]?(\d+)", re.IGNORECASE)
+
+_Files = dict[str, tuple[float, object]]
+"""By name within the checkpoint ("" for a single file): the time, and what any write changes."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    location: str
+    step: int | None
+    modified: float
+    stamp: str  # only spares reading a file again; a checkpoint's identity is its bytes
+    complete: bool
+
+
+def find_checkpoints(pattern: str, marker: str | None) -> list[Candidate]:
+    """In order of step, and then of time."""
+    pattern = pattern.rstrip("/")
+    found = _on_s3(pattern) if pattern.startswith("s3://") else _on_disk(pattern)
+    varying = next((i for i, part in enumerate(pattern.split("/")) if glob.has_magic(part)), None)
+    depth = 1 if varying is None else pattern.count("/") + 1 - varying
+    candidates = [
+        Candidate(
+            location,
+            step_of("/".join(location.split("/")[-depth:])),
+            max(modified for modified, _ in files.values()),
+            make_id(location, files),
+            complete=marker is None or marker in files or "" in files,
+        )
+        for location, files in found
+        if files
+    ]
+    return sorted(candidates, key=lambda c: (c.step is None, c.step, c.modified, c.location))
+
+
+def step_of(name: str) -> int | None:
+    """The number after "step" or "iter", or else the last whole number in the name."""
+    if named := _NAMED_STEP.findall(name):
+        return int(named[-1])
+    whole = re.findall(r"(?<!\d\.)(?<!\d)\d+(?!\.?\d)", re.sub(r"\.[A-Za-z]\w*$", "", name))
+    return int(whole[-1]) if whole else None
+
+
+def _on_disk(pattern: str) -> Iterator[tuple[str, _Files]]:
+    for location in glob.glob(os.path.expanduser(pattern)):
+        path, files = Path(location), dict[str, tuple[float, object]]()
+        for name, file in (walk(path) if path.is_dir() else {"": path}).items():
+            with suppress(FileNotFoundError):  # training may delete old checkpoints at any time
+                status = file.stat()
+                files[name] = status.st_mtime, (status.st_size, status.st_ctime_ns, status.st_ino)
+        yield location, files
+
+
+def _on_s3(pattern: str) -> Iterator[tuple[str, _Files]]:
+    from fidfleet_workers.sources.remote import split_url  # boto3 is slow to import
+
+    bucket, key_pattern = split_url(pattern)
+    wanted, found = key_pattern.split("/"), defaultdict[str, _Files](dict)
+    for each in bucket.objects(re.split(r"[*?\[]", key_pattern)[0]):
+        parts = each.key.split("/")
+        own, inner = parts[: len(wanted)], "/".join(parts[len(wanted) :])
+        matches = len(own) == len(wanted) and all(map(fnmatchcase, own, wanted))
+        if matches and parts[-1] and not is_hidden(own[-1]):
+            found[f"{bucket.url}/{'/'.join(own)}"][inner] = each.modified, each.etag
+    return iter(found.items())

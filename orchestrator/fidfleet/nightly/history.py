@@ -1,0 +1,131 @@
+"""A series, for people and for other tools."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fidfleet.nightly.series import Series, last_passes, series_ids
+from fidfleet.pages import as_base64, as_csv, render
+from fidfleet.saving import replacing
+from fidfleet_storage.errors import BadInput, Unfit, unknown
+from fidfleet_storage.records.nightly import Point
+from fidfleet_storage.store import Store
+
+_BAND_WIDTH = 24
+
+
+def find_series(store: Store, watch: str, series: str | None) -> Series:
+    """The one of the watch's latest pass, unless another is named."""
+    passes = last_passes(store)
+    if watch not in passes:
+        raise unknown("watch in this store", watch, passes or ["(none has run)"])
+    if series is not None and series not in (known := series_ids(store, watch)):
+        raise unknown(f"series of {watch}", series, known)
+    latest, good = passes[watch]
+    series = series or latest.series or (good.series if good else None)
+    if series is None:
+        raise BadInput(f"The watch {watch} has scored nothing yet. {latest.error}")
+    return Series(store, watch, series)
+
+
+def best_of(points: Sequence[Point]) -> Point | None:
+    scored = [point for point in points if point.fid]
+    return min(scored, key=lambda point: point.fid.value if point.fid else 0, default=None)
+
+
+def for_people(points: Sequence[Point], bands: bool) -> list[list[str]]:
+    best, spans = best_of(points), [_span(point) for point in points]
+    least = min((span[0] for span in spans if span), default=0)
+    most = max((span[2] for span in spans if span), default=0)
+    rows = [["Step", "FID", "95% interval", *[""] * bands, "Checkpoint", "Remark"]]
+    for point, span in zip(points, spans, strict=True):
+        figures = ["", "", ""]
+        if span:
+            low, at, high = (round(_BAND_WIDTH * (x - least) / (most - least or 1)) for x in span)
+            band = " " * low + "-" * (at - low) + "*" + "-" * (high - at)
+            figures = [f"{span[1]:.3f}", f"{span[0]:.3f} to {span[2]:.3f}", band]
+        regression = f"regression of {point.worse_by:.3f}" if point.worse_by else ""
+        remark = "best" if point is best else point.error or regression
+        step = "–" if point.step is None else str(point.step)
+        rows.append([step, *figures[: 2 + bands], point.checkpoint, remark])
+    return rows
+
+
+def csv_table(points: Sequence[Point]) -> str:
+    header = ["step", "fid_low", "fid", "fid_high", "checkpoint", "job", "worse_by", "error"]
+    rows = (
+        [p.step, *(_span(p) or [None] * 3), p.checkpoint, p.job, p.worse_by, p.error]
+        for p in points
+    )
+    return as_csv([header, *rows])
+
+
+def page(watch: str, points: Sequence[Point]) -> str:
+    from matplotlib.figure import Figure  # slow to import
+
+    from fidfleet.report.figures import GENERATED, REAL, tidy
+
+    figure, best, curve = Figure((8, 3.8), layout="constrained"), best_of(points), _curve(points)
+    axes = tidy(figure.subplots())
+    if curve:
+        steps, _, spans = zip(*curve, strict=True)
+        lows, values, highs = zip(*spans, strict=True)
+        axes.fill_between(steps, lows, highs, color=REAL, alpha=0.2, linewidth=0, label="95% band")
+        axes.plot(steps, values, ".-", color=REAL)
+        marks = (
+            ("best", "*", "#2c8a4b", [best]),
+            ("regression", "v", GENERATED, [p for p in points if p.worse_than]),
+        )
+        for label, shape, colour, chosen in marks:
+            if spots := [(step, span[1]) for step, point, span in curve if point in chosen]:
+                axes.plot(
+                    *zip(*spots, strict=True), shape, markersize=11, color=colour, label=label
+                )
+        axes.legend(frameon=False)
+    axes.set(xlabel="step" if _has_steps(points) else "checkpoint, in order", ylabel="FID")
+    values_shown = {
+        "name": watch,
+        "best": best,
+        "plot": as_base64(figure),
+        "rows": for_people(points, False),
+    }
+    return render("history.html", values_shown)
+
+
+def write_tensorboard(folder: Path, points: Sequence[Point]) -> None:
+    """Replaces the events that an earlier call wrote there."""
+    try:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+        from tensorboard.summary.writer.record_writer import RecordWriter
+    except ImportError:
+        raise Unfit("--tensorboard needs TensorBoard: pip install tensorboard") from None
+    with (
+        replacing(folder / "events.out.tfevents.0.fidfleet", parents=True) as draft,
+        draft.open("wb") as file,
+    ):
+        writer = RecordWriter(file)
+        writer.write(Event(file_version="brain.Event:2").SerializeToString())
+        for step, point, span in _curve(points):
+            tags = zip(("fid/low", "fid/value", "fid/high"), span, strict=True)
+            summary = Summary(value=[Summary.Value(tag=tag, simple_value=x) for tag, x in tags])
+            writer.write(
+                Event(wall_time=point.time, step=step, summary=summary).SerializeToString()
+            )
+
+
+def _span(point: Point) -> tuple[float, float, float] | None:
+    fid = point.fid
+    return (fid.interval[0], fid.value, fid.interval[1]) if fid and fid.interval else None
+
+
+def _has_steps(points: Sequence[Point]) -> bool:
+    return all(point.step is not None for point in points if point.fid)
+
+
+def _curve(points: Sequence[Point]) -> list[tuple[int, Point, tuple[float, float, float]]]:
+    by_step = _has_steps(points)
+    return [
+        (point.step or 0 if by_step else place, point, span)
+        for place, point in enumerate(points, start=1)
+        if (span := _span(point))
+    ]

@@ -1,0 +1,184 @@
+"""One pass over a watch: score what is new, judge it, and tell."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from fidfleet.comparison import compare_jobs
+from fidfleet.jobs import wait_for
+from fidfleet.metrics.catalogue import find_metrics
+from fidfleet.nightly.checkpoints import Candidate, find_checkpoints
+from fidfleet.nightly.series import Series, record_pass
+from fidfleet.nightly.watch import Watch
+from fidfleet.nightly.webhook import Messenger
+from fidfleet.plan.desk import Desk
+from fidfleet.plan.generated import attach_checkpoint, plan_generator, varied
+from fidfleet.plan.job import assemble_job, pin_protocols, plan_reference_of
+from fidfleet.run import start_job, stored_result
+from fidfleet.scoring import open_desk
+from fidfleet_storage.errors import BadInput, FidfleetError, JobFailed, NoFitWorker
+from fidfleet_storage.lock import locked
+from fidfleet_storage.records.job import Job
+from fidfleet_storage.records.nightly import Pass, Point, Sighting
+from fidfleet_storage.records.result import Result
+from fidfleet_storage.records.sets import ImageSet, Output
+
+
+@dataclass
+class Outcome:
+    watch: str
+    series: str | None = None
+    points: list[Point] = field(default_factory=list)  # those that this pass added
+    waiting: list[str] = field(default_factory=list)
+    stale: str | None = None
+    error: FidfleetError | None = None
+
+
+def run_pass(watch: Watch, place: Mapping[str, str]) -> Outcome:
+    """`place` holds the command's own --store and --broker. Failures are returned, not raised."""
+    outcome, routine = Outcome(watch.routine.name), watch.routine
+    try:
+        with open_desk(watch.settings(place), check_broker=False) as desk:
+            store, settings = desk.workspace.patient_store, desk.workspace.settings
+            messenger = Messenger(store, routine.name, routine.webhook or settings.webhook)
+            with locked(store, f"watch-{routine.name}", 2 * settings.lease_seconds):
+                try:
+                    _Pass(watch, desk, outcome).run(messenger)
+                except FidfleetError as error:
+                    outcome.error = error
+                    messenger.tell([str(error), time.strftime("%F")], f"the pass failed. {error}")
+                record_pass(store, _summary(outcome))
+    except FidfleetError as error:
+        outcome.error = error
+    return outcome
+
+
+def describe_point(point: Point) -> str:
+    if point.error:
+        return f"{point.checkpoint} could not be scored. {point.error}"
+    text = f"{point.checkpoint} has FID {point.fid}"
+    return (
+        f"{text}, which is {point.worse_by:.3f} worse than {point.worse_than}."
+        if point.worse_than
+        else f"{text}."
+    )
+
+
+class _Pass:
+    def __init__(self, watch: Watch, desk: Desk, outcome: Outcome) -> None:
+        self._watch, self._desk, self._outcome = watch, desk, outcome
+        self._store, settings = desk.workspace.patient_store, desk.workspace.settings
+        if settings.broker:
+            desk.workspace.check_broker()
+        self._protocols, self._metrics = pin_protocols(desk), find_metrics(settings.metrics)
+        self._reference = plan_reference_of(watch.request, self._protocols[0], desk)
+        self._template = plan_generator(watch.request, settings.shard_size, desk)
+        # A job without a checkpoint: its id covers every setting that could change a score.
+        outcome.series = self._job(self._template).id[:12]
+        self._series = Series(self._store, watch.routine.name, outcome.series)
+        self._points = {point.digest: point for point in self._series.points()}
+
+    def run(self, messenger: Messenger) -> None:
+        routine, now = self._watch.routine, time.time()
+        for point in list(self._points.values()):
+            if point.error and point.job and stored_result(self._store, point.job):  # after `retry`
+                self._series.remove(self._points.pop(point.digest))
+        candidates, started = find_checkpoints(routine.checkpoints, routine.marker), []
+        for candidate in candidates:
+            if not candidate.complete or now - candidate.modified < routine.settle_seconds:
+                self._outcome.waiting.append(candidate.location)
+            elif sighting := self._start(candidate):
+                started.append((candidate, sighting))
+        for candidate, sighting in started:  # a fleet has been working on them all at once
+            self._finish(candidate, sighting)
+        self._tell(messenger, candidates)
+
+    def _tell(self, messenger: Messenger, candidates: list[Candidate]) -> None:
+        routine, now = self._watch.routine, time.time()
+        for point in self._points.values():
+            if point.error or point.worse_than:
+                messenger.tell(
+                    [self._series.id, point.digest, bool(point.error)], describe_point(point)
+                )
+        times = [each.modified for each in candidates] or [p.time for p in self._points.values()]
+        if not times:
+            self._outcome.stale = f"nothing matches {routine.checkpoints}."
+        elif routine.stale_hours and now - max(times) > routine.stale_hours * 3600:
+            self._outcome.stale = f"no new checkpoint for {(now - max(times)) / 3600:.0f} hours."
+        if self._outcome.stale:
+            messenger.tell(["stale", max(times, default=0)], self._outcome.stale)
+
+    def _start(self, candidate: Candidate) -> Sighting | None:
+        """Returns it if its result is still to be collected."""
+        if seen := self._series.sighting(candidate.stamp):
+            return None if seen.digest in self._points else seen
+        digest, job_id = candidate.stamp, None  # what stands for a file that cannot be read
+        if digest in self._points:
+            return None
+        with self._desk.aside() as desk:
+            try:
+                checkpoint = attach_checkpoint(
+                    self._watch.request.generator, candidate.location, desk
+                )
+                job = self._job(varied(self._template, candidate.location, checkpoint=checkpoint))
+                digest, job_id = job.samples.id, job.id
+                if digest not in self._points:
+                    start_job(job, desk)
+            except BadInput as error:
+                self._add(replace(_point(candidate, digest, job_id), error=str(error)))
+        if job_id is None:
+            return None
+        self._series.note(candidate.stamp, sighting := Sighting(digest, job_id))
+        return sighting
+
+    def _finish(self, candidate: Candidate, sighting: Sighting) -> None:
+        if sighting.digest in self._points:  # as latest.pt is, beside its numbered twin
+            return
+        point = _point(candidate, sighting.digest, sighting.job)
+        try:
+            result = wait_for(self._desk.workspace, sighting.job, self._desk.progress)
+        except NoFitWorker:
+            raise
+        except JobFailed as error:
+            self._add(replace(point, error=str(error)))
+        else:
+            self._add(self._judged(replace(point, fid=result.metrics["fid"]), result))
+
+    def _judged(self, point: Point, result: Result) -> Point:
+        """Only against earlier steps, since a checkpoint that arrives late should be worse."""
+        earlier = [
+            (other.fid.value, other.job, other.checkpoint)
+            for other in self._points.values()
+            if other.fid and other.job and (point.step is None or (other.step or 0) <= point.step)
+        ]
+        if earlier:
+            value, job, checkpoint = min(earlier)
+            past_margin = result.fid - value > self._watch.routine.margin
+            if past_margin and compare_jobs(self._desk.weights, job, result.job).verdict == "a":
+                return replace(point, worse_than=checkpoint, worse_by=result.fid - value)
+        return point
+
+    def _add(self, point: Point) -> None:
+        self._series.add(point)
+        self._points[point.digest] = point
+        self._outcome.points.append(point)
+
+    def _job(self, samples: ImageSet) -> Job:
+        pictures = [Output("thumbnails")] * self._watch.request.thumbnails
+        return assemble_job(self._protocols, self._metrics, samples, self._reference, pictures)
+
+
+def _point(candidate: Candidate, digest: str, job: str | None) -> Point:
+    return Point(digest, candidate.location, candidate.step, time.time(), job)
+
+
+def _summary(outcome: Outcome) -> Pass:
+    return Pass(
+        outcome.watch,
+        time.time(),
+        outcome.series,
+        scored=sum(not point.error for point in outcome.points),
+        failed=sum(bool(point.error) for point in outcome.points),
+        regressions=sum(bool(point.worse_than) for point in outcome.points),
+        error=str(outcome.error) if outcome.error else None,
+    )

@@ -1,0 +1,83 @@
+"""The [[watch]] tables of fidfleet.toml."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fidfleet.references import check_name
+from fidfleet.request import Request
+from fidfleet.settings import FILE, read_settings_file
+from fidfleet.validation import validating
+from fidfleet_storage.documents import from_json
+from fidfleet_storage.errors import BadInput, unknown
+
+NotNegative = Annotated[float, Field(ge=0)]
+_SCORE_KEYS = {each.name for each in fields(Request)} - {"checkpoint", "save_samples", "progress"}
+
+
+class Routine(BaseModel):
+    """The keys of a watch that are not those of `score`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    checkpoints: str
+    schedule: Annotated[int, Field(gt=0)] | str = "0 2 * * *"  # cron's five fields, or seconds
+    timezone: ZoneInfo = ZoneInfo("UTC")
+    marker: str | None = None
+    settle_seconds: NotNegative = 60
+    margin: NotNegative = 0
+    stale_hours: NotNegative = 48
+    webhook: str | None = Field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Watch:
+    routine: Routine
+    request: Request  # with the pattern standing in for each checkpoint
+
+    def settings(self, place: Mapping[str, str]) -> dict[str, object]:
+        """Its own, and then the command's --store and --broker."""
+        return {**place, **{k: v for k, v in vars(self.request).items() if v is not None}}
+
+
+def read_watches(only: str | None = None) -> list[Watch]:
+    tables = read_settings_file().get("watch")
+    if not isinstance(tables, list) or not tables or not all(isinstance(t, dict) for t in tables):
+        raise BadInput(f"There is no [[watch]] table in ./{FILE}. Add one for each training run.")
+    watches = [_parse(table, number) for number, table in enumerate(tables, start=1)]
+    names = [watch.routine.name for watch in watches]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise BadInput(f"Two watches in {FILE} are called {twice}. Rename one.")
+    if only is not None and only not in names:
+        raise unknown("watch", only, names)
+    return [watch for watch in watches if only in (None, watch.routine.name)]
+
+
+def _parse(table: dict[str, Any], number: int) -> Watch:
+    place = f"watch {table.get('name', number)} of {FILE}"
+    table = {key.replace("-", "_"): value for key, value in table.items()}
+    for key in table.keys() - _SCORE_KEYS - Routine.model_fields.keys():
+        raise unknown(f"key in {place}:", key, [*_SCORE_KEYS, *Routine.model_fields])
+    if "generator" not in table or ("samples" in table) == ("n" in table):
+        raise BadInput(f"The {place} needs a generator, and one count such as samples = 50000.")
+    with validating(lambda key: f"{'samples' if key == 'n' else key or 'The settings'} in {place}"):
+        routine = Routine.model_validate(table)
+        score = {"n" if key == "samples" else key: table[key] for key in table.keys() & _SCORE_KEYS}
+        request = from_json(Request, score | {"checkpoint": routine.checkpoints})
+    check_name("watch", routine.name)
+    return Watch(routine, request)
+
+
+def store_of(name: str) -> str | None:
+    """The store that a watch names for itself, if it is in this folder's file and does."""
+    tables = read_settings_file().get("watch")
+    own = (
+        [t for t in tables if isinstance(t, dict) and t.get("name") == name]
+        if isinstance(tables, list)
+        else []
+    )
+    return own[0].get("store") if own else None

@@ -1,0 +1,41 @@
+"""Tells a Slack-compatible webhook each piece of news once."""
+
+import html
+import http.client
+import json
+import logging
+import urllib.request
+from dataclasses import dataclass
+
+from fidfleet.nightly.series import told_key
+from fidfleet_storage import documents
+from fidfleet_storage.store import Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Messenger:
+    store: Store
+    watch: str
+    url: str | None  # a secret, which is never stored or logged
+
+    def tell(self, news: object, text: str) -> None:
+        """`news` identifies it. If the post fails, the next pass tries again."""
+        key = told_key(self.watch, news)
+        if not self.store.exists(key) and self._post(f"{self.watch}: {text}"):
+            documents.write(self.store, key, text)
+
+    def _post(self, text: str) -> bool:
+        if self.url is None:
+            return True  # so that a webhook that is added later gets no old news
+        # Slack reads <…> as a link or a mention.
+        body = json.dumps({"text": html.escape(text, quote=False), "mrkdwn": False}).encode()
+        try:
+            request = urllib.request.Request(self.url, body, {"Content-Type": "application/json"})
+            urllib.request.urlopen(request, timeout=20).close()
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            cause = getattr(error, "code", type(error).__name__)
+            log.warning("The webhook of watch %s failed (%s). Check its URL.", self.watch, cause)
+            return False
+        return True

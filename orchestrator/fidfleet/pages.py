@@ -1,0 +1,47 @@
+"""Pages and tables for people, in which users' text stays text. A page loads nothing else."""
+
+import base64
+import csv
+import io
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import TYPE_CHECKING
+
+import jinja2
+
+from fidfleet_storage import VERSION
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def render(template: str, values: Mapping[str, object]) -> str:
+    return _environment().get_template(template).render({**values, "version": VERSION})
+
+
+def as_base64(figure: "Figure") -> str:
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=130, metadata={"Software": None})
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def as_csv(rows: Iterable[Iterable[object]]) -> str:
+    """For a spreadsheet: with no text that it would run as a formula."""
+
+    def inert(cell: object) -> object:
+        risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if risky else cell
+
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(inert, row) for row in rows)
+    return text.getvalue()
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("fidfleet"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )

@@ -1,0 +1,106 @@
+"""What the parts of planning share."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from fidfleet.progress import Progress
+from fidfleet.workspace import Workspace
+from fidfleet_storage.attachments import LocalAttachment, attach_file, attach_folder
+from fidfleet_storage.bundles import Files, write_bundle
+from fidfleet_storage.errors import BadInput
+from fidfleet_storage.pins import pinned
+from fidfleet_storage.records.job import Job
+from fidfleet_storage.records.sets import Attachment
+from fidfleet_workers.inputs import Inputs
+from fidfleet_workers.sources import names
+from fidfleet_workers.sources.locations import File, find, open_file
+from fidfleet_workers.weights import WeightsFinder
+
+
+@dataclass
+class Desk:
+    """Collects the local inputs of a job. They can be read until `lifetime` closes."""
+
+    workspace: Workspace
+    progress: Progress
+    lifetime: ExitStack
+    local: dict[str, Callable[[], Files]] = field(default_factory=dict)
+
+    @cached_property
+    def scratch(self) -> Path:
+        return self.lifetime.enter_context(self.workspace.cache.scratch())
+
+    @property
+    def weights(self) -> WeightsFinder:
+        inputs = Inputs(self.workspace.patient_store, self.workspace.cache, self.local)
+        return WeightsFinder(inputs, mirror=self.workspace.settings.weights_mirror)
+
+    def attach(self, location: str, keep: Callable[[str], bool] = lambda name: True) -> Attachment:
+        """Hash a file, or those files of a folder that `keep` accepts, locally or on S3."""
+        return self._add(self._hash(location, keep))
+
+    def attach_copy(
+        self, location: str, keep: Callable[[str], bool] = lambda name: True
+    ) -> Attachment:
+        """Also copy it into the cache at once, since training may overwrite it at any time."""
+        original = self._hash(location, keep)
+        copy = self.workspace.cache.attachment(original.record, original.files)
+        paths = {name: copy / name if original.record.folder else copy for name in original.paths}
+        return self._add(replace(original, paths=paths))
+
+    def attach_json(self, name: str, value: object) -> Attachment:
+        path = self._new_path(name)
+        path.write_text(json.dumps(value))
+        return self._add(attach_file(path))
+
+    @contextmanager
+    def aside(self) -> Iterator["Desk"]:
+        """A desk that knows this one's inputs, and whose own are let go when the block ends."""
+        with ExitStack() as lifetime:
+            yield Desk(self.workspace, self.progress, lifetime, dict(self.local))
+
+    def pin(self, job: Job | None) -> None:
+        """Keep gc from a job's objects, or with None from all uploads, until `lifetime` closes."""
+        self.lifetime.enter_context(pinned(self.workspace.patient_store, job))
+
+    def stage(self) -> None:
+        """Upload the local inputs that the store does not have, for workers to read."""
+        self.pin(None)
+        for digest, files in self.local.items():
+            write_bundle(self.workspace.patient_store, digest, files())
+
+    def _hash(self, location: str, keep: Callable[[str], bool]) -> LocalAttachment:
+        single, files = find(location)
+        name = names.printable(
+            Path(location).resolve().name if single is None else Path(location).name
+        )
+        if single is not None:
+            return attach_file(self._local_copy(single, name))
+        kept = sorted(inner for inner in files if not names.is_hidden(inner) and keep(inner))
+        if not kept:
+            raise BadInput(f"{location} holds no files that can be used. Check the path.")
+        paths = {inner: self._local_copy(files[inner], "file") for inner in kept}
+        return attach_folder(name or "folder", paths)
+
+    def _add(self, attachment: LocalAttachment) -> Attachment:
+        self.local[attachment.record.sha256] = attachment.files
+        return attachment.record
+
+    def _local_copy(self, file: File, name: str) -> Path:
+        if isinstance(file, Path):
+            return file
+        path = self._new_path(name)
+        with self.workspace.cache.writing(), open_file(file) as source, path.open("wb") as copy:
+            shutil.copyfileobj(source, copy, 16 << 20)
+        return path
+
+    def _new_path(self, name: str) -> Path:
+        folder = self.scratch / uuid.uuid4().hex
+        folder.mkdir()
+        return folder / name

@@ -1,0 +1,73 @@
+"""Plans the reference: a name in the store, a statistics file, or images."""
+
+import logging
+import os
+from dataclasses import replace
+
+from fidfleet.plan.desk import Desk
+from fidfleet.plan.files import FileSet, plan_files
+from fidfleet.references import find_reference
+from fidfleet_storage.digest import make_id
+from fidfleet_storage.errors import BadInput
+from fidfleet_storage.records.protocol import PinnedProtocol
+from fidfleet_storage.records.sets import ImageSet, Statistics
+from fidfleet_storage.statistics import write_statistics
+from fidfleet_workers.protocols import protocol_of
+from fidfleet_workers.sources.names import printable
+from fidfleet_workers.sources.statistics import StatisticsFile, read_statistics_file
+
+log = logging.getLogger(__name__)
+
+
+def plan_reference(
+    wanted: FileSet,
+    protocol: PinnedProtocol,
+    protocol_was_named: bool,
+    needs_images: bool,
+    desk: Desk,
+) -> ImageSet:
+    """`needs_images` says whether any metric needs more of the reference than its statistics."""
+    shard_size, location = desk.workspace.settings.shard_size, wanted.location
+    if location is None:
+        return plan_files(wanted, shard_size, desk)
+    if named := find_reference(desk.workspace.store, location):
+        _check_unchanged(wanted, f"{location} is a named reference")
+        if os.path.exists(location):
+            log.warning(
+                "Using the reference named %s. For the path, write ./%s", location, location
+            )
+        return named
+    stored = read_statistics_file(location)
+    if stored is None:
+        return plan_files(wanted, shard_size, desk)
+    _check_unchanged(wanted, f"{location} holds finished statistics")
+    from_adm = stored.has_images and "spatial" in stored.gaussians and protocol.name == "tensorflow"
+    if not (protocol_was_named or from_adm):
+        raise BadInput(
+            f"{location} holds statistics, and does not say which protocol made them. Name it with "
+            "--protocol: pytorch-fid for that tool's files, tensorflow for those of ADM or TTUR."
+        )
+    images = ImageSet("", printable(location), "files", ())
+    if stored.has_images and needs_images:
+        images = plan_files(wanted, shard_size, desk)
+    statistics = _import(location, stored, protocol, desk)
+    return replace(images, id=make_id(statistics.id), statistics=statistics)
+
+
+def _check_unchanged(wanted: FileSet, reason: str) -> None:
+    if wanted.count or wanted.preparation:
+        raise BadInput(f"{reason}, so it takes no --reference-count or --reference-prepare.")
+
+
+def _import(
+    location: str, stored: StatisticsFile, protocol: PinnedProtocol, desk: Desk
+) -> Statistics:
+    width, declared = len(stored.gaussians["partial"].mean), protocol_of(protocol)
+    # Other weights may be a narrower model of the same family; the reducer checks those.
+    if width != declared.features and (protocol.standard_weights or declared.inception):
+        raise BadInput(
+            f"{location} has statistics of {width} features, and protocol {protocol.name!r} "
+            f"gives {declared.features}. Name the protocol that made them, or give images."
+        )
+    statistics_id = write_statistics(desk.workspace.patient_store, stored.gaussians)
+    return Statistics(statistics_id, protocol, "spatial" in stored.gaussians)
