@@ -1,0 +1,97 @@
+"""The dispatcher's decisions, which are pure."""
+
+from dataclasses import replace
+
+from fidfleet.dispatch import policy
+from fidfleet.dispatch.policy import JobState, assign
+from fidfleet_storage import FORMAT
+from fidfleet_storage.records.job import Event, Round, Submission
+from fidfleet_workers.fleet.state import Fleet, Lease, Presence, Task, Worker
+
+
+def job(name, shards, events=(), time=0):
+    submission = Submission(time, "default", 0, 60, None, 0)
+    pending = tuple(f"{name}{index}" for index in range(shards))
+    return JobState(Round(name, 1), submission, pending, shards * 1000, tuple(events))
+
+
+def worker(name, running=None, inbox=(), format=FORMAT):
+    def task(shard):
+        return Task(Round(shard.rstrip("0123456789"), 1), shard)
+
+    lease = running and Lease(task(running), name, 0)
+    return Worker(Presence(name, ("default",), "cpu", format, "0"), tuple(map(task, inbox)), lease)
+
+
+def sends(jobs, *workers, now=0):
+    fleet = Fleet(workers, {each.running.task.id: each.running for each in workers if each.running})
+    return [(name, task.id) for name, task in assign(jobs, fleet, now)]
+
+
+def test_idle_workers_are_fed_first_and_each_holds_one_task_in_reserve():
+    found = sends([job("a", 9)], worker("x", "a0"), worker("y"), worker("z", "a1", ["a2"]))
+    assert found[0][0] == "y"
+    assert sorted(name for name, _ in found) == ["x", "y", "y"]
+    assert not {"a0", "a1"} & {task for _, task in found}
+
+
+def test_jobs_get_equal_shares_and_workers_stay_with_theirs():
+    jobs = [job("a", 50), job("b", 60)]
+    first = sends(jobs, *map(worker, "wxyz"))
+    assert sorted(task[0] for _, task in first) == list("aaaabbbb")
+    assert len({(name, task[0]) for name, task in first}) == 4
+    assert sends(jobs, worker("x", "a0"), worker("y", "b0")) == [("x", "a1"), ("y", "b1")]
+
+
+def test_a_small_job_does_not_wait_behind_a_sweep():
+    sweep = [job(f"s{index}-", 50) for index in range(100)]
+    assert sends([*sweep, job("small", 2, time=600)], worker("x", "s0-0"), now=600) == [
+        ("x", "small0")
+    ]
+
+
+def test_priority_goes_first_and_a_large_job_does_not_starve():
+    large, small = job("large", 50), job("small", 5, time=86_400)
+    assert sends([large, small], worker("x", "other0"), now=86_400) == [("x", "large0")]
+    urgent = replace(small, submission=replace(small.submission, priority=1))
+    assert sends([large, urgent], worker("x", "other0"), now=86_400) == [("x", "small0")]
+
+
+def test_an_idle_worker_takes_what_waits_behind_a_long_task_but_only_once():
+    assert sends([job("a", 2)], worker("x", "a0", ["a1"]), worker("y"), worker("z")) == [
+        ("y", "a1")
+    ]
+    assert (
+        sends([job("a", 2)], worker("x", "a0", ["a1"]), worker("y", None, ["a1"]), worker("z"))
+        == []
+    )
+
+
+def test_a_task_avoids_the_worker_that_it_killed_while_there_is_another():
+    crashed = job("a", 1, [Event("crashed", 0, "died", "a0", "x")])
+    assert sends([crashed], worker("x"), worker("y", "b0")) == [("y", "a0")]
+    assert sends([crashed], worker("x")) == [("x", "a0")]
+
+
+def test_a_worker_that_refused_is_asked_again_only_after_a_pause():
+    refused = job("a", 1, [Event("refused", 100, "no weights", "a0", "x")])
+    assert sends([refused], worker("x"), now=110) == []
+    assert "no weights" in policy.hindrance(refused, Fleet((worker("x"),)), 110)
+    assert sends([refused], worker("x"), now=200) == [("x", "a0")]
+    assert policy.hindrance(refused, Fleet((worker("x"),)), 200) is None
+
+
+def test_a_worker_with_another_format_gets_nothing_and_the_job_says_so():
+    newer = worker("x", format=FORMAT + 1)
+    assert sends([job("a", 1)], newer) == []
+    assert "format" in policy.hindrance(job("a", 1), Fleet((newer,)), 0)
+
+
+def test_only_repeated_crashes_of_one_task_fail_a_job():
+    def after(kind, tasks):
+        return policy.failure(job("a", 9, [Event(kind, 0, "why", task, "x") for task in tasks]))
+
+    assert after("crashed", ["a0"] * 4) == ("a0", "failed 4 times. why.")
+    assert after("crashed", ["a0", "a1", "a2"] * 3) is None
+    assert after("lost", ["a0"] * 99) is None
+    assert after("refused", ["a0"] * 1000) is None

@@ -1,0 +1,129 @@
+"""The GPU path gives the CPU's numbers. These use seeded weights, and need no network."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import fidfleet
+import peers
+from fidfleet.metrics.copies import find_copies
+from fidfleet.metrics.manifolds import overlap
+from fidfleet_workers.generators.dcgan import DCGAN
+from fidfleet_workers.networks.resize import resize
+from making import pictures, write_folder
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return peers.write_seeded(tmp_path_factory.mktemp("weights") / "seeded.pth")
+
+
+def on_both(**request):
+    return [fidfleet.score(**request, device=device, store=device) for device in ("cuda", "cpu")]
+
+
+@pytest.mark.parametrize(
+    "method", ["tensorflow", "bilinear", "antialiased", "pillow-float", "pillow-8-bit"]
+)
+@pytest.mark.parametrize("shape", [(32, 32), (611, 1013), (6000, 4000)])
+def test_every_resize_agrees(method, shape):
+    images = torch.from_numpy(pictures(1, 0, *shape)).permute(0, 3, 1, 2)
+    expected = resize(images, method, 299)
+    error = (resize(images.cuda(), method, 299).cpu() - expected).abs()
+    assert error.max() < (0.3 if method != "pillow-8-bit" else 1e-9)
+    assert error.mean() < 0.01
+
+
+@pytest.mark.parametrize("graphs", ["false", "true"])
+def test_inception_agrees_whatever_tf32_setting_the_caller_has(
+    weights, tmp_path, monkeypatch, graphs
+):
+    monkeypatch.setenv("FIDFLEET_CUDA_GRAPHS", graphs)
+    mixed = [*pictures(30, 0, 32, 32), *pictures(7, 1, 300, 500)]
+    request = dict(samples=write_folder(tmp_path / "set", mixed), reference=pictures(20, 2) // 2)
+    torch.backends.cudnn.allow_tf32 = True
+    gpu, cpu = on_both(
+        **request,
+        protocol="tensorflow,clean-fid",
+        weights=weights,
+        metrics="sfid,is",
+        batch_size=16,
+    )
+    assert torch.backends.cudnn.allow_tf32
+    assert gpu.devices == (torch.cuda.get_device_name(),)
+    for name in ("fid", "sfid", "is"):
+        assert gpu.metrics[name].value == pytest.approx(cpu.metrics[name].value, rel=1e-5)
+        second = [each.other_protocols[0].metrics[name].value for each in (gpu, cpu)]
+        assert second[0] == pytest.approx(second[1], rel=1e-5)
+
+
+def test_dcgan_agrees_and_float16_is_another_protocol(weights):
+    torch.manual_seed(0)
+    torch.save(DCGAN().state_dict(), "g.pt")
+    request = dict(
+        generator="dcgan",
+        checkpoint="g.pt",
+        n=130,
+        reference=pictures(20),
+        protocol="tensorflow",
+        weights=weights,
+    )
+    gpu, cpu = on_both(**request)
+    assert gpu.fid == pytest.approx(cpu.fid, rel=1e-4)
+    half = fidfleet.score(**request, device="cuda", store="cuda", precision="float16")
+    assert (half.shards.reused, half.fid) == (0, pytest.approx(gpu.fid, rel=1e-2))
+    with pytest.raises(fidfleet.BadInput, match="float16"):
+        fidfleet.compare(gpu, half, store="cuda")
+
+
+def test_a_full_gpu_halves_the_batch_and_memory_is_given_back(weights):
+    request = dict(
+        samples=pictures(500),
+        reference=pictures(20, 1),
+        protocol="tensorflow",
+        weights=weights,
+        device="cuda",
+    )
+    expected = fidfleet.score(**request, store="roomy").fid
+    assert torch.cuda.memory_reserved() < 300 << 20
+    torch.cuda.set_per_process_memory_fraction(2**31 / torch.cuda.mem_get_info()[1])
+    try:
+        assert fidfleet.score(**request, batch_size=500).fid == pytest.approx(expected, rel=1e-5)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_cuda_is_the_default_and_global_noise_on_it_is_repeatable(tmp_path, monkeypatch):
+    monkeypatch.delenv("FIDFLEET_DEVICE")
+    (tmp_path / "noisy.py").write_text(
+        "import torch\ndef load(checkpoint, device):\n"
+        "    return lambda batch: torch.randn(len(batch), 3, 8, 8, device=device).tanh()\n"
+    )
+    first, second = (
+        fidfleet.score(generator="noisy:load", n=120, reference=pictures(20), store=s) for s in "ab"
+    )
+    assert (first.fid, first.samples.noise_batch_sizes) == (second.fid, (50,))
+    assert first.devices == (torch.cuda.get_device_name(),)
+
+
+def test_neighbour_searches_agree():
+    rows = np.random.RandomState(0).randn(2, 3000, 16).astype(np.float32)
+    assert overlap(*rows, "cuda") == pytest.approx(overlap(*rows, "cpu"), abs=1e-3)
+    reference = pictures(300, 0, 32, 32)
+    samples = np.concatenate([reference[5:10], pictures(50, 1, 32, 32)])
+    assert find_copies(samples, reference, "cuda").copied.nonzero()[0].tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_second_gpu_leaves_the_first_untouched(weights, real):
+    code = (
+        f"import fidfleet, torch; fidfleet.score({str(real)!r}, reference={str(real)!r}, "
+        f"protocol='tensorflow', weights={str(weights)!r}, device='cuda:1'); "
+        "assert not torch._C._cuda_hasPrimaryContext(0)"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,65 @@
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fidfleet_storage import keys
+from fidfleet_storage.errors import Damaged
+from fidfleet_storage.local import LocalStore
+from fidfleet_storage.moments import Moments
+from fidfleet_storage.outputs import read_output, write_partial
+from fidfleet_storage.records.result import Provenance
+from fidfleet_storage.records.sets import Output
+
+FEATURES = np.random.RandomState(0).standard_normal((40, 5)).astype(np.float32)
+PARTIAL = Output("partial", "p")
+
+
+@given(st.sets(st.integers(1, 39), max_size=8), st.sampled_from([0, 1e6]))
+def test_merged_moments_equal_a_single_pass_even_far_from_the_origin(cuts, offset):
+    rows = FEATURES.astype(np.float64) + offset
+    total, *rest = map(Moments.of, np.split(rows, sorted(cuts)))
+    for piece in rest:
+        total = total.merge(piece)
+    assert total.count == 40
+    np.testing.assert_allclose(total.gaussian().mean, rows.mean(0), rtol=1e-12)
+    np.testing.assert_allclose(total.gaussian().covariance, np.cov(FEATURES.T), atol=1e-8)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    store, key = LocalStore(tmp_path), keys.output("s", PARTIAL)
+    write_partial(store, key, FEATURES, Moments.of(FEATURES), Provenance("cpu", {}, {"8x8": 40}))
+    return store, tmp_path / key
+
+
+def test_a_partial_is_plain_hdf5_as_the_manual_describes(stored):
+    with h5py.File(stored[1]) as file:
+        assert (file.attrs["fidfleet_format"], file.attrs["count"]) == (1, 40)
+        np.testing.assert_array_equal(file["features"], FEATURES)
+        expected = (np.cov(FEATURES.T) * 39)[np.tril_indices(5)]
+        np.testing.assert_allclose(file["scatter"], expected, rtol=1e-12)
+        assert all(dataset.attrs["description"] for dataset in file.values())
+    covariance = read_output(stored[0], "s", PARTIAL).moments.gaussian().covariance
+    np.testing.assert_allclose(covariance, np.cov(FEATURES.T), rtol=1e-12)
+
+
+@given(st.data())
+def test_any_damage_to_a_partial_is_found(stored, data):
+    store, path = stored
+    whole = path.read_bytes()
+    at = data.draw(st.integers(0, len(whole) - 1))
+    flipped = whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
+    path.write_bytes(data.draw(st.sampled_from([flipped, whole[:at]])))
+    with pytest.raises(Damaged):
+        read_output(store, "s", PARTIAL)
+    assert not path.exists()
+    path.write_bytes(whole)
+
+
+def test_a_partial_under_another_shards_key_is_refused(stored):
+    store, path = stored
+    store.create(keys.output("other", PARTIAL), path.read_bytes())
+    with pytest.raises(Damaged):
+        read_output(store, "other", PARTIAL)
