@@ -16,11 +16,7 @@ from fidfleet_workers.generators.dcgan import DCGAN
 from tools import Ours
 
 SAMPLES = 50_000
-WAYS = {
-    f"{precision}{' with CUDA graphs' * graphs}": (precision, graphs)
-    for precision in ("float32", "float16")
-    for graphs in (False, True)
-}
+PRECISIONS = "float32", "float16"
 
 
 def generation(folder: Path) -> None:
@@ -32,9 +28,9 @@ def generation(folder: Path) -> None:
     shards = tuple(Shard(f"dcgan-{start}", start, 1000) for start in range(0, SAMPLES, 1000))
     images = ImageSet("dcgan", "dcgan", "generated", shards, generator)
 
-    def score(precision: str, cuda_graphs: bool) -> None:
-        ours = Ours(folder / "weights.pth", "cuda", precision, cuda_graphs)
-        store = LocalStore(folder / f"store-{precision}-{cuda_graphs}")
+    def score(precision: str) -> None:
+        ours = Ours(folder / "weights.pth", "cuda", precision)
+        store = LocalStore(folder / f"store-{precision}")
         ours.local[checkpoint.record.sha256] = checkpoint.files
         with ThreadPoolExecutor(1) as writer:
             work = (Work(images, shard, ours.outputs) for shard in shards)
@@ -42,6 +38,6 @@ def generation(folder: Path) -> None:
             list(writer.map(lambda computed: computed.store_in(store), done))
         ours.runner.close()
 
-    times = {name: timed(partial(score, *way)) for name, way in WAYS.items()}
+    times = {precision: timed(partial(score, precision)) for precision in PRECISIONS}
     rows = ([name, seconds, round(SAMPLES / seconds)] for name, seconds in times.items())
     table(f"{SAMPLES:,} dcgan samples", [["Precision", "Seconds", "Images a second"], *rows])

@@ -12,7 +12,9 @@ import contextlib
 import io
 import json
 import shutil
+import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -128,47 +130,42 @@ def distance() -> None:
 
 
 def extraction(
-    folder: Path, device: str, count: int, batch_sizes: list[int], ways: dict[str, tuple[str, bool]]
+    folder: Path, device: str, batch_sizes: list[int], precisions: Sequence[str]
 ) -> None:
-    """From files to features, with the networks loaded. The best of two interleaved runs."""
-    folders = {
-        f"{size} px {suffix.upper()}": harness.made_up_folder(
-            size,
-            suffix,
-            count // 4 if size > 256 and device != "cpu" else count,
-            folder / f"{device}-{size}-{suffix}",
-        )
-        for size, suffix in KINDS_OF_FILE
-    }
+    """From files to features, with the networks loaded. On a CPU, the best of two runs."""
+    folders = {}
+    for size, suffix in KINDS_OF_FILE:
+        count = 32 if device == "cpu" else 6000 if size <= 256 else 1000
+        path = folder / f"{device}-{size}-{suffix}"
+        folders[f"{size} px {suffix.upper()}"] = harness.made_up_folder(size, suffix, count, path)
 
     def rate(extract, images: Path, batch_size: int | None) -> float:
         with contextlib.redirect_stderr(io.StringIO()):  # their progress bars
             return len(list(images.iterdir())) / timed(lambda: extract(images, batch_size))
 
     smallest, weights = next(iter(folders.values())), folder / "weights.pth"
-    tools = {f"fidfleet, {name}": (Ours(weights, device, *way), None) for name, way in ways.items()}
+    tools = {f"fidfleet, {each}": (Ours(weights, device, each), None) for each in precisions}
     for extract, _ in tools.values():
         rate(extract, smallest, None)
     for peer in installed_peers():
         extract = peer.extractor(weights, device)
         best = max(batch_sizes, key=lambda size: rate(extract, smallest, size))
         for size in [best] if device == "cpu" else [peer.batch_size, best]:
-            tools[f"{peer.name}, batch {size}" + " (default)" * (size == peer.batch_size)] = (
-                extract,
-                size,
-            )
-    rates = np.array(
-        [
-            np.max(
-                [[rate(e, images, size) for e, size in tools.values()] for _ in range(2)], axis=0
-            )
-            for images in folders.values()
-        ]
-    )
-    rows = [[name, *rates[:, index]] for index, name in enumerate(tools)]
-    if len(tools) > len(ways):
-        fastest = rates[:, len(ways) :].max(axis=1)
-        rows += [[f"Ratio to the fastest, {p}", *rates[:, i] / fastest] for i, p in enumerate(ways)]
+            name = f"{peer.name}, batch {size}" + " (default)" * (size == peer.batch_size)
+            tools[name] = extract, size
+    rates, runs = {name: [] for name in tools}, range(2 if device == "cpu" else 1)
+    for kind, images in folders.items():
+        measured = [[rate(e, images, size) for e, size in tools.values()] for _ in runs]
+        for name, fastest in zip(tools, np.max(measured, axis=0), strict=True):
+            rates[name].append(fastest)
+            print(f"{kind}, {name}: {fastest:,.1f}", file=sys.stderr)
+    rows = [[name, *values] for name, values in rates.items()]
+    ours, theirs = rows[: len(precisions)], rows[len(precisions) :]
+    at_defaults = [row for row in theirs if "default" in row[0]]
+    for label, rivals in (("at its defaults", at_defaults), ("at any batch size", theirs)):
+        for name, *values in ours if rivals else ():
+            ratios = np.divide(values, np.max([row[1:] for row in rivals], axis=0))
+            rows.append([f"{name} ÷ the fastest peer {label}", *ratios])
     table(f"Images a second on {device}", [["Tool", *folders], *rows])
 
 
@@ -201,14 +198,14 @@ def main() -> None:
         if "distance" in options.parts:
             distance()
         if "extraction" in options.parts:
-            extraction(folder, "cpu", 32, [4, 8, 16], {"float32": ("float32", False)})
+            extraction(folder, "cpu", [4, 8, 16], ["float32"])
         if "gpu" in options.parts and torch.cuda.is_available():
             import gpu
 
             print(torch.cuda.get_device_name())
             peers.write_seeded(folder / "weights.pth")
             gpu.generation(folder)
-            extraction(folder, "cuda", 6000, [128, 256], gpu.WAYS)
+            extraction(folder, "cuda", [128, 256], gpu.PRECISIONS)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The GPU path gives the CPU's numbers. These use seeded weights, and need no network."""
 
+import os
 import subprocess
 import sys
 
@@ -39,11 +40,7 @@ def test_every_resize_agrees(method, shape):
     assert error.mean() < 0.01
 
 
-@pytest.mark.parametrize("graphs", ["false", "true"])
-def test_inception_agrees_whatever_tf32_setting_the_caller_has(
-    weights, tmp_path, monkeypatch, graphs
-):
-    monkeypatch.setenv("FIDFLEET_CUDA_GRAPHS", graphs)
+def test_inception_agrees_whatever_tf32_setting_the_caller_has(weights, tmp_path):
     mixed = [*pictures(30, 0, 32, 32), *pictures(7, 1, 300, 500)]
     request = dict(samples=write_folder(tmp_path / "set", mixed), reference=pictures(20, 2) // 2)
     torch.backends.cudnn.allow_tf32 = True
@@ -109,6 +106,37 @@ def test_cuda_is_the_default_and_global_noise_on_it_is_repeatable(tmp_path, monk
     )
     assert (first.fid, first.samples.noise_batch_sizes) == (second.fid, (50,))
     assert first.devices == (torch.cuda.get_device_name(),)
+
+
+def test_a_generator_can_capture_a_graph_after_ours(weights, tmp_path):
+    (tmp_path / "graphed.py").write_text(
+        "import torch\ndef load(checkpoint, device):\n"
+        "    def sample(batch):\n"
+        "        noise, graph = batch.noise(3, 8, 8), torch.cuda.CUDAGraph()\n"
+        "        with torch.cuda.graph(graph):\n"
+        "            images = noise.tanh()\n"
+        "        graph.replay()\n"
+        "        return images.clone()\n"
+        "    return sample\n"
+        "def plain(checkpoint, device):\n"
+        "    return lambda batch: batch.noise(3, 8, 8).tanh()\n"
+    )
+    request = dict(n=260, reference=pictures(20), protocol="tensorflow", weights=weights)
+    graphed, plain = (
+        fidfleet.score(generator=f"graphed:{name}", device="cuda", **request)
+        for name in ("load", "plain")
+    )
+    assert graphed.fid == pytest.approx(plain.fid, rel=1e-9)
+
+
+def test_without_a_c_compiler_the_score_is_the_same(weights, real, tmp_path):
+    request = dict(reference=str(real), protocol="tensorflow", weights=str(weights), device="cuda")
+    samples = str(write_folder(tmp_path / "set", pictures(20) // 2))
+    code = f"import fidfleet; print(fidfleet.score({samples!r}, store='bare', **{request!r}).fid)"
+    bare = os.environ | {"CC": "/nowhere/cc", "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    done = subprocess.run([sys.executable, "-c", code], env=bare, capture_output=True, text=True)
+    assert float(done.stdout) == pytest.approx(fidfleet.score(samples, **request).fid, rel=1e-5)
+    assert ("Using cuDNN" in done.stderr) == (torch.cuda.get_device_capability() == (9, 0))
 
 
 def test_neighbour_searches_agree():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
 from fidfleet_storage.errors import Unfit, describe
@@ -54,6 +55,13 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def to_host(tensor: torch.Tensor) -> np.ndarray:
+    """Into pinned memory, which torch keeps for the next shard and need not page in again."""
+    if tensor.is_cuda:
+        tensor = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
+    return tensor.cpu().numpy()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

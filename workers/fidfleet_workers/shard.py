@@ -63,16 +63,10 @@ class _Seen:
 
 
 class ShardRunner:
-    def __init__(
-        self,
-        device: str | None,
-        weights: WeightsFinder,
-        policy: CodePolicy,
-        cuda_graphs: bool = False,
-    ) -> None:
+    def __init__(self, device: str | None, weights: WeightsFinder, policy: CodePolicy) -> None:
         self.device = devices.open_device(device)
         self._inputs = weights.inputs
-        self._models = Models(self.device, weights, policy, cuda_graphs)
+        self._models = Models(self.device, weights, policy)
         self._halvings: Counter[str] = Counter()  # by image set, after running out of memory
 
     def prepare(self, protocols: Sequence[PinnedProtocol]) -> None:
@@ -157,7 +151,7 @@ class ShardRunner:
             watched, shard.count, step, sizes[0], self.device, threads, on_progress
         )
         moments = {out: self._moments(t, work) for out, t in tensors.items() if out.protocol}
-        arrays = {output: tensor.cpu().numpy() for output, tensor in tensors.items()}
+        arrays = {output: devices.to_host(tensor) for output, tensor in tensors.items()}
         if seen.images:
             arrays[Output("images")] = np.concatenate(seen.images)
         provenance = Provenance(
@@ -207,7 +201,7 @@ class ShardRunner:
         centred = features.double()
         mean = centred.mean(dim=0)
         centred -= mean
-        return Moments(len(centred), mean.cpu().numpy(), (centred.T @ centred).cpu().numpy())
+        return Moments(len(centred), devices.to_host(mean), devices.to_host(centred.T @ centred))
 
 
 def _thumbnails(batch: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -44,7 +44,6 @@ class WorkerConfig:
     store: str
     cache: Cache
     device: str
-    cuda_graphs: bool
     queues: tuple[str, ...]
     policy: CodePolicy
     weights: tuple[Path, ...]
@@ -155,5 +154,4 @@ class TaskRunner:
         # Celery gives a child only seconds to start, and CUDA does not survive a fork.
         from fidfleet_workers.shard import ShardRunner
 
-        config = self._config
-        return ShardRunner(config.device, self._weights, config.policy, config.cuda_graphs)
+        return ShardRunner(self._config.device, self._weights, self._config.policy)

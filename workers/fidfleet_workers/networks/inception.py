@@ -1,6 +1,5 @@
 """Inception v3 for inference, built from weights that have torchvision's names."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,10 +9,9 @@ from torch.nn import functional
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.checkpoints import State, read_checkpoint
-from fidfleet_workers.networks.convolution import Convolution, fold
+from fidfleet_workers.networks.convolution import Layer, convolution, fold
 from fidfleet_workers.networks.extractor import Network
-
-Layer = Callable[[torch.Tensor], torch.Tensor]
+from fidfleet_workers.networks.graphs import replayed
 
 _SHRINK: Layer = partial(functional.max_pool2d, kernel_size=3, stride=2)
 _SPATIAL_CHANNELS = 7  # sFID reads these from Mixed_6d.branch1x1, which comes first in its block
@@ -34,9 +32,8 @@ def classifier(weights: Path) -> torch.Tensor:
 
 def _state(weights: Path) -> State:
     state = read_checkpoint(weights)
-    if not isinstance(state, dict) or not {"fc.weight", "Mixed_7c.branch1x1.conv.weight"} <= {
-        *state
-    }:
+    needed = {"fc.weight", "Mixed_7c.branch1x1.conv.weight"}
+    if not isinstance(state, dict) or not needed <= state.keys():
         raise BadInput("The file given with --weights is not Inception v3's. Check the path.")
     return state
 
@@ -60,7 +57,7 @@ def _load(weights: Path, device: torch.device, dtype: torch.dtype, original: boo
             "spatial": middle[:, :_SPATIAL_CHANNELS].permute(0, 2, 3, 1).flatten(1).float(),
         }
 
-    return forward
+    return replayed(forward, device)
 
 
 @dataclass(frozen=True)
@@ -120,7 +117,7 @@ class _Layers:
     def _average_branch(self, block: str) -> Layer:
         # An average commutes with a 1×1 convolution, and after it there are far fewer channels.
         weight, bias = self._folded(f"{block}.branch_pool")
-        linear, bias = Convolution(weight, None, [1, 1], [0, 0]), bias[:, None, None]
+        linear, bias = convolution(weight, None, 1, [0, 0]), bias[:, None, None]
         pool = partial(functional.avg_pool2d, count_include_pad=not self.original)
         return lambda x: pool(linear(x), 3, 1, 1).add_(bias).relu_()
 
@@ -131,7 +128,7 @@ class _Layers:
     def _conv(self, name: str, stride: int = 1, padded: bool = True) -> Layer:
         weight, bias = self._folded(name)
         padding = [side // 2 if padded and stride == 1 else 0 for side in weight.shape[2:]]
-        return Convolution(weight, bias, [stride, stride], padding)
+        return convolution(weight, bias, stride, padding)
 
     def _folded(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         weight, bias = fold(self.state, name)
