@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fidfleet.finished import finished_job, outputs_required
-from fidfleet.metrics.influence import Z_95, standard_error
+from fidfleet.metrics.influence import Z_95, is_noise, standard_error
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import Metric, Result
 from fidfleet_workers.weights import WeightsFinder
@@ -34,7 +34,7 @@ class Comparison:
 
 
 def verdict(difference: float, stderr: float) -> Verdict:
-    if abs(difference) <= Z_95 * stderr + 1e-9:  # equal samples can still differ by rounding
+    if is_noise(difference, stderr):
         return "tie"
     return "a" if difference < 0 else "b"
 

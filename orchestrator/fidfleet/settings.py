@@ -1,7 +1,6 @@
 """Settings come from options, then FIDFLEET_* variables, then ./fidfleet.toml."""
 
 import os
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,8 +8,8 @@ from typing import Annotated, Any, Literal
 import platformdirs
 from pydantic import BaseModel, ConfigDict, Field
 
-from fidfleet.validation import Count, Location, Names, as_option, read_text, validating
-from fidfleet_storage.errors import BadInput, unknown
+from fidfleet.validation import Count, Location, Names, as_option, read_toml, validating
+from fidfleet_storage.errors import unknown
 
 FILE = Path("fidfleet.toml")
 
@@ -58,7 +57,4 @@ def load_settings(options: Mapping[str, object]) -> Settings:
 
 
 def read_settings_file() -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(FILE)) if FILE.exists() else {}
-    except tomllib.TOMLDecodeError as error:
-        raise BadInput(f"{FILE} is not valid TOML: {error}. Mend that line.") from error
+    return read_toml(FILE) if FILE.exists() else {}

@@ -1,6 +1,7 @@
 """Types for what users type, and one message for whatever is wrong with it."""
 
 import json
+import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -76,3 +77,10 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError:
         pass
     raise BadInput(f"{path} is not UTF-8 text. Save it again as UTF-8.")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(f"{path} is not valid TOML: {error}. Mend that line.") from error

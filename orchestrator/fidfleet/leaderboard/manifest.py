@@ -4,14 +4,13 @@ import csv
 import io
 import logging
 import os
-import tomllib
 from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from fidfleet.leaderboard.entries import Entry
-from fidfleet.validation import read_text, typed_value, validating
+from fidfleet.validation import read_text, read_toml, typed_value, validating
 from fidfleet_storage.documents import from_json
 from fidfleet_storage.errors import BadInput, unknown
 
@@ -58,10 +57,7 @@ def _beside(manifest: Path, row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _toml_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    try:
-        tables = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise BadInput(f"{path} is not valid TOML: {error}. Mend that line.") from error
+    tables = read_toml(path)
     rows = tables.pop("entry", None)
     if tables or not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
         raise BadInput(f"{path} must hold only [[entry]] tables, one for each entry.")

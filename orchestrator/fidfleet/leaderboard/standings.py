@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from fidfleet.leaderboard.board import Board
-from fidfleet.metrics.influence import Z_95
+from fidfleet.metrics.influence import is_noise
 from fidfleet.run import stored_result
 from fidfleet_storage.joblog import JobLog
 from fidfleet_storage.records.boards import EntryEvent
@@ -48,10 +48,10 @@ def rank(entries: list[Standing]) -> list[Standing]:
     """Two entries tie when `compare`, unpaired, would call it a tie."""
     entries = sorted(entries, key=lambda entry: (entry.metrics["fid"].value, entry.submitted))
     values = np.array([entry.metrics["fid"].value for entry in entries])
-    variances = np.array([entry.metrics["fid"].stderr or 0 for entry in entries]) ** 2
+    errors = np.array([entry.metrics["fid"].stderr or 0 for entry in entries])
     ranked = []
     for place, entry in enumerate(entries):
-        ties = (values - values[place]) ** 2 <= Z_95**2 * (variances + variances[place])
+        ties = is_noise(values - values[place], np.sqrt(errors**2 + errors[place] ** 2))
         first, last = np.flatnonzero(ties)[[0, -1]]
         beside = [i for i in (place - 1, place + 1) if 0 <= i < len(entries) and ties[i]]
         ranked.append(

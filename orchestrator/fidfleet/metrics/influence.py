@@ -12,6 +12,7 @@ from typing import Self
 
 import numpy as np
 import scipy.linalg
+from numpy.typing import ArrayLike
 
 from fidfleet.metrics.frechet import Distance, Factored, distance_given
 
@@ -54,6 +55,11 @@ class Influence:
 
 def standard_error(psi: np.ndarray) -> float:
     return float(psi.std(ddof=1) / np.sqrt(len(psi)))
+
+
+def is_noise(difference: ArrayLike, stderr: ArrayLike) -> np.ndarray:
+    """Whether differences in FID are within their 95% intervals, or are mere rounding."""
+    return np.asarray(np.abs(difference) <= Z_95 * np.asarray(stderr) + 1e-9)
 
 
 def _squared_norms(rows: np.ndarray) -> np.ndarray:
