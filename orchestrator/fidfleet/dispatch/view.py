@@ -6,7 +6,7 @@ from itertools import islice
 from fidfleet.dispatch.policy import JobState
 from fidfleet_storage import documents, keys
 from fidfleet_storage.joblog import JobLog
-from fidfleet_storage.outputs import missing_outputs, unfinished
+from fidfleet_storage.outputs import unfinished
 from fidfleet_storage.records.job import Event, Job, Round
 from fidfleet_workers.fleet.state import Lease
 
@@ -43,13 +43,12 @@ class JobView:
         """`busy` must have been read before this call, or a finished shard could be sent again."""
         events = self._log.new_events(self.round, self._events)
         damaged = {e.task for e in events.values() if e.kind == "damaged" and e.task}
-        for shard in ((self._in_flight - busy) & self.pending.keys()) | damaged:
-            self._probe(shard)
+        self._probe(((self._in_flight - busy) & self.pending.keys()) | damaged)
         # Shards may also have come and gone unseen, under another dispatcher or another job.
-        while (shard := next((s for s in self.pending if s not in busy), "")) and self._probe(
-            shard
-        ):
-            pass
+        while first := next((shard for shard in self.pending if shard not in busy), None):
+            self._probe({first})
+            if first in self.pending:
+                break
         self.finished = self._is_finished()
         self._events |= events
         self._in_flight = set(self._tasks & busy)
@@ -74,11 +73,10 @@ class JobView:
     def _is_finished(self) -> bool:
         return not self.pending and self._log.store.exists(keys.result(self.round.job))
 
-    def _probe(self, shard: str) -> bool:
-        done = not missing_outputs(self._log.store, self.work[shard])
-        if done:
+    def _probe(self, shards: Set[str]) -> None:
+        left = set(unfinished(self._log.store, {shard: self.work[shard] for shard in shards}))
+        for shard in shards - left:
             self.remaining_images -= self.pending.pop(shard, 0)
-        elif shard not in self.pending:
+        for shard in left - self.pending.keys():
             self.pending[shard] = self.work[shard].shard.count
             self.remaining_images += self.pending[shard]
-        return done
