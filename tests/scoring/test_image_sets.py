@@ -6,6 +6,7 @@ import struct
 import tarfile
 import zipfile
 import zlib
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -104,6 +105,14 @@ def test_every_container_gives_the_same_score_from_disk_and_from_s3(tmp_path, bu
     for path in filter(os.path.isfile, (tmp_path / "in").rglob("*")):
         open_store(bucket).create(path.relative_to(tmp_path / "in").as_posix(), path.read_bytes())
     assert_scores_as(f"{bucket}/{name}", SAMPLES, store="second")
+
+
+def test_the_directory_of_a_zip_on_s3_is_not_read_again_for_each_shard(bucket):
+    write_zip(buffer := io.BytesIO(), FILES)
+    open_store(bucket).create("set.zip", buffer.getvalue())
+    with mock.patch("zipfile.ZipFile", wraps=zipfile.ZipFile) as opened:
+        assert_scores_as(f"{bucket}/set.zip", SAMPLES)
+    assert opened.call_count == 2  # to plan, and for all three shards
 
 
 def test_a_replaced_s3_object_gives_the_new_score(bucket):

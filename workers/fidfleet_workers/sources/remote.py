@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -13,7 +13,8 @@ from fidfleet_storage.patient import Patience
 from fidfleet_storage.records.sets import Listing, RemotePart
 from fidfleet_storage.s3 import S3Store
 from fidfleet_workers.sources import names
-from fidfleet_workers.sources.container import ImageFile, Member, ReadOptions, reading
+from fidfleet_workers.sources.archives import Zip
+from fidfleet_workers.sources.container import Container, ImageFile, Member, ReadOptions, reading
 from fidfleet_workers.sources.formats import open_container
 
 if TYPE_CHECKING:
@@ -85,10 +86,20 @@ def _read_whole(part: RemotePart) -> ImageFile:
 def _read_members(part: RemotePart) -> Iterator[ImageFile]:
     members = [Member(*member) for member in part.members]
     options = ReadOptions(part.column, part.layout, part.value_range)
-    with reading(part.url), RemoteFile(part.url, part.etag, part.size).open() as file:
-        container = open_container(part.url, part.url, file, options)
+    remote = RemoteFile(part.url, part.etag, part.size)
+    with reading(part.url), remote.open() as file:
+        if names.container_format(part.url) == "zip":
+            container = _open_zip(remote)
+        else:
+            container = open_container(part.url, part.url, file, options)
         for member, data in zip(members, container.read(members), strict=True):
             yield ImageFile(names.join(part.url, member.name), data)
+
+
+@lru_cache(2)  # the samples and the reference
+def _open_zip(remote: RemoteFile) -> Container:
+    """Kept for the next shard, because its directory grows with the whole set."""
+    return Zip(remote.url, remote.open())
 
 
 class _Ranges(io.RawIOBase):
