@@ -8,6 +8,7 @@ import time
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from fidfleet.nightly.checkpoints import step_of
 from fidfleet.nightly.history import find_series
 from fidfleet.nightly.series import last_passes
 from fidfleet.nightly.watch import Routine
+from fidfleet_storage.errors import Unavailable
 from fidfleet_storage.local import LocalStore
 from fidfleet_storage.lock import locked
 from fidfleet_storage.store import open_store
@@ -91,6 +93,16 @@ def test_each_checkpoint_is_scored_once_by_content_in_step_order(once, monkeypat
     save("latest.txt", "0.1")
     os.utime("run/latest.txt", (modified, modified))
     assert once()[0] == ["latest.txt"]
+
+
+def test_an_interrupted_pass_loses_no_checkpoint_that_is_deleted_meanwhile(once, monkeypatch):
+    save("step-1.txt", "0.9")
+    save("step-2.txt", "0.6")
+    with monkeypatch.context() as patched:
+        patched.setattr("fidfleet.nightly.passes.wait_for", Mock(side_effect=Unavailable("Down.")))
+        assert once(status=1)[0] == []
+    os.remove("run/step-1.txt")
+    assert once()[0] == ["step-1.txt", "step-2.txt"]
 
 
 def test_a_folder_waits_for_its_marker(once):
@@ -237,6 +249,8 @@ def test_real_beat_scores_a_bucket_once_across_restarts_and_rivals(cluster, buck
         (1100, True),
     ]
     assert ["step-1100.txt has FID" in text for text in webhook.texts] == [True]
+    logged = [json.loads(line) for process in restarted for line in process.said().splitlines()]
+    assert [entry["watch"] for entry in logged if "has FID" in entry["message"]] == ["run"]
     assert len(cluster.starts(0)) == len(cluster.lines("loads")) == 3
 
 

@@ -12,7 +12,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from threading import Thread
+from typing import IO, Any
 
 from celery import Celery, beat, schedules
 
@@ -21,6 +22,7 @@ from fidfleet.nightly.watch import Routine, Watch
 from fidfleet.settings import FILE
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput
+from fidfleet_workers.logs import log_context
 
 log = logging.getLogger(__name__)
 
@@ -103,12 +105,22 @@ class _Passes:
                 del self.due[name]
                 log.info("Starting a pass over %s", name)
                 command = [sys.executable, "-m", "fidfleet", "nightly", "--once", "--watch", name]
-                self._running[name] = subprocess.Popen(
-                    command, env={**os.environ, **self._environment}
+                self._running[name] = process = subprocess.Popen(
+                    command,
+                    env={**os.environ, **self._environment},
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
                 )
+                Thread(target=_log_output, args=(name, process.stdout), daemon=True).start()
 
     def stop(self) -> None:
         for process in self._running.values():
             process.send_signal(signal.SIGINT)
         for process in self._running.values():
             process.wait()
+
+
+def _log_output(watch: str, output: IO[bytes]) -> None:
+    with log_context({"watch": watch}), output:
+        for line in output:
+            log.info("%s", line.decode(errors="replace").rstrip())

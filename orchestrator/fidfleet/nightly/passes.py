@@ -83,14 +83,18 @@ class _Pass:
         for point in list(self._points.values()):
             if point.error and point.job and stored_result(self._store, point.job):  # after `retry`
                 self._series.remove(self._points.pop(point.digest))
-        candidates, started = find_checkpoints(routine.checkpoints, routine.marker), []
+        candidates = find_checkpoints(routine.checkpoints, routine.marker)
+        seen = self._series.sightings()
         for candidate in candidates:
             if not candidate.complete or now - candidate.modified < routine.settle_seconds:
                 self._outcome.waiting.append(candidate.location)
-            elif sighting := self._start(candidate):
-                started.append((candidate, sighting))
-        for candidate, sighting in started:  # a fleet has been working on them all at once
-            self._finish(candidate, sighting)
+            elif candidate.stamp not in seen and (sighting := self._start(candidate)):
+                seen[candidate.stamp] = sighting
+        # A fleet works on them all at once. Those of an interrupted pass are among them, though
+        # training may have deleted their files since.
+        for sighting in sorted(seen.values(), key=lambda s: (s.step is None, s.step, s.modified)):
+            if sighting.digest not in self._points:  # as latest.pt is, beside its numbered twin
+                self._finish(sighting)
         self._tell(messenger, candidates)
 
     def _tell(self, messenger: Messenger, candidates: list[Candidate]) -> None:
@@ -109,9 +113,6 @@ class _Pass:
             messenger.tell(["stale", max(times, default=0)], self._outcome.stale)
 
     def _start(self, candidate: Candidate) -> Sighting | None:
-        """Returns it if its result is still to be collected."""
-        if seen := self._series.sighting(candidate.stamp):
-            return None if seen.digest in self._points else seen
         digest, job_id = candidate.stamp, None  # what stands for a file that cannot be read
         if digest in self._points:
             return None
@@ -125,16 +126,18 @@ class _Pass:
                 if digest not in self._points:
                     start_job(job, desk)
             except BadInput as error:
-                self._add(replace(_point(candidate, digest, job_id), error=str(error)))
+                point = Point(digest, candidate.location, candidate.step, time.time(), job_id)
+                self._add(replace(point, error=str(error)))
         if job_id is None:
             return None
-        self._series.note(candidate.stamp, sighting := Sighting(digest, job_id))
+        sighting = Sighting(digest, job_id, candidate.location, candidate.step, candidate.modified)
+        self._series.note(candidate.stamp, sighting)
         return sighting
 
-    def _finish(self, candidate: Candidate, sighting: Sighting) -> None:
-        if sighting.digest in self._points:  # as latest.pt is, beside its numbered twin
-            return
-        point = _point(candidate, sighting.digest, sighting.job)
+    def _finish(self, sighting: Sighting) -> None:
+        point = Point(
+            sighting.digest, sighting.checkpoint, sighting.step, time.time(), sighting.job
+        )
         try:
             result = wait_for(self._desk.workspace, sighting.job, self._desk.progress)
         except NoFitWorker:
@@ -166,10 +169,6 @@ class _Pass:
     def _job(self, samples: ImageSet) -> Job:
         pictures = [Output("thumbnails")] * self._watch.request.thumbnails
         return assemble_job(self._protocols, self._metrics, samples, self._reference, pictures)
-
-
-def _point(candidate: Candidate, digest: str, job: str | None) -> Point:
-    return Point(digest, candidate.location, candidate.step, time.time(), job)
 
 
 def _summary(outcome: Outcome) -> Pass:

@@ -1,14 +1,17 @@
 """What the store remembers of watches."""
 
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import TypeVar
 
 from fidfleet_storage import documents, keys
+from fidfleet_storage.ahead import map_ahead
 from fidfleet_storage.digest import make_id
-from fidfleet_storage.errors import Missing
 from fidfleet_storage.records.nightly import Pass, Point, Sighting
 from fidfleet_storage.store import Store
+
+T = TypeVar("T")
 
 _PASSES_KEPT = 10
 
@@ -23,10 +26,8 @@ class Series:
 
     def points(self) -> list[Point]:
         """In order of step, and then of time."""
-        with ThreadPoolExecutor(8) as pool:
-            names = self.store.keys(self._key("points/"))
-            points = pool.map(lambda key: documents.read(self.store, key, Point), names)
-            return sorted(points, key=lambda p: (p.step is None, p.step, p.time))
+        points = self._read_all("points/", Point).values()
+        return sorted(points, key=lambda p: (p.step is None, p.step, p.time))
 
     def add(self, point: Point) -> None:
         documents.write(self.store, self._key(f"points/{point.digest}.json"), point)
@@ -34,14 +35,17 @@ class Series:
     def remove(self, point: Point) -> None:
         self.store.delete(self._key(f"points/{point.digest}.json"))
 
-    def sighting(self, stamp: str) -> Sighting | None:
-        try:
-            return documents.read(self.store, self._key(f"seen/{stamp}.json"), Sighting)
-        except Missing:
-            return None
+    def sightings(self) -> dict[str, Sighting]:
+        """By stamp."""
+        return self._read_all("seen/", Sighting)
 
     def note(self, stamp: str, sighting: Sighting) -> None:
         documents.write(self.store, self._key(f"seen/{stamp}.json"), sighting)
+
+    def _read_all(self, folder: str, kind: type[T]) -> dict[str, T]:
+        names = self.store.keys(self._key(folder))
+        records = map_ahead(lambda key: documents.read(self.store, key, kind), names, 8)
+        return {PurePosixPath(key).stem: r for key, r in zip(names, records, strict=True)}
 
     def _key(self, name: str) -> str:
         return f"{keys.SERIES}{self.watch}/{self.id}/{name}"

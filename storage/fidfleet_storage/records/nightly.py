@@ -26,6 +26,9 @@ class Sighting:
 
     digest: str
     job: str
+    checkpoint: str
+    step: int | None
+    modified: float
 
 
 @dataclass(frozen=True)
