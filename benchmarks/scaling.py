@@ -5,8 +5,6 @@
 A 64-feature network sleeps in place of the GPU. Redis, the S3 server and the workers are real.
 """
 
-import json
-import re
 import time
 from pathlib import Path
 
@@ -20,7 +18,7 @@ import fidfleet
 from cluster import Cluster, until
 from fidfleet_storage import keys
 from fidfleet_storage.moments import Moments
-from fidfleet_storage.outputs import read_output, write_partial
+from fidfleet_storage.outputs import encode_partial, read_output
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Output
 from fidfleet_storage.store import Store
@@ -33,18 +31,7 @@ def measure(cluster: Cluster, relay: Relay, reference: Path, shards: int) -> lis
     def messages() -> int:
         return cluster.redis.client.info("commandstats").get("cmdstat_lpush", {}).get("calls", 0)
 
-    def work_seconds() -> list[float]:
-        entries = (
-            json.loads(line)
-            for p in cluster.processes
-            for line in p.said().splitlines()
-            if "Finished in" in line
-        )
-        return [
-            float(re.findall(r"[\d.]+", e["message"])[0]) for e in entries if e["shard"] != "reduce"
-        ]
-
-    requests, sent, worked = len(relay.requests), messages(), sum(work_seconds())
+    requests, sent = len(relay.requests), messages()
     arguments = (
         f"score --generator scripted:load --protocol sleepy --batch-size 500 --seed {shards}"
     )
@@ -75,7 +62,6 @@ def measure(cluster: Cluster, relay: Relay, reference: Path, shards: int) -> lis
         ended - began,
         (ended - began) / shards,
         f"{shards * SHARD_SECONDS / (WORKERS * sharding):.1%}",
-        f"{(sum(work_seconds()) - worked) / (WORKERS * sharding):.1%}",
         ended - (reducing or ended),
         (messages() - sent) / shards,
         (len(relay.requests) - requests) / shards,
@@ -88,11 +74,12 @@ def full_width(store: Store) -> None:
     features = np.random.RandomState(0).rand(SHARD, 2048).astype(np.float32)
     moments, output, names = Moments.of(features), Output("partial", "wide"), iter(range(99))
     provenance = Provenance("cpu", {}, {})
+    key = keys.output("0", output)
+    data = encode_partial(key, features, moments, provenance)
     steps = {
         "Sum 1,000 rows on the CPU": lambda: Moments.of(features),
-        "Encode and upload": lambda: write_partial(
-            store, keys.output(str(next(names)), output), features, moments, provenance
-        ),
+        "Encode": lambda: encode_partial(key, features, moments, provenance),
+        "Upload": lambda: store.create(keys.output(str(next(names)), output), data),
         "Download, verify and unpack": lambda: read_output(store, "0", output).moments,
         "Merge": lambda: moments.merge(moments),
     }
@@ -123,7 +110,7 @@ def main() -> None:
             )
             fidfleet.score(**warm_up, reference=reference, **cluster.settings, thumbnails=False)
             until(lambda: not cluster.fleet().busy)
-            header = ["Shards", "Seconds", "Per shard", "GPU busy", "Worker busy", "Reduce, s"]
+            header = ["Shards", "Seconds", "Per shard", "GPU busy", "Reduce, s"]
             header += [
                 "Messages per shard",
                 "Store requests per shard",
@@ -132,7 +119,8 @@ def main() -> None:
             ]
             rows = [measure(cluster, relay, reference, shards) for shards in (100, 1000)]
             table(
-                f"{WORKERS} workers; busy shares run from submission to the reduce", [header, *rows]
+                f"{WORKERS} workers; the busy share runs from submission to the reduce",
+                [header, *rows],
             )
         finally:
             cluster.close()

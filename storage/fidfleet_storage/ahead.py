@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 A = TypeVar("A")
@@ -15,7 +16,7 @@ def map_ahead(function: Callable[[A], B], items: Iterable[A], ahead: int) -> Ite
     started: deque[Future[B]] = deque()
     try:
         for item in items:
-            started.append(pool.submit(function, item))
+            started.append(pool.submit(copy_context().run, function, item))
             if len(started) > ahead:
                 yield started.popleft().result()
         while started:

@@ -19,14 +19,10 @@ from fidfleet_storage.records.sets import Output
 from fidfleet_storage.store import Store
 
 
-def write_partial(
-    store: Store,
-    key: str,
-    features: np.ndarray,
-    moments: Moments,
-    provenance: Provenance,
-) -> None:
-    """Store one row of features for each image, and their sums."""
+def encode_partial(
+    key: str, features: np.ndarray, moments: Moments, provenance: Provenance
+) -> bytes:
+    """One row of features for each image, and their sums."""
 
     def fill(file: h5py.File) -> None:
         file.attrs["count"] = len(features)
@@ -41,14 +37,14 @@ def write_partial(
             "The sum of (x - mean)(x - mean)^T: its lower triangle, row after row",
         )
 
-    store.create(key, hdf5.encode(key, fill))
+    return hdf5.encode(key, fill)
 
 
-def write_pictures(store: Store, key: str, pictures: np.ndarray) -> None:
+def encode_pictures(key: str, pictures: np.ndarray) -> bytes:
     def fill(file: h5py.File) -> None:
         hdf5.add(file, "pictures", pictures, "8-bit RGB: image, row, column, channel")
 
-    store.create(key, hdf5.encode(key, fill))
+    return hdf5.encode(key, fill)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import closing
 
 import pytest
 
@@ -25,8 +26,12 @@ def held(cluster, job, workers):
     (cluster.script / "hold-10").touch()
     cluster.workers(workers)
     submitter = cluster.start(*job())
-    until(lambda: cluster.starts(10))
+    until(lambda: cluster.starts(10) and not storing(cluster))
     return submitter
+
+
+def storing(cluster):
+    return [task for task, lease in cluster.fleet().leases.items() if lease.storing]
 
 
 def release(cluster):
@@ -45,6 +50,37 @@ def test_a_killed_child_costs_one_attempt(cluster, job, undisturbed):
     assert result["metrics"]["fid"]["value"] == undisturbed()
     assert kinds(cluster, result) == ["crashed"]
     assert [len(cluster.starts(first)) for first in (0, 10, 20, 30)] == [1, 2, 1, 1]
+
+
+def test_a_worker_goes_on_while_it_stores_and_a_crash_counts_against_the_running_shard_only(
+    cluster, s3_server, job, undisturbed
+):
+    with closing(Relay(s3_server.port)) as relay:
+        relay.mode = "holding"
+        worker = cluster.worker(environment={"AWS_ENDPOINT_URL": relay.url})
+        submitter = cluster.start(*job())
+        until(lambda: storing(cluster) and worker.said().count("Started") == 2)
+        until(lambda: not cluster.fleet().workers[0].running.preparing)
+        time.sleep(1)  # in which that shard of ten images is computed
+        running = cluster.fleet().workers[0].running.task.id
+        assert len(cluster.fleet().leases) == 2
+        worker.family()[1].kill()
+        relay.mode = "up"
+        result = submitter.result()
+    assert result["metrics"]["fid"]["value"] == undisturbed()
+    assert [(e.kind, e.task) for e in cluster.events(result["job"])] == [("crashed", running)]
+
+
+def test_a_hung_upload_is_given_up_after_the_time_limit(cluster, s3_server, job, undisturbed, real):
+    fidfleet.score(real, reference=real, shard_size=10, store=cluster.settings["store"])
+    with closing(Relay(s3_server.port)) as relay:
+        relay.mode = "holding"
+        cluster.worker(environment={"AWS_ENDPOINT_URL": relay.url})
+        submitter = cluster.start(*job("--time-limit", 15, n=10))
+        until(lambda: storing(cluster))
+        until(lambda: "lost" in str(cluster.workspace.log.recent_failures(time.time())))
+        relay.mode = "up"
+        assert fid(submitter) == undisturbed(n=10)
 
 
 def test_a_long_shard_starts_once_and_moves_when_its_worker_is_killed_or_stopped(
@@ -194,7 +230,7 @@ def test_cut_altered_and_deleted_partials_are_computed_again(cluster, job, undis
     (cluster.script / "hold-30").touch()
     cluster.workers(1)
     submitter = cluster.start(*job())
-    until(lambda: cluster.starts(30))
+    until(lambda: cluster.starts(30) and not storing(cluster))
     store, (opened,) = cluster.workspace.store, cluster.workspace.log.open_rounds()
     planned = json.loads(store.get(keys.job(opened.job)))["record"]
     partial = Output("partial", planned["protocols"][0]["id"])

@@ -20,7 +20,7 @@ from fidfleet.leaderboard.entries import Entry, _record
 from fidfleet.leaderboard.manifest import read_manifest
 from fidfleet_storage import documents, keys
 from fidfleet_storage.local import LocalStore
-from fidfleet_storage.outputs import read_output, write_partial
+from fidfleet_storage.outputs import encode_partial, read_output
 from fidfleet_storage.records.boards import EntryEvent
 from fidfleet_storage.records.result import Metric, Result
 from fidfleet_storage.store import open_store
@@ -229,13 +229,9 @@ def test_verify_finds_altered_features_and_an_altered_score(board, tmp_path):
     planned = find_job(store, job)
     shard, partial = planned.samples.shards[1].id, planned.sample_outputs[0]
     stored = read_output(store, shard, partial)
-    store.delete(keys.output(shard, partial))
-    write_partial(
-        store,
-        keys.output(shard, partial),
-        stored.features * 1.05,
-        stored.moments,
-        stored.provenance,
+    store.delete(key := keys.output(shard, partial))
+    store.create(
+        key, encode_partial(key, stored.features * 1.05, stored.moments, stored.provenance)
     )
     assert [check["passed"] for check in board("verify", "a", status=3)["checks"]][:3] == [
         True,

@@ -8,7 +8,7 @@ from fidfleet_storage import keys
 from fidfleet_storage.errors import Damaged
 from fidfleet_storage.local import LocalStore
 from fidfleet_storage.moments import Moments
-from fidfleet_storage.outputs import read_output, write_partial
+from fidfleet_storage.outputs import encode_partial, read_output
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Output
 
@@ -30,7 +30,8 @@ def test_merged_moments_equal_a_single_pass_even_far_from_the_origin(cuts, offse
 @pytest.fixture
 def stored(tmp_path):
     store, key = LocalStore(tmp_path), keys.output("s", PARTIAL)
-    write_partial(store, key, FEATURES, Moments.of(FEATURES), Provenance("cpu", {}, {"8x8": 40}))
+    provenance = Provenance("cpu", {}, {"8x8": 40})
+    store.create(key, encode_partial(key, FEATURES, Moments.of(FEATURES), provenance))
     return store, tmp_path / key
 
 

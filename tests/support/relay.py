@@ -5,6 +5,7 @@ import select
 import socket
 import socketserver
 import threading
+import time
 from contextlib import suppress
 
 _REQUEST = re.compile(rb"(GET|PUT|HEAD|DELETE) /\S* HTTP/1.1")
@@ -16,7 +17,7 @@ _THROTTLED = b"HTTP/1.1 503 Slow Down\r\nConnection: close\r\nContent-Length: %d
 
 
 class Relay(socketserver.ThreadingTCPServer):
-    """`mode` is "up", "dropping" or "throttling"."""
+    """`mode` is "up", "dropping", "throttling", or "holding", which delays writes of shards."""
 
     daemon_threads = True
     request_queue_size = 128
@@ -49,6 +50,8 @@ class _Connection(socketserver.BaseRequestHandler):
                         if relay.mode == "throttling":
                             client.sendall(_THROTTLED)
                         return
+                    while relay.mode == "holding" and re.match(rb"PUT \S*/shards/", data):
+                        time.sleep(0.05)
                     if request:
                         relay.requests.append(request[0].decode())
                     (server if end is client else client).sendall(data)

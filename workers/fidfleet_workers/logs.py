@@ -4,22 +4,21 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from fidfleet_storage.errors import redact
 
-_context: dict[str, str] = {}  # a process does one task at a time, in several threads
+_context: ContextVar[Mapping[str, str]] = ContextVar("log_context")
 
 
 @contextmanager
 def log_context(fields: Mapping[str, str]) -> Iterator[None]:
-    before = dict(_context)
-    _context.update(fields)
+    token = _context.set({**_context.get({}), **fields})
     try:
         yield
     finally:
-        _context.clear()
-        _context.update(before)
+        _context.reset(token)
 
 
 class JsonFormatter(logging.Formatter):
@@ -27,7 +26,7 @@ class JsonFormatter(logging.Formatter):
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            **_context,
+            **_context.get({}),
             "message": redact(record.getMessage()),
         }
         if record.exc_info:

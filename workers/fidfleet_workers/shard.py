@@ -14,7 +14,7 @@ from torch.nn import functional
 from fidfleet_storage import VERSION, keys
 from fidfleet_storage.errors import BadInput, Unfit
 from fidfleet_storage.moments import Moments
-from fidfleet_storage.outputs import write_partial, write_pictures
+from fidfleet_storage.outputs import encode_partial, encode_pictures
 from fidfleet_storage.records.job import Work
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.result import Provenance
@@ -46,13 +46,17 @@ class Computed:
     moments: dict[Output, Moments]
     provenance: Provenance
 
-    def store_in(self, store: Store) -> None:
+    def objects(self) -> Iterator[tuple[str, bytes]]:
         for output, array in self.arrays.items():
             key = keys.output(self.shard_id, output)
             if output.protocol:
-                write_partial(store, key, array, self.moments[output], self.provenance)
+                yield key, encode_partial(key, array, self.moments[output], self.provenance)
             else:
-                write_pictures(store, key, array)
+                yield key, encode_pictures(key, array)
+
+    def store_in(self, store: Store) -> None:
+        for key, data in self.objects():
+            store.create(key, data)
 
 
 @dataclass

@@ -175,7 +175,8 @@ class Broker:
             leases = [from_json(Lease, value) for value in self._values("lease:")]
             finished = [from_json(Lease, value) for value in self._values("last:")]
             owners = {key.removeprefix(self.inbox("")) for key in self._scan("inbox:")}
-        running, last = ({lease.worker: lease for lease in each} for each in (leases, finished))
+        running = {lease.worker: lease for lease in leases if not lease.storing}
+        last = {lease.worker: lease for lease in finished}
         workers = [
             Worker(
                 presence,

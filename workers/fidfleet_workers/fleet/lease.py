@@ -1,5 +1,6 @@
 """Holding a lease for as long as a task runs."""
 
+import math
 import threading
 import time
 from contextlib import suppress
@@ -22,6 +23,7 @@ class HeldLease:
     def __init__(self, broker: Broker, lease: Lease) -> None:
         self._broker, self._lease = broker, lease
         self._taken_over, self._began = False, time.monotonic()
+        self._longest = math.inf
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
         self._thread.start()
@@ -40,6 +42,11 @@ class HeldLease:
         self._lease = replace(self._lease, preparing=preparing)
         self._renew()
 
+    def set_storing(self, time_limit: float) -> None:
+        """Celery no longer times the task, so past its limit the lease is left to lapse."""
+        self._lease, self._longest = replace(self._lease, storing=True), time_limit
+        self._renew()
+
     def set_trouble(self, trouble: str) -> None:
         self._lease = replace(self._lease, trouble=trouble)
         self._renew()
@@ -51,9 +58,11 @@ class HeldLease:
             self._broker.release(self.lease.task, self.lease.worker)
 
     def _keep_renewing(self) -> None:
-        while not self._stop.wait(HEARTBEAT_SECONDS):
+        while not self._stop.wait(HEARTBEAT_SECONDS) and self.lease.seconds < self._longest:
             self._renew()
 
     def _renew(self) -> None:
+        if self._stop.is_set():
+            return
         with suppress(Unavailable):  # the work goes on without Redis
             self._taken_over = self._broker.claim(self.lease) is None

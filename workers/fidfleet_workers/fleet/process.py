@@ -19,7 +19,7 @@ from fidfleet_storage.store import open_store
 from fidfleet_workers.fleet.app import REDUCE_TASK, SHARD_TASK, celery_app, inbox_queue
 from fidfleet_workers.fleet.broker import Broker, task_of
 from fidfleet_workers.fleet.lease import HEARTBEAT_SECONDS
-from fidfleet_workers.fleet.state import Presence
+from fidfleet_workers.fleet.state import Lease, Presence
 from fidfleet_workers.fleet.tasks import Reduce, TaskRunner, WorkerConfig
 from fidfleet_workers.logs import log_context
 
@@ -127,6 +127,9 @@ class _Parent:
             except FidfleetError as failure:
                 log.warning("That could not be recorded: %s", failure)
         with suppress(FidfleetError):
+            for each in self._own_leases():
+                if each.storing:  # its upload died too, and is not to blame
+                    self._broker.release(each.task, name)
             self._broker.release(task, name)
 
     def hand_back(self, pool: Any) -> NoReturn:
@@ -137,8 +140,11 @@ class _Parent:
                 os.waitpid(child, 0)  # so that it cannot renew the lease once more
         with suppress(FidfleetError):
             self._broker.forget(self._config.name)
-            for lease in self._broker.fleet().leases.values():
-                if lease.worker == self._config.name:
-                    self._broker.release(lease.task, lease.worker)
+            for lease in self._own_leases():
+                self._broker.release(lease.task, lease.worker)
         log.info("Stopped")
         os._exit(0)
+
+    def _own_leases(self) -> list[Lease]:
+        leases = self._broker.fleet().leases.values()
+        return [lease for lease in leases if lease.worker == self._config.name]

@@ -37,6 +37,7 @@ class Lease:
     worker: str
     seconds: float = 0  # since it was taken
     preparing: bool = False  # a death now is the machine's fault, and not the task's
+    storing: bool = False  # it is computed, and its worker has gone on to the next
     images: int = 0
     memory: int | None = None  # bytes in use on the device
     trouble: str | None = None

@@ -3,11 +3,13 @@
 import logging
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from threading import Thread
 from typing import TYPE_CHECKING
 
 from fidfleet_storage import documents, keys
@@ -17,7 +19,7 @@ from fidfleet_storage.joblog import JobLog
 from fidfleet_storage.outputs import missing_outputs
 from fidfleet_storage.patient import Patience, PatientStore
 from fidfleet_storage.records.job import EventKind, Job, Round, Submission, Work
-from fidfleet_storage.store import open_store
+from fidfleet_storage.store import Store, open_store
 from fidfleet_workers.fleet.broker import Broker
 from fidfleet_workers.fleet.lease import Abandoned, HeldLease
 from fidfleet_workers.fleet.state import Lease, Task
@@ -58,9 +60,13 @@ class TaskRunner:
     def __init__(self, config: WorkerConfig, broker: Broker, reduce: Reduce) -> None:
         self._config, self._broker, self._reduce = config, broker, reduce
         self._held: HeldLease | None = None
+        self._upload: Thread | None = None
         self._read_job = lru_cache(8)(self._read_job_from_store)
 
     def run(self, task: Task) -> None:
+        """Returns once a shard is computed. It is stored, under its lease, beside the next."""
+        if self._upload and self._upload.name == task.id:  # it was sent twice
+            self._upload.join()
         lease = Lease(task, self._config.name)
         with log_context({"job": task.round.job, "shard": "reduce" if task.is_reduce else task.id}):
             try:
@@ -71,42 +77,56 @@ class TaskRunner:
             if predecessor is None:
                 return
             self._held = held = HeldLease(self._broker, lease)
-            try:
+            with self._reporting(held):
                 self._attempt(task, held, predecessor)
-            except Abandoned as reason:
-                log.info("Stopped, because %s", reason)
-            except FidfleetError as error:
-                # Anything but bad input may go better on another worker, or later.
-                kind: EventKind = "failed" if isinstance(error, BadInput | Missing) else "refused"
-                log.error("%s", error)
-                with suppress(FidfleetError):
-                    self._log.record(task.round, kind, str(error), task.id, self._config.name)
-            except Exception as error:
-                # After a CUDA error nothing in this process can be trusted. The parent counts
-                # the attempt, reads the cause from the lease, and starts a new child.
-                log.exception("The task crashed")
-                held.set_trouble(redact(describe(error)))
-                os._exit(1)
-            held.release()
+            if not held.lease.storing:
+                held.release()
+
+    @contextmanager
+    def _reporting(self, held: HeldLease) -> Iterator[None]:
+        task = held.lease.task
+        try:
+            yield
+        except Abandoned as reason:
+            log.info("Stopped, because %s", reason)
+        except FidfleetError as error:
+            # Anything but bad input may go better on another worker, or later.
+            kind: EventKind = "failed" if isinstance(error, BadInput | Missing) else "refused"
+            log.error("%s", error)
+            with suppress(FidfleetError):
+                self._log.record(task.round, kind, str(error), task.id, self._config.name)
+        except Exception as error:
+            # After a CUDA error nothing in this process can be trusted. The parent counts
+            # the attempt, reads the cause from the lease, and starts a new child.
+            log.exception("The task crashed")
+            held.set_trouble(redact(describe(error)))
+            os._exit(1)
 
     def _attempt(self, task: Task, held: HeldLease, predecessor: str) -> None:
         if not self._log.is_open(task.round):
             return
         job, submission, work = self._read_job(task.round)
-        if predecessor not in ("", self._config.name):
-            self._log.record(task.round, "lost", "Its worker vanished.", task.id, predecessor)
-        if task.is_reduce:
-            log.info("Started")
-            self._reduce(job, task.round, self._weights, self._config.device)
-        elif outputs := missing_outputs(self._log.store, work[task.id]):
-            log.info("Started")
-            wanted = Work(work[task.id].images, work[task.id].shard, outputs)
-            self._compute(wanted, job, submission, held)
-        else:
+        outputs = () if task.is_reduce else missing_outputs(self._log.store, work[task.id])
+        if not (task.is_reduce or outputs):
             return
-        log.info("Finished in %.2f s", held.lease.seconds)
+        if predecessor:
+            self._log.record(task.round, "lost", "Its worker vanished.", task.id, predecessor)
+        log.info("Started")
+        if task.is_reduce:
+            self._reduce(job, task.round, self._weights, self._config.device)
+            log.info("Finished in %.2f s", held.lease.seconds)
+            return
+        objects = self._compute(replace(work[task.id], outputs=outputs), job, submission, held)
+        if self._upload:
+            self._upload.join()
+        held.set_storing(submission.time_limit)
+        storing = partial(copy_context().run, self._store, objects, held)
+        self._upload = Thread(target=storing, name=task.id, daemon=True)
+        self._upload.start()
 
-    def _compute(self, work: Work, job: Job, submission: Submission, held: HeldLease) -> None:
+    def _compute(
+        self, work: Work, job: Job, submission: Submission, held: HeldLease
+    ) -> dict[str, bytes]:
         held.set_preparing(True)
         self._shards.prepare(job.protocols)
         held.set_preparing(False)
@@ -122,18 +142,25 @@ class TaskRunner:
                 next_check = time.monotonic() + _CANCEL_CHECK_SECONDS
 
         computed = self._shards.compute(work, job.protocols, submission.batch_size, on_progress)
-        computed.store_in(self._log.store)
-        with suppress(Unavailable):
-            self._broker.tally(held.lease)
+        # Encoded here: if that takes more memory than there is, this shard should get the blame.
+        return dict(computed.objects())
+
+    def _store(self, objects: dict[str, bytes], held: HeldLease) -> None:
+        store = self._patient_store(partial(_report_outage, held))
+        with self._reporting(held):
+            for key, data in objects.items():
+                store.create(key, data)
+            with suppress(Unavailable):
+                self._broker.tally(held.lease)
+            log.info("Finished in %.2f s", held.lease.seconds)
+        held.release()
 
     def _read_job_from_store(self, of: Round) -> tuple[Job, Submission, dict[str, Work]]:
         job = documents.read(self._log.store, keys.job(of.job), Job)
         return job, self._log.submission(of), job.work()
 
-    def _on_outage(self, cause: str) -> None:
-        log.warning("Waiting: %s", cause)
-        if self._held:
-            self._held.set_trouble(cause)
+    def _patient_store(self, on_outage: Callable[[str], None]) -> Store:
+        return PatientStore(self._impatient_log.store, Patience(_OUTAGE_SECONDS, on_outage))
 
     @cached_property
     def _impatient_log(self) -> JobLog:
@@ -141,8 +168,7 @@ class TaskRunner:
 
     @cached_property
     def _log(self) -> JobLog:
-        patience = Patience(_OUTAGE_SECONDS, self._on_outage)
-        return JobLog(PatientStore(self._impatient_log.store, patience))
+        return JobLog(self._patient_store(lambda cause: _report_outage(self._held, cause)))
 
     @cached_property
     def _weights(self) -> WeightsFinder:
@@ -155,3 +181,9 @@ class TaskRunner:
         from fidfleet_workers.shard import ShardRunner
 
         return ShardRunner(self._config.device, self._weights, self._config.policy)
+
+
+def _report_outage(held: HeldLease | None, cause: str) -> None:
+    log.warning("Waiting: %s", cause)
+    if held:
+        held.set_trouble(cause)
