@@ -78,7 +78,7 @@ def test_a_hung_upload_is_given_up_after_the_time_limit(cluster, s3_server, job,
         cluster.worker(environment={"AWS_ENDPOINT_URL": relay.url})
         submitter = cluster.start(*job("--time-limit", 15, n=10))
         until(lambda: storing(cluster))
-        until(lambda: "lost" in str(cluster.workspace.log.recent_failures(time.time())))
+        until(lambda: len(cluster.starts(0)) == 2)
         relay.mode = "up"
         assert fid(submitter) == undisturbed(n=10)
 
