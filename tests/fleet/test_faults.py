@@ -72,7 +72,8 @@ def test_a_worker_goes_on_while_it_stores_and_a_crash_counts_against_the_running
 
 
 def test_a_hung_upload_is_given_up_after_the_time_limit(cluster, s3_server, job, undisturbed, real):
-    fidfleet.score(real, reference=real, shard_size=10, store=cluster.settings["store"])
+    sizes = dict(shard_size=10, batch_size=10)
+    fidfleet.score(real, reference=real, **sizes, store=cluster.settings["store"])
     with closing(Relay(s3_server.port)) as relay:
         relay.mode = "holding"
         cluster.worker(environment={"AWS_ENDPOINT_URL": relay.url})
