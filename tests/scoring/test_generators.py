@@ -1,5 +1,6 @@
 """Users' generator functions."""
 
+import importlib
 import itertools
 import json
 import os
@@ -242,3 +243,61 @@ def test_a_module_imported_by_a_computed_name_is_refused_unless_it_is_shipped(
     with pytest.raises(BadInput, match="import knobs"):
         score("proj.gen:load")
     assert samples_of("proj.gen:load", code=".")[0, 0, 0, 0] == 10
+
+
+SHIFTED = "def load(checkpoint, device):\n    return lambda b: (b.noise(3, 8, 8) + nets.S).tanh()\n"
+
+
+def score_with_shift(shift, folder, **request):
+    write_files(Path(folder), {"nets.py": f"S = {shift}"})
+    return fidfleet.score(generator="mine:load", n=20, reference=REFERENCE, **request).fid
+
+
+@pytest.mark.parametrize("way", ["literal path", "relative path", "beside shipped code"])
+def test_an_edit_outside_the_working_directory_gives_the_new_score(tmp_path, monkeypatch, way):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    repo = tmp_path / "repo"
+    added = {"literal path": str(repo), "relative path": "../repo"}.get(way)
+    head = f"import sys\nsys.path.insert(0, {added!r})\n" if added else ""
+    write_files(tmp_path / "work", {"mine.py": f"{head}import nets\n{SHIFTED}"})
+    monkeypatch.chdir(tmp_path / "work")
+    request = {}
+    if not added:
+        sys.path.append(str(repo))
+        request = {"code": "."}
+    scores = [score_with_shift(shift, repo, **request) for shift in (0, 1)]
+    assert scores[1] == score_with_shift(1, repo, store="fresh", **request) != scores[0]
+
+
+@pytest.mark.parametrize("namesake", [False, True])
+def test_a_module_on_a_computed_path_is_refused(tmp_path, monkeypatch, namesake):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    head = f"import sys\nsys.path.insert(0, {str(tmp_path)!r} + '/repo')\nimport nets\n"
+    write_files(
+        tmp_path / "work", {"mine.py": head + SHIFTED, "nets.py" if namesake else "x": "S = 5"}
+    )
+    monkeypatch.chdir(tmp_path / "work")
+    with pytest.raises(BadInput, match=r"repo/nets\.py.*PYTHONPATH"):
+        score_with_shift(0, tmp_path / "repo")
+
+
+def test_a_computed_name_is_refused_though_the_caller_has_imported_it(tmp_path, monkeypatch):
+    write_files(tmp_path, {"nets.py": "S = 0"})
+    Path("mine.py").write_text(
+        f"import importlib\nnets = importlib.import_module('ne' + 'ts')\n{SHIFTED}"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    callers = importlib.import_module("nets")
+    with pytest.raises(BadInput, match="imports nets"):
+        score_with_shift(0, tmp_path)
+    assert sys.modules.pop("nets") is callers
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["import sys; sys.exit(0)", "import argparse; argparse.ArgumentParser().parse_args(['x'])"],
+)
+def test_a_generator_cannot_end_the_process(tmp_path, line):
+    Path("mine.py").write_text(f"{line}\n{SHIFTED}")
+    with pytest.raises(BadInput, match="mine:load tried to end the process"):
+        score_with_shift(0, tmp_path)

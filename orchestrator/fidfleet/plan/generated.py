@@ -20,7 +20,7 @@ from fidfleet_storage.records.sets import (
 )
 from fidfleet_workers.generators import hub
 from fidfleet_workers.generators.catalogue import BUILT_IN, kind_of
-from fidfleet_workers.generators.source_code import hashes, reachable_sources
+from fidfleet_workers.generators.source_code import reachable_code
 from fidfleet_workers.sources import limits
 from fidfleet_workers.sources.names import printable
 from fidfleet_workers.sources.preparation import parse_preparation
@@ -116,17 +116,17 @@ def _code(name: str, request: Request, desk: Desk) -> tuple[dict[str, str], Atta
         raise unknown("generator", name, [*BUILT_IN, "MODULE:FUNCTION"])
     if clash := sorted(request.options.keys() & request.assets.keys()):
         raise BadInput(f"{clash[0]} is both an --option and an --asset. Rename one.")
-    root = Path(request.code).expanduser().absolute() if request.code else Path.cwd()
-    sources = reachable_sources(module, root)
-    if not sources or (request.code and not sources[module].path.is_relative_to(root)):
+    root = Path(request.code).expanduser().resolve() if request.code else Path.cwd()
+    code = reachable_code(module, root)
+    if not code.sources or (request.code and not code.sources[module].path.is_relative_to(root)):
         raise BadInput(
             f"There is no module {module!r} in {root}. Name the generator as Python imports it: "
             "models.gan:load for the function load in models/gan.py."
         )
     if request.code is None:
-        return hashes(sources), None
+        return code.hashes(), None
     environments = tuple(f"{path.parent.name}/" for path in root.glob("*/pyvenv.cfg"))
-    return {}, desk.attach(
+    return code.hashes(outside=root), desk.attach(
         str(root),
         lambda file: file.endswith(_SOURCE_SUFFIXES) and not file.startswith(environments),
     )

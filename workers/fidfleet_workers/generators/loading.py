@@ -18,7 +18,7 @@ from fidfleet_workers.generators.batch import Sampler
 from fidfleet_workers.generators.catalogue import kind_of
 from fidfleet_workers.generators.global_random import GlobalRandom
 from fidfleet_workers.generators.source_code import is_library
-from fidfleet_workers.generators.user_code import imported_afresh
+from fidfleet_workers.generators.user_code import imported_afresh, is_hashed
 from fidfleet_workers.inputs import Inputs
 
 
@@ -76,6 +76,14 @@ def blamed_on(action: str) -> Iterator[None]:
         yield
     except (FidfleetError, torch.AcceleratorError):
         raise
+    except SystemExit as error:
+        raiser = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_globals
+        if not (is_hashed(raiser) or raiser.get("__name__") == "argparse"):
+            raise  # a signal's handler is ending the process
+        raise BadInput(
+            f"{action} tried to end the process. Keep sys.exit() and the parsing of arguments "
+            'under `if __name__ == "__main__":`.'
+        ) from error
     except ModuleNotFoundError as error:
         raise Unfit(f"{action} failed: {error}. Install it on this machine.") from error
     except Exception as error:

@@ -2,18 +2,19 @@
 
 import importlib
 import importlib.util
+import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType
 
 from fidfleet_storage.errors import BadInput, Unfit
 from fidfleet_storage.records.sets import Generator
 from fidfleet_workers.generators.catalogue import BUILT_IN
-from fidfleet_workers.generators.source_code import Source, hashes, is_library, reachable_sources
+from fidfleet_workers.generators.source_code import Code, Source, is_library, locate, reachable_code
 
 
 @dataclass(frozen=True)
@@ -45,31 +46,41 @@ def imported_afresh(generator: Generator, root: Path) -> Iterator[Callable[[], N
     generator, that it imported no module of the user's that the job's identity leaves out.
     """
     importlib.invalidate_caches()
-    sources = reachable_sources(generator.name.partition(":")[0], root)
-    _check_same(generator, sources, root)
-    packages = {name.partition(".")[0] for name in sources}
+    code = reachable_code(generator.name.partition(":")[0], root)
+    _check_same(generator, code, root)
+    packages = {name.partition(".")[0] for name in code.sources}
 
     def is_users(name: str) -> bool:
         if name.partition(".")[0] in packages:
             return True
-        # From __dict__, because a lazy module may import things on any attribute access.
-        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or name.startswith(("fidfleet", "__")):
+        file = _own_file(name)
+        if file is None:
             return False
-        return file.startswith(str(root)) and not is_library(Path(file))
+        # Libraries also import code that is nobody's source, such as what they have generated.
+        computed = code.computes_names and locate(name, [root]) == file
+        return file.is_relative_to(root) or name in code.unfound or computed
 
     def check_complete() -> None:
-        for name in sys.modules.keys() - before - sources.keys():
-            if is_users(name) and not generator.snapshot:
+        for name in filter(is_users, sys.modules.keys() - before):
+            file = _attribute(name, "__file__")
+            hashed = name in code.sources and (not file or is_hashed(vars(sys.modules[name])))
+            shipped = generator.snapshot and Path(str(file)).is_relative_to(root)
+            if not (hashed or shipped or not str(file).endswith(".py")):
                 raise BadInput(
-                    f"{generator.name} imports {name} by a name that is only known at run time, "
-                    f"so an edit to it would go unnoticed. Add `import {name}`, or use --code DIR."
+                    f"{generator.name} imports {name} from {file}, by a name or a path that is "
+                    "only known at run time, so an edit to it would go unnoticed. Write `import "
+                    f"{name}` and give its folder in PYTHONPATH, or keep it inside --code DIR."
                 )
 
-    own = [name for name in sys.modules if name.partition(".")[0] in packages]
+    # A computed name could be that of any module of the user's that the caller has imported.
+    own = [
+        name
+        for name in list(sys.modules)
+        if name.partition(".")[0] in packages or (code.computes_names and is_users(name))
+    ]
     set_aside = {name: sys.modules.pop(name) for name in own}
     before = set(sys.modules)
-    finder = _Finder(sources)
+    finder = _Finder(code.sources)
     sys.meta_path.insert(0, finder)
     sys.path.insert(0, str(root))
     try:
@@ -82,10 +93,30 @@ def imported_afresh(generator: Generator, root: Path) -> Iterator[Callable[[], N
         sys.modules.update(set_aside)
 
 
-def _check_same(generator: Generator, sources: dict[str, Source], root: Path) -> None:
-    if generator.snapshot:
-        return  # its digest covers every file in it
-    here = hashes(sources)
+def is_hashed(module_globals: Mapping[str, object]) -> bool:
+    """Whether a module runs the very source that is part of its job's identity."""
+    return isinstance(module_globals.get("__loader__"), _Loader)
+
+
+def _attribute(module: str, name: str) -> object:
+    # From __dict__, because a lazy module may import things on any attribute access.
+    return getattr(sys.modules[module], "__dict__", {}).get(name)
+
+
+def _own_file(module: str) -> Path | None:
+    """The file of an imported module, unless it is a library's or ours."""
+    file = _attribute(module, "__file__")
+    if (
+        not isinstance(file, str)
+        or not os.path.isabs(file)
+        or module.startswith(("fidfleet", "__"))
+    ):
+        return None
+    return None if is_library(Path(file)) else Path(file)
+
+
+def _check_same(generator: Generator, code: Code, root: Path) -> None:
+    here = code.hashes(outside=root if generator.snapshot else None)  # its digest covers the rest
     differing = sorted({name for name, _ in here.items() ^ generator.code.items()})
     if differing:
         raise Unfit(
@@ -103,6 +134,11 @@ class _Finder:
     ) -> ModuleSpec | None:
         source = self._sources.get(name)
         if source is None or source.path.is_dir():
+            return None
+        # If the code has changed sys.path, Python may find another module of this name.
+        found = PathFinder.find_spec(name, path)
+        other = Path(found.origin) if found and found.origin else source.path
+        if other.resolve() != source.path.resolve() and other.read_bytes() != source.text:
             return None
         return importlib.util.spec_from_file_location(
             name, source.path, loader=_Loader(name, source)
