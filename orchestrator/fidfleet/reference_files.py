@@ -47,7 +47,13 @@ def export_reference(name: str, path: Path, desk: Desk) -> PinnedProtocol:
             raise BadInput(f"{name} holds statistics of protocol {protocol.name}, and no other.")
     gaussian = StoredSet(store, images, protocol).gaussian()
     with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, mu=gaussian.mean, sigma=gaussian.covariance, protocol=protocol.name)
+        np.savez(
+            file,
+            mu=gaussian.mean,
+            sigma=gaussian.covariance,
+            fidfleet_protocol=str(protocol),
+            fidfleet_protocol_id=protocol.id,
+        )
     return protocol
 
 

@@ -385,3 +385,22 @@ def test_a_damaged_file_gives_images_or_a_clear_error(tmp_path, name, data):
     else:
         assert sum(len(run.pixels) for run in runs) == len(found.entries)
         assert all(run.pixels.dtype == np.uint8 and run.pixels.shape[3] == 3 for run in runs)
+
+
+def test_one_array_for_each_image_is_not_taken_for_grey_images(tmp_path):
+    (tmp_path / "set").mkdir()
+    for index, image in enumerate(SAMPLES):
+        np.save(tmp_path / "set" / f"{index}.npy", image.transpose(2, 0, 1))
+    assert_refused(tmp_path / "set", "could be one image")
+
+
+def test_a_range_meant_for_floats_does_not_saturate_whole_numbers():
+    assert_refused(SAMPLES, "outside the stated -1 to 1", value_range=(-1, 1))
+    assert_scores_as(SAMPLES // 17, SAMPLES // 17 * 17, value_range=(0, 15))
+
+
+@pytest.mark.parametrize(("write", "name"), [(write_zip, "set.zip"), (write_tar, "set.tar")])
+def test_previews_are_not_scored_in_place_of_an_inner_archive(tmp_path, write, name):
+    write_zip(inner := io.BytesIO(), FILES)
+    write(tmp_path / name, named_files(SAMPLES[:2]) | {"all.zip": inner.getvalue()})
+    assert_refused(tmp_path / name, r"mostly all\.zip")

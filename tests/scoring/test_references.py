@@ -51,6 +51,14 @@ def test_pytorch_fid_reads_an_export(command, real):
     assert "exists" in command("reference", "export", "faces", "--out", "faces.npz").stderr
 
 
+def test_an_export_knows_its_protocol(command, real):
+    command("reference", "add", "faces", real)
+    command("reference", "export", "faces", "--out", "faces.npz")
+    assert fidfleet.score(SAMPLES, reference="faces.npz").fid == EXPECTED
+    with pytest.raises(BadInput, match=r"made with one protocol \(tiny, float32"):
+        fidfleet.score(SAMPLES, reference="faces.npz", protocol="tiny-other")
+
+
 def test_statistics_need_their_protocol_named_and_mix_with_no_other(command):
     np.savez("stats.npz", **statistics(REFERENCE))
     with pytest.raises(BadInput, match="which protocol"):

@@ -41,8 +41,13 @@ def plan_reference(
     if stored is None:
         return plan_files(wanted, shard_size, desk)
     _check_unchanged(wanted, f"{location} holds finished statistics")
+    if stored.protocol_id not in (None, protocol.id):
+        raise BadInput(
+            f"{location} was made with one protocol ({stored.protocol}), and cannot be combined "
+            f"with another ({protocol}). Use the same --protocol, --weights and --precision."
+        )
     from_adm = stored.has_images and "spatial" in stored.gaussians and protocol.name == "tensorflow"
-    if not (protocol_was_named or from_adm):
+    if not (protocol_was_named or from_adm or stored.protocol_id):
         raise BadInput(
             f"{location} holds statistics, and does not say which protocol made them. Name it with "
             "--protocol: pytorch-fid for that tool's files, tensorflow for those of ADM or TTUR."

@@ -19,7 +19,7 @@ class Zip:
     def scan(self) -> Contents:
         entries = enumerate(self._zip.infolist())
         files = (Member(e.filename, i, e.file_size) for i, e in entries if not e.is_dir())
-        return pick_images(self._label, files)
+        return _pick_from_archive(self._label, list(files))
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:
         entries = self._zip.infolist()
@@ -63,12 +63,25 @@ class Tar:
                     f"{self._label}/{name} is a link to a file outside the archive. "
                     "Pack the files themselves, with `tar --dereference`."
                 )
-        return pick_images(self._label, files.values())
+        return _pick_from_archive(self._label, list(files.values()))
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:
         for member in members:
             self._file.seek(member.position)
             yield self._file.read(member.size)
+
+
+def _pick_from_archive(label: str, files: Sequence[Member]) -> Contents:
+    """A dataset's preview pictures must not be scored in place of a dataset packed beside them."""
+    contents = pick_images(label, files)
+    pictures = sum(image.size for image in contents.members)
+    for file in files:
+        if file.size > pictures and names.role(file.name) is names.Role.CONTAINER:
+            raise BadInput(
+                f"{label} is mostly {file.name}, and files within files are not read. "
+                "Unpack it, and give the file or folder that holds the set that you mean."
+            )
+    return contents
 
 
 def pick_images(label: str, files: Iterable[Member]) -> Contents:

@@ -68,6 +68,11 @@ class Array:
         low, high = self._options.value_range or (0, 255)
         if image.dtype != np.uint8 or (low, high) != (0, 255):
             self._check_finite(image[None], member.position)
+            if image.dtype.kind != "f" and not low <= image.min() <= image.max() <= high:
+                raise BadInput(
+                    f"{self._label}[{member.position}] holds whole numbers from {image.min()} to "
+                    f"{image.max()}, outside the stated {low:g} to {high:g}. Leave the range out."
+                )
             scale, offset = quantiser(low, high)
             image = (image.astype(np.float32) * scale + offset).clip(0, 255).astype(np.uint8)
         return np.broadcast_to(image, (*image.shape[:2], 3))
@@ -125,11 +130,15 @@ def choose_column(label: str, candidates: Sequence[str], wanted: str | None) -> 
 
 
 def _find_layout(label: str, shape: tuple[int, ...], stated: str | None) -> str:
+    if len(shape) == 3 and not stated and (shape[2] in _CHANNELS or shape[0] in (3, 4)):
+        raise BadInput(
+            f"{label} has shape {shape}, which could be one image. Stack the images into one "
+            "array of shape (N, H, W, 3), or for grey images give --layout NHW."
+        )
     fits = {
         "NHWC": len(shape) == 4 and shape[3] in _CHANNELS,
         "NCHW": len(shape) == 4 and shape[1] in _CHANNELS,
-        # With three or four columns it is more likely one colour image than a set of grey ones.
-        "NHW": len(shape) == 3 and (stated == "NHW" or shape[2] not in _CHANNELS),
+        "NHW": len(shape) == 3,
     }
     possible = [name for name, fit in fits.items() if fit and stated in (None, name)]
     if len(possible) > 1:

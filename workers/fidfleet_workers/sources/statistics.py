@@ -20,6 +20,8 @@ _MAX_WIDTH = 16_384
 class StatisticsFile:
     gaussians: dict[str, Gaussian]  # by the kind of output that each stands in for
     has_images: bool
+    protocol: str | None  # for people; only our own exports say
+    protocol_id: str | None
 
 
 def read_statistics_file(location: str) -> StatisticsFile | None:
@@ -35,12 +37,18 @@ def read_statistics_file(location: str) -> StatisticsFile | None:
         for kind, pair in _ARRAYS.items():
             if set(pair) <= headers.keys():
                 _check_shapes(location, pair, *(headers[name].shape for name in pair))
-                mean, covariance = (
-                    np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False)
-                    for name in pair
-                )
+                mean, covariance = (_read(archive, name) for name in pair)
                 gaussians[kind] = _checked(location, pair, mean, covariance)
-        return StatisticsFile(gaussians, any(len(h.shape) in (3, 4) for h in headers.values()))
+        protocol, protocol_id = (
+            str(_read(archive, name)) if name in headers else None
+            for name in ("fidfleet_protocol", "fidfleet_protocol_id")
+        )
+        has_images = any(len(header.shape) in (3, 4) for header in headers.values())
+        return StatisticsFile(gaussians, has_images, protocol, protocol_id)
+
+
+def _read(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    return np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False)
 
 
 def _check_shapes(
