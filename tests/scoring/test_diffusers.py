@@ -144,3 +144,24 @@ def test_a_real_hub_model_scores_alike_on_two_workers_at_any_shard_size(
     assert (second.fid, second.shards.reused) == (pytest.approx(first.fid, rel=1e-4), 0)
     assert len(first.samples.generator.checkpoint.commit) == 40
     assert first.samples.resolutions == {"32x32": 8}
+
+
+def test_a_model_gives_the_same_samples_however_its_folder_was_saved():
+    unet, scheduler = tiny_models.unet(), diffusers.DDPMScheduler(prediction_type="v_prediction")
+    diffusers.DDPMPipeline(unet, scheduler).save_pretrained("whole")
+    diffusers.DDPMPipeline(unet, scheduler).save_pretrained("variant", variant="fp16")
+    unet.save_pretrained("parts/unet")
+    scheduler.save_pretrained("parts/scheduler")
+    expected, schedule = samples("whole", {"steps": 2}), "parts/scheduler/scheduler_config.json"
+    assert_same_pixels(samples("parts", {"steps": 2}), expected)
+    assert_same_pixels(samples("parts/unet", {"steps": 2}, assets={"schedule": schedule}), expected)
+    assert_same_pixels(samples("variant", {"steps": 2, "variant": "fp16"}), expected)
+
+
+def test_what_a_pipeline_would_ignore_is_refused():
+    diffusers.DDPMPipeline(tiny_models.unet(), diffusers.DDPMScheduler()).save_pretrained("model")
+    Path("prompts.txt").write_text("a cat")
+    with pytest.raises(BadInput, match="does not take --prompts"):
+        samples("model", {"steps": 2}, prompts="prompts.txt")
+    with pytest.raises(BadInput, match="both --option height"):
+        samples("model", {"height": 32})

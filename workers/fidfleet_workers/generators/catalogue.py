@@ -26,7 +26,7 @@ BUILT_IN = {
         shard_size=250,
         batch_size=25,
         value_range=(0, 1),
-        options=("steps", "scheduler", "guidance", "dtype", "key", "height", "width"),
+        options=("steps", "scheduler", "guidance", "dtype", "variant", "key", "height", "width"),
         assets=("base", "schedule"),
     ),
 }

@@ -18,6 +18,7 @@ except ImportError:
     raise Unfit(hub.INSTALL) from None
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_SCHEDULE = "scheduler/scheduler_config.json"
 _UNETS = ("unet", "unet_ema")
 _SCHEDULERS = {
     "ddpm": "DDPMScheduler",
@@ -38,6 +39,7 @@ def load(
     scheduler: str | None = None,
     guidance: float | None = None,
     dtype: str = "float32",
+    variant: str | None = None,
     key: str | None = None,
     height: int | None = None,
     width: int | None = None,
@@ -49,16 +51,21 @@ def load(
     steps = steps and int(steps)
     if dtype not in _DTYPES:
         raise unknown("dtype", dtype, _DTYPES)
+    if (height is None) != (width is None):  # some pipelines would ignore the one
+        raise BadInput("Give both --option height and --option width, or neither.")
     diffusers.utils.logging.disable_progress_bar()
-    pipeline = _pipeline(checkpoint, _DTYPES[dtype], key, base).to(device)
-    assumed = not (base or schedule or (checkpoint / hub.INDEX).exists())
+    pipeline = _pipeline(checkpoint, _DTYPES[dtype], variant, key, base).to(device)
+    whole, own_schedule = (checkpoint / hub.INDEX).exists(), checkpoint / _SCHEDULE
+    if not schedule and own_schedule.exists() and (base or not whole):
+        schedule = own_schedule
+    assumed = not (base or schedule or whole)
     if scheduler or schedule:
         config = json.loads(schedule.read_bytes()) if schedule else pipeline.scheduler.config
         name = scheduler or config.get("_class_name", "ddpm")
         pipeline.scheduler = _scheduler_class(name).from_config(config)
     settings = {"guidance_scale": guidance, "height": height, "width": width}
     settings = {name: value for name, value in settings.items() if value is not None}
-    if set(pipeline.components) != {"unet", "scheduler"}:
+    if set(pipeline.components) != {"unet", "scheduler"} or not hasattr(pipeline.scheduler, "step"):
         return _Pipeline(pipeline, settings | ({"num_inference_steps": steps} if steps else {}))
     if settings:
         raise BadInput("A plain UNet takes no guidance, height or width. Leave those options out.")
@@ -69,8 +76,12 @@ def load(
     return _PixelDiffusion(pipeline.unet.eval(), pipeline.scheduler, steps, (note,) * assumed)
 
 
-def _pipeline(folder: Path, dtype: torch.dtype, key: str | None, base: Path | None) -> Any:
+def _pipeline(
+    folder: Path, dtype: torch.dtype, variant: str | None, key: str | None, base: Path | None
+) -> Any:
     unets = [name for name in _UNETS if (folder / name / "config.json").exists()]
+    if not unets and any(folder.glob("diffusion_pytorch_model*")):
+        unets = ["."]
     if key is None and len(unets) > 1:
         raise BadInput(f"{folder.name} holds unet and unet_ema. Choose one with --option key=NAME.")
     if key is not None and key not in unets:
@@ -91,7 +102,7 @@ def _pipeline(folder: Path, dtype: torch.dtype, key: str | None, base: Path | No
                 "Give the rest with --asset base=PIPELINE_FOLDER."
             )
         model: Any = diffusers.UNet2DConditionModel if conditional else diffusers.UNet2DModel
-        replaced["unet"] = model.from_pretrained(path, dtype=dtype)
+        replaced["unet"] = model.from_pretrained(path, dtype=dtype, variant=variant)
         if not (whole or base):
             return diffusers.DDPMPipeline(replaced["unet"], diffusers.DDPMScheduler())
     source = base or folder
@@ -99,7 +110,9 @@ def _pipeline(folder: Path, dtype: torch.dtype, key: str | None, base: Path | No
     if "safety_checker" in json.loads((source / hub.INDEX).read_bytes()):
         # It would replace some samples with black images.
         replaced |= {"safety_checker": None, "requires_safety_checker": False}
-    return diffusers.DiffusionPipeline.from_pretrained(source, dtype=dtype, **replaced)
+    return diffusers.DiffusionPipeline.from_pretrained(
+        source, dtype=dtype, variant=variant, **replaced
+    )
 
 
 def _scheduler_class(name: str) -> Any:
@@ -124,6 +137,8 @@ class _PixelDiffusion:
     notes: tuple[str, ...]
 
     def __call__(self, batch: Batch) -> torch.Tensor:
+        if batch.prompts:
+            raise BadInput("A plain UNet does not take --prompts.")
         scheduler, config = self.scheduler, self.unet.config
         ancestral = isinstance(scheduler, diffusers.DDPMScheduler)
         steps = self.steps or (scheduler.config.num_train_timesteps if ancestral else 50)

@@ -27,7 +27,7 @@ def resolve(name: str) -> HubModel:
     return HubModel(repository, str(commit))
 
 
-def download(model: HubModel) -> Path:
+def download(model: HubModel, variant: str | None) -> Path:
     try:
         from diffusers import DiffusionPipeline
         from huggingface_hub import hf_hub_download
@@ -35,7 +35,9 @@ def download(model: HubModel) -> Path:
         raise Unfit(INSTALL) from None
     try:
         check_no_code(Path(hf_hub_download(model.repository, INDEX, revision=model.commit)).parent)
-        return Path(DiffusionPipeline.download(model.repository, revision=model.commit))
+        return Path(
+            DiffusionPipeline.download(model.repository, revision=model.commit, variant=variant)
+        )
     except BadInput:
         raise
     except Exception as error:

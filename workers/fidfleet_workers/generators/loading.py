@@ -34,7 +34,8 @@ def load_generator(
 ) -> LoadedGenerator:
     """The user's modules stay imported until `lifetime` closes."""
     if isinstance(generator.checkpoint, HubModel):
-        checkpoint: Path | None = hub.download(generator.checkpoint)
+        variant = generator.options.get("variant")
+        checkpoint: Path | None = hub.download(generator.checkpoint, variant)
     else:
         checkpoint = inputs.attachment(generator.checkpoint) if generator.checkpoint else None
     assets = {name: inputs.attachment(asset) for name, asset in generator.assets.items()}
