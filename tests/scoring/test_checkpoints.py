@@ -1,6 +1,9 @@
 """The built-in dcgan, and checkpoints as training scripts save them."""
 
 import argparse
+import collections
+import datetime
+import types
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -141,3 +144,40 @@ def test_load_weights_fills_any_model_and_leaves_it_in_eval_mode():
     assert not loaded.training
     with pytest.raises(BadInput, match="does not fit"):
         fidfleet.load_weights(build()[:1], Path("m.pt"))
+
+
+def test_logs_and_scalar_averages_beside_the_weights_do_not_matter():
+    beside = {
+        "torch": torch.__version__,
+        "history": collections.defaultdict(list, loss=[0.5]),
+        "recent": collections.deque([1, 2], maxlen=5),
+        "saved": datetime.datetime(2030, 1, 1, tzinfo=datetime.UTC),
+        "config": types.SimpleNamespace(epochs=range(3), classes=np.array(["cat"])),
+        "ema_decay": torch.tensor(0.99),
+    }
+    assert score({"gen": trained(0).state_dict(), **beside}).fid == expected_fid(trained(0))
+
+
+def test_a_list_of_weights_is_chosen_from_by_number():
+    both = [trained(seed).state_dict() for seed in (0, 1)]
+    assert score(both, options={"key": 1}).fid == expected_fid(trained(1))
+
+
+def test_tied_weights_and_a_models_own_averages_load():
+    def build(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+        model[1].weight = model[0].weight
+        model[1].register_buffer("_ema_cluster_size", torch.rand(3))
+        return model
+
+    safetensors.torch.save_model(build(0), "tied.safetensors")
+    loaded = fidfleet.load_weights(build(1), "tied.safetensors")
+    torch.testing.assert_close(loaded.state_dict(), build(0).state_dict())
+
+
+def test_a_folder_of_training_state_names_its_files():
+    Path("g.pt").mkdir()
+    safetensors.torch.save_file(trained(0).state_dict(), "g.pt/model.safetensors")
+    with pytest.raises(BadInput, match=r"is a folder.*model\.safetensors"):
+        score(None)

@@ -1,12 +1,15 @@
 """Weights as training scripts really save them, read without running a pickle."""
 
 import argparse
+import datetime
 import pathlib
 import pickle
 import re
+import types
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,15 +26,23 @@ _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod)\.")
 _AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])|shadow_params", re.IGNORECASE)
 
 
-def load_weights(model: Model, checkpoint: Path, key: str | None = None) -> Model:
+def load_weights(model: Model, checkpoint: str | Path, key: str | None = None) -> Model:
     """Fill `model` from a checkpoint, wherever in it the weights are, and return it in eval mode.
 
     Where a file holds several sets of weights that fit, `key` must name one.
     """
-    names = {_WRAPPERS.sub("", name): name for name in model.state_dict()}
-    needed = [name for name in names if not name.endswith("num_batches_tracked")]
-    state = find_state(checkpoint, needed, key)
-    return fill_model(model, {names.get(name, name): t for name, t in state.items()}, checkpoint)
+    ties = defaultdict(list)  # safetensors keeps a shared tensor under only one of its names
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        ties[id(tensor)].append(name)
+    alone = [_WRAPPERS.sub("", names[0]) for names in ties.values() if len(names) == 1]
+    needed = [name for name in alone if not name.endswith("num_batches_tracked")]
+    state = find_state(
+        Path(checkpoint), needed or [*model.state_dict()][:1], key, model.state_dict()
+    )
+    for names in ties.values():
+        saved = [state.pop(bare) for name in names if (bare := _WRAPPERS.sub("", name)) in state]
+        state |= dict.fromkeys(names, saved[0]) if saved else {}
+    return fill_model(model, state, Path(checkpoint))
 
 
 def fill_model(model: Model, state: State, checkpoint: Path) -> Model:
@@ -45,8 +56,11 @@ def fill_model(model: Model, state: State, checkpoint: Path) -> Model:
     return model.eval()
 
 
-def find_state(checkpoint: Path, needed: Collection[str], key: str | None = None) -> State:
+def find_state(
+    checkpoint: Path, needed: Collection[str], key: str | None, optional: Iterable[str] = ()
+) -> State:
     """The one group of tensors in the file that has all the `needed` names."""
+    expected = {*needed, *(_WRAPPERS.sub("", name) for name in optional)}
     tensors = dict(_flatten(read_checkpoint(checkpoint), ""))
     first = next(iter(needed))
     prefixes = [name.removesuffix(first) for name in tensors if f".{name}".endswith(f".{first}")]
@@ -56,24 +70,28 @@ def find_state(checkpoint: Path, needed: Collection[str], key: str | None = None
         if all(prefix + name in tensors for name in needed)
     }
     if not groups:
+        lacking = next(name for name in needed if "".join(prefixes[:1]) + name not in tensors)
         raise BadInput(
-            f"{checkpoint.name} does not hold the expected weights, such as {first}. "
+            f"{checkpoint.name} does not hold the expected weights, such as {lacking}. "
             f"It has: {', '.join(list(tensors)[:5]) or 'no tensors'}. Is it the right file?"
         )
     if key is None:
         # An average that is saved under other names is still a choice that the user must make.
-        averages = {name.partition(".")[0] for name in tensors if _AVERAGE.search(name)}
+        others = tensors.keys() - {prefix + name for prefix in prefixes for name in expected}
+        averages = {
+            n.partition(".")[0] for n in others if _AVERAGE.search(n) and tensors[n].numel() > 1
+        }
         unusable = [] if any(_AVERAGE.search(group) for group in groups) else sorted(averages)
-        if len(groups) + len(unusable) > 1 and (len(groups) > 1 or not _AVERAGE.search(first)):
+        if len(groups) + len(unusable) > 1:
             choices = [*groups, *(f"{name} (not a state dict)" for name in unusable)]
             raise BadInput(
                 f"{checkpoint.name} holds several sets of weights: {', '.join(choices)}. "
                 "Choose one with --option key=NAME."
             )
         key = next(iter(groups))
-    if key not in groups:
+    if (key := str(key)) not in groups:  # --option key=1 gives a number
         raise unknown(f"key of {checkpoint.name}", key, groups)
-    own = {name.partition(".")[0] for name in needed}
+    own = {name.partition(".")[0] for name in expected}
     inside = {
         n.removeprefix(groups[key]): t for n, t in tensors.items() if n.startswith(groups[key])
     }
@@ -86,6 +104,11 @@ def find_state(checkpoint: Path, needed: Collection[str], key: str | None = None
 
 def read_checkpoint(path: Path) -> object:
     """A safetensors or torch file, told apart by content."""
+    if path.is_dir():
+        files = ", ".join(sorted(each.name for each in path.iterdir())[:8])
+        raise BadInput(
+            f"{path.name} is a folder. Give the file in it that has the weights: {files}."
+        )
     try:
         with path.open("rb") as file:
             if file.read(9)[8:] == b"{":
@@ -103,7 +126,8 @@ def read_checkpoint(path: Path) -> object:
             ) from error
         raise BadInput(
             f"{path.name} is not a checkpoint that can be read ({type(error).__name__}). It may "
-            "be cut off or still being written. Give a whole torch.save or safetensors file."
+            "be cut off, still being written, TorchScript, or saved with a pickle_protocol above "
+            "2. Give a whole torch.save or safetensors file of the weights."
         ) from error
 
 
@@ -119,15 +143,20 @@ def _flatten(value: object, path: str) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _harmless_globals() -> list[Any]:
-    """Plain data that scripts save beside their weights: arguments, paths and NumPy values."""
+    """Plain data that scripts save beside their weights: arguments, logs, paths and NumPy values."""
     paths = {"PosixPath": pathlib.PurePosixPath, "WindowsPath": pathlib.PureWindowsPath}
     paths |= {kind.__name__: kind for kind in paths.values()}
     rebuilders = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
     return [
-        argparse.Namespace,
+        *(argparse.Namespace, types.SimpleNamespace, torch.torch_version.TorchVersion),
+        *(datetime.datetime, datetime.date, datetime.timedelta, datetime.timezone),
+        *(dict, list, int, float, range, frozenset),
+        # Torch fills only plain containers, so these two come back as such.
+        (lambda factory=None: {}, "collections.defaultdict"),
+        (lambda items=(), limit=None: list(items), "collections.deque"),
         np.ndarray,
         np.dtype,
-        *{type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + "efd"},
+        *{type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + "efdU"},
         *(
             (kind, f"{m}.{name}")
             for name, kind in paths.items()
