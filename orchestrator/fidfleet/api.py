@@ -60,9 +60,11 @@ def submit(request: Request) -> str:
     return submit_request(request)
 
 
-def status(job: str, *, store: StoreLocation = None, broker: str | None = None) -> JobStatus:
+def status(
+    job: str | Result, *, store: StoreLocation = None, broker: str | None = None
+) -> JobStatus:
     """A job's state and progress, and its result once it is done."""
-    return job_status(Workspace.connect({"store": store, "broker": broker}), job)
+    return job_status(Workspace.connect({"store": store, "broker": broker}), _job_id(job))
 
 
 def wait(

@@ -13,6 +13,8 @@ from fidfleet_storage.errors import BadInput
 
 
 def _split(value: Any) -> Any:
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        value = ",".join(value)  # an option that was given several times
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return value

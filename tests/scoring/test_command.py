@@ -200,3 +200,12 @@ def test_heavy_libraries_load_only_where_they_are_needed(fake, real, tmp_path):
     assert loaded(score) == {"numpy", "torch"}
     next((tmp_path / "store").rglob("result.json")).unlink()
     assert loaded(score) == {"numpy"}  # it plans and reduces
+
+
+def test_a_repeated_option_adds_to_the_list(command, real):
+    done = command(
+        "score", real, "--reference", real, "--metrics", "kid", "--metrics", "recall", "--json"
+    )
+    metrics = json.loads(done.stdout)["metrics"]
+    assert list(metrics) == ["fid", "kid", "recall"]
+    assert "deviation" not in metrics["kid"]["details"]  # its one subset is the whole set

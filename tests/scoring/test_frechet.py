@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -56,3 +57,8 @@ def test_constant_sets_differ_only_by_their_means():
 def test_what_is_not_a_gaussian_is_refused(arguments):
     with pytest.raises(BadInput):
         frechet_distance(*arguments)
+
+
+def test_tensors_will_do():
+    mean = torch.ones(2, requires_grad=True)
+    assert frechet_distance(mean, torch.eye(2), 0 * mean, torch.eye(2)) == pytest.approx(2)

@@ -21,7 +21,7 @@ Store = Annotated[
 Broker = Annotated[str | None, option(WHERE, "URL", "The fleet's Redis, as redis://HOST:6379/0.")]
 Device = Annotated[str | None, option(WHERE, "D", "Such as cpu or cuda:1. Default: CUDA if any.")]
 Protocol = Annotated[
-    str | None,
+    list[str] | None,
     option(
         PROTOCOL,
         "NAMES",
@@ -34,7 +34,7 @@ Precision = Annotated[
     option(PROTOCOL, "P", "float32 (default), or float16: faster, and another protocol."),
 ]
 Metrics = Annotated[
-    str | None,
+    list[str] | None,
     option(
         PROTOCOL,
         "NAMES",

@@ -6,7 +6,7 @@ out complex or negative as a general matrix root can.
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import scipy.linalg
@@ -75,8 +75,8 @@ def frechet_distance(mu1: ArrayLike, sigma1: ArrayLike, mu2: ArrayLike, sigma2: 
 
 
 def _gaussian(number: str, mu: ArrayLike, sigma: ArrayLike) -> Gaussian:
-    mean = np.atleast_1d(np.asarray(mu, dtype=np.float64))
-    covariance = np.atleast_2d(np.asarray(sigma, dtype=np.float64))
+    mean = np.atleast_1d(_as_float64(mu))
+    covariance = np.atleast_2d(_as_float64(sigma))
     if mean.ndim != 1 or covariance.shape != mean.shape * 2:
         raise BadInput(
             f"mu{number} has shape {mean.shape} and sigma{number} has shape {covariance.shape}, "
@@ -88,3 +88,8 @@ def _gaussian(number: str, mu: ArrayLike, sigma: ArrayLike) -> Gaussian:
             "with no negative variance."
         )
     return Gaussian(mean, covariance)
+
+
+def _as_float64(values: Any) -> np.ndarray:
+    is_tensor = hasattr(values, "detach")  # known without importing torch
+    return np.asarray(values.detach().cpu().double() if is_tensor else values, dtype=np.float64)

@@ -17,7 +17,9 @@ def measure(evidence: Evidence) -> dict[str, Metric]:
         x, y = (rows[random.choice(len(rows), size, replace=False)].astype(float) for rows in sets)
         within = sum(k.sum() - k.trace() for k in (_kernel(x, x), _kernel(y, y)))
         values.append(within / (size * (size - 1)) - 2 * _kernel(x, y).mean())
-    details = {"deviation": float(np.std(values)), "subset_size": size}
+    details: dict[str, float] = {"subset_size": size}
+    if len(values) > 1:  # one subset that is the whole set says nothing of the spread
+        details["deviation"] = float(np.std(values))
     return {"kid": Metric(float(np.mean(values)), details=details)}
 
 
