@@ -143,7 +143,7 @@ def _flatten(value: object, path: str) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _harmless_globals() -> list[Any]:
-    """Plain data that scripts save beside their weights: arguments, logs, paths and NumPy values."""
+    """Plain data that scripts save beside their weights, such as arguments, logs and paths."""
     paths = {"PosixPath": pathlib.PurePosixPath, "WindowsPath": pathlib.PureWindowsPath}
     paths |= {kind.__name__: kind for kind in paths.values()}
     rebuilders = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
