@@ -34,6 +34,11 @@ def storing(cluster):
     return [task for task, lease in cluster.fleet().leases.items() if lease.storing]
 
 
+def store_reference(cluster, real):
+    sizes = dict(shard_size=10, batch_size=10)
+    fidfleet.score(real, reference=real, **sizes, store=cluster.settings["store"])
+
+
 def release(cluster):
     (cluster.script / "hold-10").unlink()
 
@@ -52,28 +57,33 @@ def test_a_killed_child_costs_one_attempt(cluster, job, undisturbed):
     assert [len(cluster.starts(first)) for first in (0, 10, 20, 30)] == [1, 2, 1, 1]
 
 
-def test_a_worker_goes_on_while_it_stores_and_a_crash_counts_against_the_running_shard_only(
-    cluster, s3_server, job, undisturbed
+@pytest.mark.parametrize(("computing", "kind"), [(True, "crashed"), (False, "refused")])
+def test_a_worker_goes_on_while_it_stores_and_only_a_computing_shard_is_blamed_for_its_death(
+    cluster, s3_server, job, undisturbed, real, computing, kind
 ):
+    store_reference(cluster, real)
+    (cluster.script / "hold-10").touch()
     with closing(Relay(s3_server.port)) as relay:
         relay.mode = "holding"
         worker = cluster.worker(environment={"AWS_ENDPOINT_URL": relay.url})
         submitter = cluster.start(*job())
-        until(lambda: storing(cluster) and worker.said().count("Started") == 2)
-        until(lambda: not cluster.fleet().workers[0].running.preparing)
-        time.sleep(1)  # in which that shard of ten images is computed
-        running = cluster.fleet().workers[0].running.task.id
-        assert len(cluster.fleet().leases) == 2
+        until(lambda: storing(cluster) and cluster.starts(10))
+        if not computing:  # but waiting for the upload before it
+            release(cluster)
+            until(lambda: cluster.fleet().workers[0].running.preparing)
+        running = cluster.fleet().workers[0].running.task
         worker.family()[1].kill()
-        relay.mode = "up"
-        result = submitter.result()
-    assert result["metrics"]["fid"]["value"] == undisturbed()
-    assert [(e.kind, e.task) for e in cluster.events(result["job"])] == [("crashed", running)]
+        events = until(lambda: cluster.events(running.round.job))
+        assert [(event.kind, event.task) for event in events] == [(kind, running.id)]
+        if computing:
+            relay.mode = "up"
+            release(cluster)
+            assert fid(submitter) == undisturbed()
+            assert cluster.events(running.round.job) == events
 
 
 def test_a_hung_upload_is_given_up_after_the_time_limit(cluster, s3_server, job, undisturbed, real):
-    sizes = dict(shard_size=10, batch_size=10)
-    fidfleet.score(real, reference=real, **sizes, store=cluster.settings["store"])
+    store_reference(cluster, real)
     with closing(Relay(s3_server.port)) as relay:
         relay.mode = "holding"
         cluster.worker(environment={"AWS_ENDPOINT_URL": relay.url})

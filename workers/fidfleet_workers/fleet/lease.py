@@ -44,7 +44,8 @@ class HeldLease:
 
     def set_storing(self, time_limit: float) -> None:
         """Celery no longer times the task, so past its limit the lease is left to lapse."""
-        self._lease, self._longest = replace(self._lease, storing=True), time_limit
+        self._lease = replace(self._lease, storing=True, preparing=False)
+        self._longest = time_limit
         self._renew()
 
     def set_trouble(self, trouble: str) -> None:

@@ -93,14 +93,20 @@ class TaskRunner:
             # Anything but bad input may go better on another worker, or later.
             kind: EventKind = "failed" if isinstance(error, BadInput | Missing) else "refused"
             log.error("%s", error)
-            with suppress(FidfleetError):
-                self._log.record(task.round, kind, str(error), task.id, self._config.name)
+            self._record(task, kind, str(error))
         except Exception as error:
+            log.exception("The task crashed")
+            if held.lease.storing:  # ending the process would put the blame on the next task
+                self._record(task, "crashed", describe(error))
+                return
             # After a CUDA error nothing in this process can be trusted. The parent counts
             # the attempt, reads the cause from the lease, and starts a new child.
-            log.exception("The task crashed")
             held.set_trouble(redact(describe(error)))
             os._exit(1)
+
+    def _record(self, task: Task, kind: EventKind, message: str) -> None:
+        with suppress(FidfleetError):
+            self._log.record(task.round, kind, message, task.id, self._config.name)
 
     def _attempt(self, task: Task, held: HeldLease, predecessor: str) -> None:
         if not self._log.is_open(task.round):
@@ -117,7 +123,10 @@ class TaskRunner:
             log.info("Finished in %.2f s", held.lease.seconds)
             return
         objects = self._compute(replace(work[task.id], outputs=outputs), job, submission, held)
-        if self._upload:
+        if self._upload and self._upload.is_alive():
+            held.set_preparing(
+                True
+            )  # another shard's slow upload must not cost this one an attempt
             self._upload.join()
         held.set_storing(submission.time_limit)
         storing = partial(copy_context().run, self._store, objects, held)
