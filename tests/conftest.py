@@ -1,6 +1,7 @@
 """Servers are real and required. Only outside data may be absent, and not in CI."""
 
 import os
+import signal
 import subprocess
 import sys
 import zipfile
@@ -105,8 +106,10 @@ def command(monkeypatch, capsys):
     def run(*arguments):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["fidfleet", *map(str, arguments)])
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         with pytest.raises(SystemExit) as ended:
             main()
+        signal.signal(signal.SIGTERM, on_sigterm)
         return subprocess.CompletedProcess(arguments, ended.value.code or 0, *capsys.readouterr())
 
     return run

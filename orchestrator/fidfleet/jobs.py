@@ -105,7 +105,10 @@ def _unfinished_round(workspace: Workspace, name: str, action: str) -> tuple[Job
     if stored_result(workspace.store, job.id):
         raise BadInput(f"Job {job.id} is done, so there is nothing to {action}.")
     if latest is None:
-        raise BadInput(f"Job {job.id} was never sent to a fleet, so there is nothing to {action}.")
+        raise BadInput(
+            f"Job {job.id} was never sent to a fleet, so there is nothing to {action}. Its own "
+            "command resumes it; for a watch, that is: fidfleet nightly --once --retry"
+        )
     return job, latest
 
 

@@ -105,6 +105,51 @@ def test_an_interrupted_pass_loses_no_checkpoint_that_is_deleted_meanwhile(once,
     assert once()[0] == ["step-1.txt", "step-2.txt"]
 
 
+def test_a_failure_that_was_not_the_checkpoints_can_be_retried(once, command, monkeypatch):
+    save("step-1.txt", "0.9")
+    with monkeypatch.context() as patched:
+        patched.setenv("SCRIPT", "not-mounted")
+        assert once(status=1)[1]["failed"]
+    assert once()[0] == []
+    assert "step-1.txt has FID" in command("nightly", "--once", "--retry").stdout
+
+
+def test_a_corrected_queue_applies_to_checkpoints_that_are_waiting(cluster, real):
+    configure(queue="gpus")
+    save("step-1.txt", "0.9")
+    save("step-2.txt", "0.6")
+    waiting = cluster.start("nightly", "--once")
+    cluster.workers(1)
+    until(lambda: "No worker is on queue 'gpus'" in waiting.said())
+    waiting.terminate()
+    waiting.wait()
+    assert not cluster.workspace.store.keys("v1/locks/")
+    os.remove("run/step-1.txt")
+    configure()
+    scored = cluster.start("nightly", "--once", "--json").result()["scored"]
+    assert [point["step"] for point in scored] == [1, 2]
+
+
+def test_a_checkpoint_without_a_step_spoils_no_others_and_takes_its_twins(once, command):
+    def steps():
+        command("nightly", "history", "run", "--tensorboard", "logs")
+        return [event.step for event in EventAccumulator("logs").Reload().Scalars("fid/value")]
+
+    save("step-100.txt", "0.9")
+    save("best.txt", "0.6")
+    once()
+    assert steps() == [100]
+    save("step-200.txt", "0.6")
+    assert (once()[0], steps()) == ([], [100, 200])
+
+
+def test_the_commands_store_wins_over_a_watchs(once, command):
+    configure(store="production")
+    save("step-1.txt", "0.9")
+    assert "has FID" in command("nightly", "--once", "--store", "scratch").stdout
+    assert not Path("production").exists()
+
+
 def test_a_folder_waits_for_its_marker(once):
     Path("own.py").write_text(
         "import scripted\ndef load(path, device): return scripted.load(path / 'w', device)"
@@ -166,6 +211,7 @@ def test_changing_a_setting_starts_a_new_series(once, command):
         ({"samples": "many"}, "samples in watch run"),
         ({"schedule": "0 25 * * *"}, "schedule"),
         ({"timezone": "Mars/Olympus"}, "timezone in watch run"),
+        ({"checkpoints": "run/**/*.txt"}, "one * for each folder"),
         ({"reference": "nowhere"}, "nowhere"),
     ],
 )
@@ -184,10 +230,36 @@ def test_a_mistake_in_a_watch_is_named_and_json_still_has_its_list(once, change,
         ("model-7-fid12.5.pt", 7),
         ("checkpoint-500/unet", 500),
         ("latest.pt", None),
+        ("step-10k.pt", 10_000),
+        ("ema-1.5M.pt", 1_500_000),
+        ("step5model.pt", 5),
+        ("model_5000_fp16.pt", 5000),
+        ("G_5000_256x256.pt", 5000),
+        ("ckpt-5000-v1.ckpt", 5000),
     ],
 )
 def test_steps_are_read_from_names(name, step):
     assert step_of(name) == step
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "step"),
+    [
+        ("G_5000_256.pt", "G_*_256.pt", 5000),
+        ("step_12_500.pt", "step_*.pt", 12_500),
+        ("step-15000.pt", "step-*000.pt", 15_000),
+        ("step-15000.pt", "step-1*.pt", 15_000),
+        ("run-7/step-3.pt", "*.pt", 3),
+    ],
+)
+def test_the_pattern_says_which_number_is_the_step(name, pattern, step):
+    assert step_of(name, pattern) == step
+
+
+@pytest.mark.parametrize(("field", "days"), [("7", {0}), ("5-7", {5, 6, 0}), ("*/7", {0})])
+def test_seven_is_sunday(field, days):
+    routine = Routine(name="n", checkpoints="c", schedule=f"0 2 * * {field}")
+    assert schedule_of(routine).day_of_week == days
 
 
 @pytest.mark.parametrize(("hour", "due"), [(16, False), (18, True)])

@@ -1,5 +1,6 @@
 """fidfleet nightly."""
 
+import signal
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -19,6 +20,7 @@ app = Typer()
 def nightly(
     context: Context,
     once: Annotated[bool, Option("--once", help="Do one pass now, and wait for it.")] = False,
+    retry: Annotated[bool, Option("--retry", help="With --once, try failures again.")] = False,
     watch: Annotated[str | None, Option(metavar="NAME", help="Only this watch.")] = None,
     store: o.Store = None,
     broker: o.Broker = None,
@@ -27,19 +29,22 @@ def nightly(
     """Score the new checkpoints of the watches in fidfleet.toml, on their schedules."""
     if context.invoked_subcommand:
         return
-    from fidfleet.nightly.beat import run_on_schedule
+    from fidfleet.nightly.beat import inherited_place, run_on_schedule
     from fidfleet.nightly.watch import read_watches
     from fidfleet_workers.logs import log_as_json
 
     place = {name: value for name, value in (("store", store), ("broker", broker)) if value}
     if once:
-        raise Exit(_once(watch, place, as_json))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its lock is let go
+        raise Exit(_once(watch, inherited_place() | place, retry, as_json))
+    if retry:
+        raise BadInput("--retry needs --once.")
     watches = read_watches(watch)
     log_as_json()
     run_on_schedule(watches, place)
 
 
-def _once(only: str | None, place: dict[str, str], as_json: bool) -> int:
+def _once(only: str | None, place: dict[str, str], retry: bool, as_json: bool) -> int:
     from fidfleet.nightly.beat import schedule_of
     from fidfleet.nightly.passes import describe_point, run_pass
     from fidfleet.nightly.watch import read_watches
@@ -55,7 +60,7 @@ def _once(only: str | None, place: dict[str, str], as_json: bool) -> int:
             )
         raise
     with redirect_stdout(sys.stderr):
-        outcomes = [run_pass(watch, place) for watch in watches]
+        outcomes = [run_pass(watch, place, retry) for watch in watches]
     points = [(outcome.watch, point) for outcome in outcomes for point in outcome.points]
     errors = {outcome.watch: outcome.error for outcome in outcomes if outcome.error}
     if as_json:

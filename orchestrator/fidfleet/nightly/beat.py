@@ -4,8 +4,10 @@ A pass runs here, as a child process, and not as a task: checkpoints may be on t
 disk, and a worker's GPU should not wait on a pass that is waiting on workers.
 """
 
+import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -27,6 +29,12 @@ from fidfleet_workers.logs import log_context
 log = logging.getLogger(__name__)
 
 _NEVER = datetime(2000, 1, 1, tzinfo=UTC)
+_PLACE = "FIDFLEET_SCHEDULER_OPTIONS"  # in a pass's arguments, anyone could read a password
+
+
+def inherited_place() -> dict[str, str]:
+    """The --store and --broker of the scheduler that started this process, if one did."""
+    return dict(json.loads(os.environ.get(_PLACE, "{}")))
 
 
 def schedule_of(routine: Routine) -> Any:
@@ -38,6 +46,7 @@ def schedule_of(routine: Routine) -> Any:
         minute, hour, day, month, weekday = routine.schedule.split()
         if day != "*" and weekday != "*":
             raise ValueError("give a day of the month or of the week, and not both")
+        weekday = re.sub(r"(?<![\d/-])7\b", "0", re.sub(r"-7\b", "-6,0", weekday))  # Sunday too
         schedule = schedules.crontab(minute, hour, weekday, day, month, app=app)
         schedule.is_due(_NEVER)
     except (ValueError, RuntimeError, schedules.ParseException) as error:
@@ -63,9 +72,7 @@ def run_on_schedule(watches: Sequence[Watch], place: Mapping[str, str]) -> None:
             "schedule": schedule_of(watch.routine),
             "last_run_at": last_run,
         }
-    passes = _Passes(
-        {f"FIDFLEET_{key.upper()}": value for key, value in place.items()}, one_at_a_time
-    )
+    passes = _Passes({_PLACE: json.dumps(place)}, one_at_a_time)
 
     class Scheduler(beat.Scheduler):  # type: ignore[misc]
         producer = None  # it sends no messages

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -14,7 +15,10 @@ from fidfleet_storage.digest import make_id
 from fidfleet_workers.sources.locations import walk
 from fidfleet_workers.sources.names import is_hidden
 
-_NAMED_STEP = re.compile(r"(?:step|iter(?:ation)?)s?[-_= ]?(\d+)", re.IGNORECASE)
+_COUNT = r"(\d+(?:\.\d+(?=[km](?![a-z])))?)([km](?![a-z]))?"
+_NAMED_STEP = re.compile(rf"(?:step|iter(?:ation)?)s?[-_= ]?{_COUNT}")
+_WHOLE_NUMBER = re.compile(rf"(?<!\d\.)(?<!\d){_COUNT}(?!\.?\d)")
+_NO_STEP = re.compile(r"(?:fp|bf|float)\d\d|\d+x\d+|\d+px|(?<![a-z])v\d+|\.[a-z]\w*$")
 
 _Files = dict[str, tuple[float, object]]
 """By name within the checkpoint ("" for a single file): the time, and what any write changes."""
@@ -38,7 +42,7 @@ def find_checkpoints(pattern: str, marker: str | None) -> list[Candidate]:
     candidates = [
         Candidate(
             location,
-            step_of("/".join(location.split("/")[-depth:])),
+            step_of("/".join(location.split("/")[-depth:]), pattern.rpartition("/")[2]),
             max(modified for modified, _ in files.values()),
             make_id(location, files),
             complete=marker is None or marker in files or "" in files,
@@ -49,12 +53,25 @@ def find_checkpoints(pattern: str, marker: str | None) -> list[Candidate]:
     return sorted(candidates, key=lambda c: (c.step is None, c.step, c.modified, c.location))
 
 
-def step_of(name: str) -> int | None:
-    """The number after "step" or "iter", or else the last whole number in the name."""
-    if named := _NAMED_STEP.findall(name):
-        return int(named[-1])
-    whole = re.findall(r"(?<!\d\.)(?<!\d)\d+(?!\.?\d)", re.sub(r"\.[A-Za-z]\w*$", "", name))
-    return int(whole[-1]) if whole else None
+def step_of(name: str, pattern: str = "") -> int | None:
+    """What the file pattern's one * stands for, if that is a number; or else the number after
+    "step" or "iter"; or else the last whole number that is no size, precision or version.
+    """
+    name, around = (
+        name.lower(),
+        re.fullmatch(r"([^*?\[]*[^*?\[\d]|)\*([-_.][^*?\[]*|)", pattern.lower()),
+    )
+    wild = name.rpartition("/")[2].removeprefix(around[1]).removesuffix(around[2]) if around else ""
+    whole = re.fullmatch(_COUNT, re.sub(r"[_,](?=\d{3}(?!\d))", "", wild))
+    found = (
+        (whole and [whole.groups("")])
+        or _NAMED_STEP.findall(name)
+        or _WHOLE_NUMBER.findall(_NO_STEP.sub(" ", name))
+    )
+    if not found:
+        return None
+    digits, unit = found[-1]
+    return int(Decimal(digits) * {"": 1, "k": 1000, "m": 1_000_000}[unit])
 
 
 def _on_disk(pattern: str) -> Iterator[tuple[str, _Files]]:

@@ -119,13 +119,14 @@ def _span(point: Point) -> tuple[float, float, float] | None:
 
 
 def _has_steps(points: Sequence[Point]) -> bool:
-    return all(point.step is not None for point in points if point.fid)
+    return any(point.step is not None for point in points if point.fid)
 
 
 def _curve(points: Sequence[Point]) -> list[tuple[int, Point, tuple[float, float, float]]]:
+    """Among numbered checkpoints, one without a step has no place on the axis."""
     by_step = _has_steps(points)
     return [
         (point.step or 0 if by_step else place, point, span)
         for place, point in enumerate(points, start=1)
-        if (span := _span(point))
+        if (span := _span(point)) and not (by_step and point.step is None)
     ]

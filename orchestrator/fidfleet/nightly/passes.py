@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from fidfleet.comparison import compare_jobs
-from fidfleet.jobs import wait_for
+from fidfleet.jobs import find_job, wait_for
 from fidfleet.metrics.catalogue import find_metrics
 from fidfleet.nightly.checkpoints import Candidate, find_checkpoints
 from fidfleet.nightly.series import Series, record_pass
@@ -34,7 +34,7 @@ class Outcome:
     error: FidfleetError | None = None
 
 
-def run_pass(watch: Watch, place: Mapping[str, str]) -> Outcome:
+def run_pass(watch: Watch, place: Mapping[str, str], retry: bool) -> Outcome:
     """`place` holds the command's own --store and --broker. Failures are returned, not raised."""
     outcome, routine = Outcome(watch.routine.name), watch.routine
     try:
@@ -43,7 +43,7 @@ def run_pass(watch: Watch, place: Mapping[str, str]) -> Outcome:
             messenger = Messenger(store, routine.name, routine.webhook or settings.webhook)
             with locked(store, f"watch-{routine.name}", 2 * settings.lease_seconds):
                 try:
-                    _Pass(watch, desk, outcome).run(messenger)
+                    _Pass(watch, desk, outcome).run(messenger, retry)
                 except FidfleetError as error:
                     outcome.error = error
                     messenger.tell([str(error), time.strftime("%F")], f"the pass failed. {error}")
@@ -78,22 +78,29 @@ class _Pass:
         self._series = Series(self._store, watch.routine.name, outcome.series)
         self._points = {point.digest: point for point in self._series.points()}
 
-    def run(self, messenger: Messenger) -> None:
+    def run(self, messenger: Messenger, retry: bool) -> None:
         routine, now = self._watch.routine, time.time()
-        for point in list(self._points.values()):
-            if point.error and point.job and stored_result(self._store, point.job):  # after `retry`
+        for point in [point for point in self._points.values() if point.error]:
+            if retry or (point.job and stored_result(self._store, point.job)):
                 self._series.remove(self._points.pop(point.digest))
         candidates = find_checkpoints(routine.checkpoints, routine.marker)
         seen = self._series.sightings()
+        # An interrupted pass leaves these. Training may have deleted their files since.
+        left = {stamp for stamp, sighting in seen.items() if sighting.digest not in self._points}
         for candidate in candidates:
             if not candidate.complete or now - candidate.modified < routine.settle_seconds:
                 self._outcome.waiting.append(candidate.location)
-            elif candidate.stamp not in seen and (sighting := self._start(candidate)):
-                seen[candidate.stamp] = sighting
-        # A fleet works on them all at once. Those of an interrupted pass are among them, though
-        # training may have deleted their files since.
+            elif candidate.stamp in left or candidate.stamp not in seen:
+                left.discard(candidate.stamp)
+                if sighting := self._start(candidate):
+                    seen[candidate.stamp] = sighting
+        for stamp in left:
+            self._restart(seen[stamp])
+        # A fleet has been working on them all at once.
         for sighting in sorted(seen.values(), key=lambda s: (s.step is None, s.step, s.modified)):
-            if sighting.digest not in self._points:  # as latest.pt is, beside its numbered twin
+            if sighting.digest in self._points:  # as latest.pt is, beside its numbered twin
+                self._number(self._points[sighting.digest], sighting)
+            else:
                 self._finish(sighting)
         self._tell(messenger, candidates)
 
@@ -134,10 +141,22 @@ class _Pass:
         self._series.note(candidate.stamp, sighting)
         return sighting
 
+    def _restart(self, sighting: Sighting) -> None:
+        """Under the watch's present settings, such as a queue that has been corrected."""
+        with self._desk.aside() as desk:
+            try:
+                start_job(find_job(self._store, sighting.job), desk)
+            except BadInput as error:
+                self._add(replace(_point(sighting), error=str(error)))
+
+    def _number(self, point: Point, twin: Sighting) -> None:
+        if point.step is None and twin.step is not None:
+            self._series.remove(point)
+            self._points[point.digest] = replace(point, checkpoint=twin.checkpoint, step=twin.step)
+            self._series.add(self._points[point.digest])
+
     def _finish(self, sighting: Sighting) -> None:
-        point = Point(
-            sighting.digest, sighting.checkpoint, sighting.step, time.time(), sighting.job
-        )
+        point = _point(sighting)
         try:
             result = wait_for(self._desk.workspace, sighting.job, self._desk.progress)
         except NoFitWorker:
@@ -158,6 +177,8 @@ class _Pass:
             value, job, checkpoint = min(earlier)
             past_margin = result.fid - value > self._watch.routine.margin
             if past_margin and compare_jobs(self._desk.weights, job, result.job).verdict == "a":
+                if checkpoint == point.checkpoint:
+                    checkpoint += f" as it was in job {job}"
                 return replace(point, worse_than=checkpoint, worse_by=result.fid - value)
         return point
 
@@ -169,6 +190,10 @@ class _Pass:
     def _job(self, samples: ImageSet) -> Job:
         pictures = [Output("thumbnails")] * self._watch.request.thumbnails
         return assemble_job(self._protocols, self._metrics, samples, self._reference, pictures)
+
+
+def _point(sighting: Sighting) -> Point:
+    return Point(sighting.digest, sighting.checkpoint, sighting.step, time.time(), sighting.job)
 
 
 def _summary(outcome: Outcome) -> Pass:

@@ -40,8 +40,8 @@ class Watch:
     request: Request  # with the pattern standing in for each checkpoint
 
     def settings(self, place: Mapping[str, str]) -> dict[str, object]:
-        """Its own, and then the command's --store and --broker."""
-        return {**place, **{k: v for k, v in vars(self.request).items() if v is not None}}
+        """The command's --store and --broker win over its own."""
+        return {**vars(self.request), **place}
 
 
 def read_watches(only: str | None = None) -> list[Watch]:
@@ -69,6 +69,8 @@ def _parse(table: dict[str, Any], number: int) -> Watch:
         score = {"n" if key == "samples" else key: table[key] for key in table.keys() & _SCORE_KEYS}
         request = from_json(Request, score | {"checkpoint": routine.checkpoints})
     check_name("watch", routine.name)
+    if "**" in routine.checkpoints:
+        raise BadInput(f"checkpoints in {place} cannot have **. Write one * for each folder.")
     return Watch(routine, request)
 
 
