@@ -194,6 +194,13 @@ def test_a_mistyped_column_is_refused_and_a_row_that_is_no_entry_is_named(tmp_pa
     assert ["b.csv line 3: give either" in str(error) for error in malformed.values()] == [True]
 
 
+def test_keys_keep_their_case_and_a_sheets_own_columns_do_not_matter(tmp_path):
+    header = "Name,Generator,Checkpoint,Options.numSteps,Checkpoint step,Sample size,Line"
+    write_files(tmp_path, {"a.csv": f"{header}\nx,dcgan,g.pt,3,900,50000,2"})
+    (entry,), malformed = read_manifest(tmp_path / "a.csv")
+    assert (entry.options, malformed) == ({"numSteps": 3}, {})
+
+
 def test_one_bad_row_does_not_stop_the_rest(board, bucket):
     Path("m.csv").write_text(
         f"name,samples\n,real.npy\ngone,s3://bad name/x.npy\nx,y,z\ngood,{saved('good', dimmed(1))}"

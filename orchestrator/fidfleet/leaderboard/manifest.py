@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import os
+import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 MAX_ENTRIES = 10_000
 _ALL = tuple(Entry.__annotations__)
 _GROUPS = ("options.", "assets.")
+# Ignoring a misspelling of one of these would change a score.
+_SCORED = ("checkpoint", "options", "assets", "value_range", "column", "layout")
 _COLUMNS = tuple(name for name in _ALL if f"{name}." not in _GROUPS)
 
 
@@ -84,12 +87,14 @@ def _csv_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 def _under_header(
     path: Path, header: list[str], rows: list[tuple[int, list[str]]]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    columns = [cell.lower().replace(" ", "_").replace("-", "_") for cell in header]
+    parts = (cell.partition(".") for cell in header)  # a key is the generator's own spelling
+    columns = [re.sub("[ -]", "_", group.lower()) + dot + key for group, dot, key in parts]
+    absent = [name for name in _SCORED if name not in columns]
     foreign = [c for c in columns if c and c not in _COLUMNS and not c.startswith(_GROUPS)]
     for column in filter(None, columns):
         if columns.count(column) > 1:
             raise BadInput(f"{path} has two columns called {column}. Remove one.")
-        if column in foreign and get_close_matches(column.partition(".")[0], _ALL, cutoff=0.75):
+        if column in foreign and get_close_matches(column.partition(".")[0], absent, cutoff=0.8):
             raise unknown(f"column in {path}", column, [*_COLUMNS, *(f"{g}KEY" for g in _GROUPS)])
     if foreign:
         log.warning("Ignoring these columns of %s: %s", path, ", ".join(foreign))

@@ -38,6 +38,8 @@ class Disclosure:
 def publish(board: Board, location: str, disclosure: Disclosure) -> int:
     """Write the site over its earlier self, and return the number of files."""
     target = open_store(location)
+    if Path(target.url).is_file():
+        raise BadInput(f"{location} is a file. Give --out a folder.")
     earlier = target.keys("")
     if "index.html" in earlier and _DATA not in earlier:
         raise BadInput(f"{location} holds another site's index.html. Give --out another place.")
