@@ -19,7 +19,7 @@ def finished_job(
     job = find_job(weights.inputs.store, name)
     result = stored_result(weights.inputs.store, job.id)
     if result is None:
-        raise BadInput(f"Job {job.id} has no result yet. See: fidfleet status {job.id}")
+        raise BadInput(f"Job {job.id} has no result. To learn why: fidfleet status {job.id}")
     return job, result, Evidence.of(job, job.protocols[0], weights, device)
 
 

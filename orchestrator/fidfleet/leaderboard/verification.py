@@ -10,7 +10,6 @@ import numpy as np
 from fidfleet.evidence import StoredSet
 from fidfleet.finished import finished_job, outputs_required
 from fidfleet.leaderboard.board import Board
-from fidfleet.leaderboard.standings import standing_of
 from fidfleet.metrics.frechet import Factored, distance
 from fidfleet.plan.desk import Desk
 from fidfleet_storage.errors import BadInput
@@ -40,9 +39,9 @@ class Check:
 def verify_entry(board: Board, name: str, shards: int, desk: Desk) -> list[Check]:
     """The shards are drawn afresh each time, so that an entrant cannot know which."""
     _, event = board.latest(name)
-    if event is None or event.job is None or standing_of(board, event).state == "failed":
+    if event is None or event.job is None:
         raise BadInput(
-            f"The board {board.rules.name} has no scored entry {name!r}. See: fidfleet board show {board.rules.name}"
+            f"The board {board.rules.name} has no scored entry {name!r}. Check the name."
         )
     job, result, evidence = finished_job(desk.weights, event.job)
     desk.pin(job)
