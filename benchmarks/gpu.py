@@ -16,7 +16,11 @@ from fidfleet_workers.generators.dcgan import DCGAN
 from tools import Ours
 
 SAMPLES = 50_000
-PRECISIONS = "float32", "float16"
+WAYS = {
+    f"{precision}{' with CUDA graphs' * graphs}": (precision, graphs)
+    for precision in ("float32", "float16")
+    for graphs in (False, True)
+}
 
 
 def generation(folder: Path) -> None:
@@ -28,9 +32,9 @@ def generation(folder: Path) -> None:
     shards = tuple(Shard(f"dcgan-{start}", start, 1000) for start in range(0, SAMPLES, 1000))
     images = ImageSet("dcgan", "dcgan", "generated", shards, generator)
 
-    def score(precision: str) -> None:
-        ours = Ours(folder / "weights.pth", "cuda", precision)
-        store = LocalStore(folder / f"store-{precision}")
+    def score(precision: str, cuda_graphs: bool) -> None:
+        ours = Ours(folder / "weights.pth", "cuda", precision, cuda_graphs)
+        store = LocalStore(folder / f"store-{precision}-{cuda_graphs}")
         ours.local[checkpoint.record.sha256] = checkpoint.files
         with ThreadPoolExecutor(1) as writer:
             work = (Work(images, shard, ours.outputs) for shard in shards)
@@ -38,6 +42,6 @@ def generation(folder: Path) -> None:
             list(writer.map(lambda computed: computed.store_in(store), done))
         ours.runner.close()
 
-    times = {precision: timed(partial(score, precision)) for precision in PRECISIONS}
+    times = {name: timed(partial(score, *way)) for name, way in WAYS.items()}
     rows = ([name, seconds, round(SAMPLES / seconds)] for name, seconds in times.items())
     table(f"{SAMPLES:,} dcgan samples", [["Precision", "Seconds", "Images a second"], *rows])

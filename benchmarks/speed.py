@@ -14,7 +14,6 @@ import json
 import shutil
 import sys
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -130,7 +129,7 @@ def distance() -> None:
 
 
 def extraction(
-    folder: Path, device: str, batch_sizes: list[int], precisions: Sequence[str]
+    folder: Path, device: str, batch_sizes: list[int], ways: dict[str, tuple[str, bool]]
 ) -> None:
     """From files to features, with the networks loaded. On a CPU, the best of two runs."""
     folders = {}
@@ -144,7 +143,7 @@ def extraction(
             return len(list(images.iterdir())) / timed(lambda: extract(images, batch_size))
 
     smallest, weights = next(iter(folders.values())), folder / "weights.pth"
-    tools = {f"fidfleet, {each}": (Ours(weights, device, each), None) for each in precisions}
+    tools = {f"fidfleet, {name}": (Ours(weights, device, *way), None) for name, way in ways.items()}
     for extract, _ in tools.values():
         rate(extract, smallest, None)
     for peer in installed_peers():
@@ -160,7 +159,7 @@ def extraction(
             rates[name].append(fastest)
             print(f"{kind}, {name}: {fastest:,.1f}", file=sys.stderr)
     rows = [[name, *values] for name, values in rates.items()]
-    ours, theirs = rows[: len(precisions)], rows[len(precisions) :]
+    ours, theirs = rows[: len(ways)], rows[len(ways) :]
     at_defaults = [row for row in theirs if "default" in row[0]]
     for label, rivals in (("at its defaults", at_defaults), ("at any batch size", theirs)):
         for name, *values in ours if rivals else ():
@@ -198,14 +197,14 @@ def main() -> None:
         if "distance" in options.parts:
             distance()
         if "extraction" in options.parts:
-            extraction(folder, "cpu", [4, 8, 16], ["float32"])
+            extraction(folder, "cpu", [4, 8, 16], {"float32": ("float32", False)})
         if "gpu" in options.parts and torch.cuda.is_available():
             import gpu
 
             print(torch.cuda.get_device_name())
             peers.write_seeded(folder / "weights.pth")
             gpu.generation(folder)
-            extraction(folder, "cuda", [128, 256], gpu.PRECISIONS)
+            extraction(folder, "cuda", [128, 256], gpu.WAYS)
 
 
 if __name__ == "__main__":

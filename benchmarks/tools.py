@@ -57,7 +57,9 @@ class Peer:
 class Ours:
     """The product's own path from files to a shard's outputs, without the planner."""
 
-    def __init__(self, weights: Path, device: str, precision: str) -> None:
+    def __init__(
+        self, weights: Path, device: str, precision: str, cuda_graphs: bool = False
+    ) -> None:
         attached = attach_file(weights)
         self.local = {attached.record.sha256: attached.files}
         inputs = Inputs(
@@ -66,7 +68,7 @@ class Ours:
             self.local,
         )
         self.pinned = find_protocol("tensorflow").pin(attached.record.sha256, precision)
-        self.runner = ShardRunner(device, WeightsFinder(inputs), CodePolicy())
+        self.runner = ShardRunner(device, WeightsFinder(inputs), CodePolicy(), cuda_graphs)
         self.outputs = Output("partial", self.pinned.id), Output("thumbnails")
 
     def __call__(self, folder: Path, batch_size: int | None) -> np.ndarray:

@@ -9,15 +9,11 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-import torch
 
 import making
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("FIDFLEET_TEST_DATA", ROOT.parent / "shared" / "data"))
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read once, by whichever library imports Triton first
 
 hypothesis.settings.register_profile(
     "quick",

@@ -116,7 +116,9 @@ def _compute_here(job: Job, pending: list[Work], desk: Desk) -> None:
     done = total - sum(each.shard.count for each in pending)
     storing: Future[None] | None = None
     with (
-        closing(ShardRunner(settings.device, desk.weights, CodePolicy())) as runner,
+        closing(
+            ShardRunner(settings.device, desk.weights, CodePolicy(), settings.cuda_graphs)
+        ) as runner,
         ThreadPoolExecutor(1) as writer,  # waits on leaving, so Ctrl-C keeps a finished shard
         desk.progress.stage("Scoring", total, done),
     ):

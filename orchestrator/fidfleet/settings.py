@@ -34,6 +34,7 @@ class Settings(BaseModel):
     cache: Path = Field(default_factory=lambda: platformdirs.user_cache_path("fidfleet"))
     cache_gb: Annotated[float, Field(ge=0)] = 50
     weights_mirror: str | None = None
+    cuda_graphs: bool = False
     webhook: str | None = Field(default=None, repr=False)
     lease_seconds: Annotated[float, Field(ge=3)] = 15
 

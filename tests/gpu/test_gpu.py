@@ -1,6 +1,5 @@
 """The GPU path gives the CPU's numbers. These use seeded weights, and need no network."""
 
-import os
 import subprocess
 import sys
 
@@ -40,7 +39,11 @@ def test_every_resize_agrees(method, shape):
     assert error.mean() < 0.01
 
 
-def test_inception_agrees_whatever_tf32_setting_the_caller_has(weights, tmp_path):
+@pytest.mark.parametrize("graphs", ["false", "true"])
+def test_inception_agrees_whatever_tf32_setting_the_caller_has(
+    weights, tmp_path, monkeypatch, graphs
+):
+    monkeypatch.setenv("FIDFLEET_CUDA_GRAPHS", graphs)
     mixed = [*pictures(30, 0, 32, 32), *pictures(7, 1, 300, 500)]
     request = dict(samples=write_folder(tmp_path / "set", mixed), reference=pictures(20, 2) // 2)
     torch.backends.cudnn.allow_tf32 = True
@@ -108,7 +111,8 @@ def test_cuda_is_the_default_and_global_noise_on_it_is_repeatable(tmp_path, monk
     assert first.devices == (torch.cuda.get_device_name(),)
 
 
-def test_a_generator_can_capture_a_graph_after_ours(weights, tmp_path):
+def test_a_generator_can_capture_a_graph_after_ours(weights, tmp_path, monkeypatch):
+    monkeypatch.setenv("FIDFLEET_CUDA_GRAPHS", "true")
     (tmp_path / "graphed.py").write_text(
         "import torch\ndef load(checkpoint, device):\n"
         "    def sample(batch):\n"
@@ -127,16 +131,6 @@ def test_a_generator_can_capture_a_graph_after_ours(weights, tmp_path):
         for name in ("load", "plain")
     )
     assert graphed.fid == pytest.approx(plain.fid, rel=1e-9)
-
-
-def test_without_a_c_compiler_the_score_is_the_same(weights, real, tmp_path):
-    request = dict(reference=str(real), protocol="tensorflow", weights=str(weights), device="cuda")
-    samples = str(write_folder(tmp_path / "set", pictures(20) // 2))
-    code = f"import fidfleet; print(fidfleet.score({samples!r}, store='bare', **{request!r}).fid)"
-    bare = os.environ | {"CC": "/nowhere/cc", "TRITON_CACHE_DIR": str(tmp_path / "triton")}
-    done = subprocess.run([sys.executable, "-c", code], env=bare, capture_output=True, text=True)
-    assert float(done.stdout) == pytest.approx(fidfleet.score(samples, **request).fid, rel=1e-5)
-    assert ("Using cuDNN" in done.stderr) == (torch.cuda.get_device_capability() == (9, 0))
 
 
 def test_neighbour_searches_agree():

@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 class Models:
     """One job's extractors and one generator. Each is freed before its successor loads."""
 
-    def __init__(self, device: torch.device, weights: WeightsFinder, policy: CodePolicy) -> None:
+    def __init__(
+        self, device: torch.device, weights: WeightsFinder, policy: CodePolicy, cuda_graphs: bool
+    ) -> None:
+        self._cuda_graphs = cuda_graphs
         self._device, self._weights, self._policy = device, weights, policy
         self._extractors: dict[str, Extractor] = {}
         self._generator: tuple[str, LoadedGenerator] | None = None
@@ -35,7 +38,11 @@ class Models:
             self.free_extractors()
             self._extractors = {
                 pinned.id: Extractor(
-                    protocol_of(pinned), self._weights.path(pinned), self._device, pinned.precision
+                    protocol_of(pinned),
+                    self._weights.path(pinned),
+                    self._device,
+                    pinned.precision,
+                    self._cuda_graphs,
                 )
                 for pinned in protocols
             }

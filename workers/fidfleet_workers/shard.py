@@ -67,10 +67,16 @@ class _Seen:
 
 
 class ShardRunner:
-    def __init__(self, device: str | None, weights: WeightsFinder, policy: CodePolicy) -> None:
+    def __init__(
+        self,
+        device: str | None,
+        weights: WeightsFinder,
+        policy: CodePolicy,
+        cuda_graphs: bool = False,
+    ) -> None:
         self.device = devices.open_device(device)
         self._inputs = weights.inputs
-        self._models = Models(self.device, weights, policy)
+        self._models = Models(self.device, weights, policy, cuda_graphs)
         self._halvings: Counter[str] = Counter()  # by image set, after running out of memory
 
     def prepare(self, protocols: Sequence[PinnedProtocol]) -> None:

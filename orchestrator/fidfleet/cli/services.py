@@ -66,6 +66,7 @@ def worker(
         store=workspace.store.url,
         cache=workspace.cache,
         device=settings.device or ("cuda:0" if gpus else "cpu"),
+        cuda_graphs=settings.cuda_graphs,
         queues=tuple(queue or [settings.queue]),
         policy=CodePolicy(
             tuple(name.partition(":")[0] for name in allow_generator or ()), allow_code

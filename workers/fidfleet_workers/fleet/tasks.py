@@ -46,6 +46,7 @@ class WorkerConfig:
     store: str
     cache: Cache
     device: str
+    cuda_graphs: bool
     queues: tuple[str, ...]
     policy: CodePolicy
     weights: tuple[Path, ...]
@@ -189,7 +190,8 @@ class TaskRunner:
         # Celery gives a child only seconds to start, and CUDA does not survive a fork.
         from fidfleet_workers.shard import ShardRunner
 
-        return ShardRunner(self._config.device, self._weights, self._config.policy)
+        config = self._config
+        return ShardRunner(config.device, self._weights, config.policy, config.cuda_graphs)
 
 
 def _report_outage(held: HeldLease | None, cause: str) -> None:

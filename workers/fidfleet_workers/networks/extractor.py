@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from fidfleet_storage.errors import BadInput, FidfleetError, Unfit, describe
+from fidfleet_workers.networks.graphs import Replayed
 from fidfleet_workers.networks.resize import resize
 from fidfleet_workers.protocols import Protocol
 
@@ -15,7 +16,12 @@ Network = Callable[[torch.Tensor], dict[str, torch.Tensor]]
 
 class Extractor:
     def __init__(
-        self, protocol: Protocol, weights: Path | None, device: torch.device, precision: str
+        self,
+        protocol: Protocol,
+        weights: Path | None,
+        device: torch.device,
+        precision: str,
+        cuda_graphs: bool = False,
     ) -> None:
         if precision != "float32" and device.type != "cuda":
             raise Unfit(f"--precision {precision} needs a GPU. Leave it out to run on {device}.")
@@ -26,8 +32,8 @@ class Extractor:
             for values in (protocol.mean, protocol.std)
         )
         try:
-            load = pkgutil.resolve_name(protocol.network)
-            self._network = _named(load(weights, device, self._dtype))
+            network = _named(pkgutil.resolve_name(protocol.network)(weights, device, self._dtype))
+            self._network = Replayed(network) if cuda_graphs and device.type == "cuda" else network
             if device.type == "cpu":  # lays out the weights, before threads share them
                 self([torch.zeros(2, 3, 8, 8, dtype=torch.uint8)])
         except FidfleetError:
@@ -40,7 +46,7 @@ class Extractor:
 
     def __call__(self, runs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         """The float32 outputs, by name, for runs of (N, 3, H, W) uint8 images on the device."""
-        # Not inference mode: a graph captured in it keeps the caller from capturing any outside.
+        # Not inference mode: a graph captured in it can keep the caller from capturing its own.
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             resized = [resize(run, self._protocol.resize, self._protocol.size) for run in runs]
             images = resized[0] if len(resized) == 1 else torch.cat(resized)

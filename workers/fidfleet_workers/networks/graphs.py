@@ -4,20 +4,18 @@ One launch replaces some hundreds, each of which would wait for the decoding thr
 up Python's lock.
 """
 
+from collections.abc import Callable
+
 import torch
 
-from fidfleet_workers.networks.extractor import Network
 
+class Replayed:
+    """Keeps a graph for the largest batch so far. Smaller batches fill its first rows.
 
-def replayed(network: Network, device: torch.device) -> Network:
-    """The network must treat each row alone, and never wait for the device."""
-    return _Graph(network) if device.type == "cuda" else network
+    The network must treat each row alone, and never wait for the device.
+    """
 
-
-class _Graph:
-    """Captured for the largest batch so far. Smaller batches fill its first rows."""
-
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Callable[[torch.Tensor], dict[str, torch.Tensor]]) -> None:
         self._network = network
         self._graph: torch.cuda.CUDAGraph | None = None
         self._input = torch.empty(0)
@@ -32,7 +30,7 @@ class _Graph:
 
     def _capture(self, images: torch.Tensor) -> torch.cuda.CUDAGraph:
         self._graph, self._outputs, self._input = None, {}, images.clone()
-        self._network(self._input)  # kernels must be chosen and compiled before the capture
+        self._network(self._input)  # cuDNN must choose its kernels before the capture
         graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.Stream(images.device)
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):

@@ -1,5 +1,6 @@
 """Inception v3 for inference, built from weights that have torchvision's names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,10 @@ from torch.nn import functional
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.checkpoints import State, read_checkpoint
-from fidfleet_workers.networks.convolution import Layer, convolution, fold
+from fidfleet_workers.networks.convolution import Convolution, fold
 from fidfleet_workers.networks.extractor import Network
-from fidfleet_workers.networks.graphs import replayed
+
+Layer = Callable[[torch.Tensor], torch.Tensor]
 
 _SHRINK: Layer = partial(functional.max_pool2d, kernel_size=3, stride=2)
 _SPATIAL_CHANNELS = 7  # sFID reads these from Mixed_6d.branch1x1, which comes first in its block
@@ -57,7 +59,7 @@ def _load(weights: Path, device: torch.device, dtype: torch.dtype, original: boo
             "spatial": middle[:, :_SPATIAL_CHANNELS].permute(0, 2, 3, 1).flatten(1).float(),
         }
 
-    return replayed(forward, device)
+    return forward
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ class _Layers:
     def _average_branch(self, block: str) -> Layer:
         # An average commutes with a 1×1 convolution, and after it there are far fewer channels.
         weight, bias = self._folded(f"{block}.branch_pool")
-        linear, bias = convolution(weight, None, 1, [0, 0]), bias[:, None, None]
+        linear, bias = Convolution(weight, None, [1, 1], [0, 0]), bias[:, None, None]
         pool = partial(functional.avg_pool2d, count_include_pad=not self.original)
         return lambda x: pool(linear(x), 3, 1, 1).add_(bias).relu_()
 
@@ -128,7 +130,7 @@ class _Layers:
     def _conv(self, name: str, stride: int = 1, padded: bool = True) -> Layer:
         weight, bias = self._folded(name)
         padding = [side // 2 if padded and stride == 1 else 0 for side in weight.shape[2:]]
-        return convolution(weight, bias, stride, padding)
+        return Convolution(weight, bias, [stride, stride], padding)
 
     def _folded(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         weight, bias = fold(self.state, name)
