@@ -71,9 +71,11 @@ def reachable_code(module: str, root: Path) -> Code:
 
 
 def is_library(path: Path) -> bool:
+    # First, because after each shard this is asked of every module that a generator has imported.
+    if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
+        return True
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    in_named_folder = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return in_named_folder or any(path.is_relative_to(folder) for folder in folders)
+    return any(path.is_relative_to(folder) for folder in folders)
 
 
 def locate(name: str, folders: Sequence[Path]) -> Path | None:
