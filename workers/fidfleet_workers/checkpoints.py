@@ -31,14 +31,13 @@ def load_weights(model: Model, checkpoint: str | Path, key: str | None = None) -
 
     Where a file holds several sets of weights that fit, `key` must name one.
     """
+    own = model.state_dict(keep_vars=True)
     ties = defaultdict(list)  # safetensors keeps a shared tensor under only one of its names
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for name, tensor in own.items():
         ties[id(tensor)].append(name)
     alone = [_WRAPPERS.sub("", names[0]) for names in ties.values() if len(names) == 1]
     needed = [name for name in alone if not name.endswith("num_batches_tracked")]
-    state = find_state(
-        Path(checkpoint), needed or [*model.state_dict()][:1], key, model.state_dict()
-    )
+    state = find_state(Path(checkpoint), needed or [*own][:1], key, own)
     for names in ties.values():
         saved = [state.pop(bare) for name in names if (bare := _WRAPPERS.sub("", name)) in state]
         state |= dict.fromkeys(names, saved[0]) if saved else {}

@@ -18,6 +18,9 @@ from fidfleet_workers.sources.names import is_hidden
 _COUNT = r"(\d+(?:\.\d+(?=[km](?![a-z])))?)([km](?![a-z]))?"
 _NAMED_STEP = re.compile(rf"(?:step|iter(?:ation)?)s?[-_= ]?{_COUNT}")
 _WHOLE_NUMBER = re.compile(rf"(?<!\d\.)(?<!\d){_COUNT}(?!\.?\d)")
+# With a digit beside it, as in step-*000.pt, the wildcard is only a part of the number.
+_ONE_WILDCARD = re.compile(r"([^*?\[]*[^*?\[\d]|)\*([-_.][^*?\[]*|)")
+_THOUSANDS_SEPARATOR = re.compile(r"[_,](?=\d{3}(?!\d))")
 _NO_STEP = re.compile(r"(?:fp|bf|float)\d\d|\d+x\d+|\d+px|(?<![a-z])v\d+|\.[a-z]\w*$")
 
 _Files = dict[str, tuple[float, object]]
@@ -57,14 +60,9 @@ def step_of(name: str, pattern: str = "") -> int | None:
     """What the file pattern's one * stands for, if that is a number; or else the number after
     "step" or "iter"; or else the last whole number that is no size, precision or version.
     """
-    name, around = (
-        name.lower(),
-        re.fullmatch(r"([^*?\[]*[^*?\[\d]|)\*([-_.][^*?\[]*|)", pattern.lower()),
-    )
-    wild = name.rpartition("/")[2].removeprefix(around[1]).removesuffix(around[2]) if around else ""
-    whole = re.fullmatch(_COUNT, re.sub(r"[_,](?=\d{3}(?!\d))", "", wild))
+    name = name.lower()
     found = (
-        (whole and [whole.groups("")])
+        _wildcard_count(name.rpartition("/")[2], pattern.lower())
         or _NAMED_STEP.findall(name)
         or _WHOLE_NUMBER.findall(_NO_STEP.sub(" ", name))
     )
@@ -72,6 +70,13 @@ def step_of(name: str, pattern: str = "") -> int | None:
         return None
     digits, unit = found[-1]
     return int(Decimal(digits) * {"": 1, "k": 1000, "m": 1_000_000}[unit])
+
+
+def _wildcard_count(name: str, pattern: str) -> list[tuple[str, ...]]:
+    around = _ONE_WILDCARD.fullmatch(pattern)
+    wild = name.removeprefix(around[1]).removesuffix(around[2]) if around else ""
+    count = re.fullmatch(_COUNT, _THOUSANDS_SEPARATOR.sub("", wild))
+    return [count.groups("")] if count else []
 
 
 def _on_disk(pattern: str) -> Iterator[tuple[str, _Files]]:

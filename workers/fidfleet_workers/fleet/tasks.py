@@ -125,9 +125,8 @@ class TaskRunner:
             return
         objects = self._compute(replace(work[task.id], outputs=outputs), job, submission, held)
         if self._upload and self._upload.is_alive():
-            held.set_preparing(
-                True
-            )  # another shard's slow upload must not cost this one an attempt
+            # Another shard's slow upload must not cost this one an attempt.
+            held.set_preparing(True)
             self._upload.join()
         held.set_storing(submission.time_limit)
         storing = partial(copy_context().run, self._store, objects, held)
