@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fidfleet_workers.checkpoints import fill_model, find_state
+from fidfleet_workers.checkpoints.weights import fill_model, find_state
 from fidfleet_workers.devices import full_precision
 from fidfleet_workers.generators.batch import Batch, Sampler
 

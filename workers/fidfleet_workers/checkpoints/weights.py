@@ -18,6 +18,7 @@ import safetensors.torch
 import torch
 
 from fidfleet_storage.errors import BadInput, describe, unknown
+from fidfleet_workers.checkpoints.choice import current_choice
 
 State = dict[str, torch.Tensor]
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -59,6 +60,9 @@ def find_state(
     checkpoint: Path, needed: Collection[str], key: str | None, optional: Iterable[str] = ()
 ) -> State:
     """The one group of tensors in the file that has all the `needed` names."""
+    choice = current_choice()
+    if key is None and choice.key is not None:
+        key, choice.used = choice.key, True
     expected = {*needed, *(_WRAPPERS.sub("", name) for name in optional)}
     tensors = dict(_flatten(read_checkpoint(checkpoint), ""))
     first = next(iter(needed))
