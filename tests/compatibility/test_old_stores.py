@@ -1,6 +1,5 @@
 """What each released format stored still opens, whole. write_store.py says what is in them."""
 
-import json
 import tarfile
 from pathlib import Path
 
@@ -15,14 +14,9 @@ EXPECTED = pytest.approx(tiny_fid(pictures(8), pictures(12, seed=1)), rel=1e-5)
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_an_old_store_opens(command, version):
+def test_an_old_store_opens(shown, version):
     with tarfile.open(Path(__file__).with_name(f"format-{version}.tar.xz")) as archive:
         archive.extractall(filter="data")
-
-    def shown(line):
-        done = command(*line.split(), "--json")
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
 
     jobs = [shown(f"status {path.name}") for path in Path("store/v1/jobs").iterdir()]
     assert sorted(job["state"] for job in jobs) == ["done", "done", "done", "failed"]

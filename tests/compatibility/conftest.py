@@ -1,0 +1,25 @@
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def release(isolated):
+    """Unpacks release 0.1.0's inputs and store, and gives its answers. See write_release.py."""
+    with tarfile.open(Path(__file__).with_name("release-0.1.0.tar.xz")) as archive:
+        archive.extractall(filter="data")
+    return json.loads(Path("answers.json").read_text())
+
+
+@pytest.fixture
+def shown(command):
+    """What a command that must succeed prints as JSON."""
+
+    def run(line):
+        done = command(*line.split(), "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run
