@@ -22,12 +22,15 @@ BUILT_IN = {
         options=("key",),
     ),
     "diffusers": Kind(
-        "fidfleet_workers.generators.diffusion:load",
+        "fidfleet_workers.generators.diffusion.loader:load",
         shard_size=250,
         batch_size=25,
         value_range=(0, 1),
-        options=("steps", "scheduler", "guidance", "dtype", "variant", "key", "height", "width"),
-        assets=("base", "schedule"),
+        options=(
+            *("steps", "scheduler", "guidance", "dtype", "variant", "key", "height", "width"),
+            *("lora_scale", "clean_caption"),
+        ),
+        assets=("base", "schedule", "lora"),
     ),
 }
 _USERS_OWN = Kind(None, shard_size=1000, batch_size=50)

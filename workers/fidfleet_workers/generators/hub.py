@@ -1,66 +1,164 @@
-"""Diffusers pipelines on the Hugging Face Hub, and the check that they bring no code."""
+"""Models on the Hugging Face Hub, and in this machine's cache of it."""
 
-import json
+import glob
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from fidfleet_storage.errors import BadInput, Unfit, describe
+from fidfleet_storage.errors import BadInput, FidfleetError, Unfit, describe
 from fidfleet_storage.records.sets import HubModel
+from fidfleet_workers.generators.diffusion.folders import Folder, LocalFolder, Source
+from fidfleet_workers.generators.diffusion.layout import survey
+from fidfleet_workers.generators.diffusion.slots import SWITCHED_OFF, slots_of
 
-INDEX = "model_index.json"
-INSTALL = "--generator diffusers needs more packages: pip install diffusers transformers accelerate"
+INSTALL = "--generator diffusers needs more packages: pip install 'fidfleet[diffusers]'"
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-def resolve(name: str) -> HubModel:
-    """Fix `owner/model` or `owner/model@revision` to a commit."""
-    try:
-        from huggingface_hub import HfApi
-    except ImportError:
-        raise Unfit(INSTALL) from None
+@dataclass(frozen=True)
+class _HubFolder:
+    """Every file of a commit, whichever of them this machine has downloaded."""
+
+    model: HubModel
+    on_hub = True
+
+    @cached_property
+    def names(self) -> list[str]:
+        hub, (repository, commit) = _library(), (self.model.repository, self.model.commit)
+        with suppress(hub.errors.CachedRepoTreeNotFoundError):
+            return [file.path for file in hub.get_cached_repo_tree(repository, revision=commit)]
+        if hub.is_offline_mode() and _snapshot(self.model).is_dir():
+            return LocalFolder(_snapshot(self.model)).names
+        with _fetching(self.model):
+            return list(hub.HfApi().list_repo_files(repository, revision=commit))
+
+    def read(self, name: str) -> bytes:
+        path, model = _snapshot(self.model) / name, self.model
+        if not path.is_file():
+            with _fetching(model):
+                path = _library().hf_hub_download(model.repository, name, revision=model.commit)
+        return Path(path).read_bytes()
+
+
+def resolve(name: str, private: bool = True) -> HubModel:
+    """Fix `owner/model` or `owner/model@revision` to a commit.
+
+    With `private=False`, no token is sent, and only a model that anyone can download is accepted.
+    """
+    hub = _library()
     repository, _, revision = name.partition("@")
+    if hub.is_offline_mode():
+        if private:
+            return _resolve_offline(name, repository, revision)
+        raise BadInput(
+            f"{name} must be a public model, and with HF_HUB_OFFLINE set there is no telling "
+            "whether it is. Unset that, or give the model as a folder."
+        )
     try:
-        commit = HfApi().model_info(repository, revision=revision or None).sha
+        token = None if private else False
+        found = hub.HfApi().model_info(repository, revision=revision or None, token=token)
     except Exception as error:
+        advice = ", and HF_TOKEN if it is private" if private else ", and that it is public"
         raise BadInput(
             f"{name} is neither a folder nor a model that the Hugging Face Hub would show "
-            f"({describe(error)[:200]}). Check the name, and HF_TOKEN if it is private."
+            f"({describe(error)[:200]}). Check the name{advice}."
         ) from error
-    return HubModel(repository, str(commit))
+    if not private and (found.private or found.gated):
+        raise BadInput(f"{name} is private or gated. Give a public model, or a folder.")
+    model = HubModel(repository, str(found.sha))
+    # A download by commit does not record which branch it was, and an offline run must know.
+    if (ref := _ref(repository, revision)) and revision != model.commit:
+        with suppress(OSError):
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(model.commit)
+    return model
+
+
+def _resolve_offline(name: str, repository: str, revision: str) -> HubModel:
+    cached = sorted(path.name for path in _cache_of(repository).glob("snapshots/*"))
+    ref = _ref(repository, revision)
+    commit = ref.read_text().strip() if ref and ref.is_file() else revision
+    if not commit and len(cached) == 1:
+        commit = cached[0]
+    if commit in cached:
+        return HubModel(repository, commit)
+    advice = f", or name a commit that is there: {repository}@{cached[0]}" if cached else ""
+    raise BadInput(
+        f"{name} is neither a folder nor in this machine's hub cache, and HF_HUB_OFFLINE is set. "
+        f"Download it first with `hf download {repository}`{advice}."
+    )
+
+
+def folder(model: HubModel) -> Folder:
+    return _HubFolder(model)
+
+
+def folder_at(path: Path) -> Folder:
+    """A local file or folder. One that `download` returned lists its whole repository."""
+    owner = path.parent.parent.name
+    if path.parent.name == "snapshots" and owner.startswith("models--"):
+        model = HubModel(owner.removeprefix("models--").replace("--", "/"), path.name)
+        if _COMMIT.fullmatch(model.commit) and path == _snapshot(model):
+            return _HubFolder(model)
+    return LocalFolder(path)
 
 
 def download(model: HubModel, variant: str | None) -> Path:
+    """Fetch those files of a pipeline, a component or a LoRA that loading will read."""
+    layout = survey(Source("checkpoint", folder(model)))
+    parts = [part for part in layout.parts if part.subfolder not in SWITCHED_OFF]
+    if layout.index is not None:
+        slots = slots_of(layout.index).keys()
+        named = [part for part in parts if {part.subfolder.removesuffix("_ema")} <= slots]
+        flat = slots - {part.subfolder for part in named}
+        parts = named + [part for part in parts if flat and not part.subfolder]
+    needed = [part.path(file) for part in parts for file in part.reading(variant).files]
+    needed += [file for lora in layout.loras for file in lora.files]
+    if missing := [name for name in needed if not (_snapshot(model) / name).is_file()]:
+        with _fetching(model):
+            patterns = [glob.escape(name) for name in missing]
+            _library().snapshot_download(
+                model.repository, revision=model.commit, allow_patterns=patterns
+            )
+    return _snapshot(model)
+
+
+def _library() -> Any:
     try:
-        from diffusers import DiffusionPipeline
-        from huggingface_hub import hf_hub_download
+        import huggingface_hub.errors
     except ImportError:
         raise Unfit(INSTALL) from None
+    return huggingface_hub
+
+
+def _cache_of(repository: str) -> Path:
+    root = Path(_library().constants.HF_HUB_CACHE).expanduser()
+    return root / f"models--{repository.replace('/', '--')}"
+
+
+def _snapshot(model: HubModel) -> Path:
+    return _cache_of(model.repository) / "snapshots" / model.commit
+
+
+def _ref(repository: str, revision: str) -> Path | None:
+    """The file in which the cache keeps the commit of a branch or tag."""
+    if revision.startswith("/") or ".." in revision:
+        return None
+    return _cache_of(repository) / "refs" / (revision or "main")
+
+
+@contextmanager
+def _fetching(model: HubModel) -> Iterator[None]:
     try:
-        check_no_code(Path(hf_hub_download(model.repository, INDEX, revision=model.commit)).parent)
-        return Path(
-            DiffusionPipeline.download(model.repository, revision=model.commit, variant=variant)
-        )
-    except BadInput:
+        yield
+    except FidfleetError:
         raise
     except Exception as error:
         raise Unfit(
-            f"Cannot download the pipeline {model.repository} ({describe(error)[:200]}). "
-            "Download it yourself and give its folder as --checkpoint."
+            f"Cannot download {model.repository} ({describe(error)[:200]}). "
+            "Download it yourself and give its folder in place of its name."
         ) from error
-
-
-def check_no_code(folder: Path) -> None:
-    """Allow only classes that ship with diffusers and transformers."""
-    from diffusers import pipelines
-
-    index = json.loads((folder / INDEX).read_bytes())
-    libraries = {
-        name: entry[0]
-        for name, entry in index.items()
-        if isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
-    }
-    for name, library in libraries.items():
-        shipped = library in ("diffusers", "transformers") or library in dir(pipelines)
-        if not shipped or name == "_class_name" or (folder / name / f"{library}.py").exists():
-            raise BadInput(
-                f"This pipeline brings its own code ({library}), which is never run. If you "
-                "trust it, load it in a generator function and pass --generator MODULE:FUNCTION."
-            )

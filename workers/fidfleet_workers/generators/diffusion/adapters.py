@@ -1,0 +1,103 @@
+"""Puts a LoRA that is in peft's own naming into one model of a pipeline."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import peft
+import torch
+from diffusers.utils import convert_unet_state_dict_to_peft
+
+from fidfleet_storage.errors import BadInput
+from fidfleet_workers.generators.diffusion.components import check_tensors
+from fidfleet_workers.generators.diffusion.folders import first_few
+
+Tensors = Mapping[str, torch.Tensor]
+
+# peft would fetch the first from the hub, and import the module that the last one names.
+_NEVER_PASSED = ("base_model_name_or_path", "auto_mapping", "megatron_config", "megatron_core")
+
+
+def models_of(pipeline: Any) -> dict[str, Any]:
+    parts = pipeline.components.items()
+    return {slot: part for slot, part in parts if isinstance(part, torch.nn.Module)}
+
+
+def has_a_layer(model: Any, tensors: Tensors) -> bool:
+    layers = dict(model.named_modules())
+    return any(key.partition(".lora")[0] in layers for key in _renamed(model, tensors))
+
+
+def inject(
+    pipeline: Any, hint: str, tensors: Tensors, settings: Mapping[str, Any], name: str, label: str
+) -> None:
+    """`hint` is the LoRA's subfolder or prefix, and `settings` its LoraConfig, if it has one."""
+    if settings.get("peft_type", "LORA") != "LORA":
+        raise BadInput(
+            f"{label} is a {settings['peft_type']} adapter, and only LoRA is applied. Merge it "
+            "with peft's merge_and_unload, and give what save_pretrained writes."
+        )
+    model = _target(pipeline, hint, tensors, label)
+    tensors = _renamed(model, tensors)
+    if not any(".lora_A" in key for key in tensors):
+        tensors = convert_unet_state_dict_to_peft(tensors)
+    if settings:
+        kept = {key: value for key, value in settings.items() if key not in _NEVER_PASSED}
+        config = peft.LoraConfig.from_peft_type(**kept | {"peft_type": "LORA"})
+    else:
+        config = _config_from_shapes(tensors)
+    peft.inject_adapter_in_model(config, model, adapter_name=name)
+    expected = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    # peft saves the frozen weights of an adapted embedding along with it.
+    frozen = {key for key in model.state_dict() if ".base_layer." in key}
+    unexpected = tensors.keys() - expected.keys() - frozen
+    check_tensors(label, model, expected.keys() - tensors.keys(), unexpected)
+    peft.set_peft_model_state_dict(model, dict(tensors), adapter_name=name)
+
+
+def _target(pipeline: Any, hint: str, tensors: Tensors, label: str) -> Any:
+    models = models_of(pipeline)
+    if (slot := hint.removesuffix("_lora")) in models:
+        return models[slot]
+    fitting = [slot for slot, model in models.items() if has_a_layer(model, tensors)]
+    if len(fitting) > 1:  # a UNet and its VAE share a few layer names
+        fitting = [slot for slot in fitting if _has_every_layer(models[slot], tensors)] or fitting
+    if len(fitting) == 1:
+        return models[fitting[0]]
+    if fitting:
+        raise BadInput(
+            f"{label} could be for {' or '.join(fitting)}. Move it into a subfolder with the name "
+            "that you mean, and give the folder above it."
+        )
+    raise BadInput(
+        f"{label} has tensors that match no layer of this pipeline ({first_few(tensors)}). Give "
+        "the pipeline that it was trained on."
+    )
+
+
+def _has_every_layer(model: Any, tensors: Tensors) -> bool:
+    layers = dict(model.named_modules())
+    return all(key.partition(".lora")[0] in layers for key in _renamed(model, tensors))
+
+
+def _renamed(model: Any, tensors: Tensors) -> Tensors:
+    """CLIPTextModel's layers were under `text_model` before transformers 5."""
+    if hasattr(model, "text_model"):
+        return tensors
+    return {key.removeprefix("text_model."): value for key, value in tensors.items()}
+
+
+def _config_from_shapes(tensors: Tensors) -> Any:
+    """Without settings, each layer's alpha is its rank, as it is in diffusers."""
+    ranks = {
+        key.removesuffix(".lora_A.weight"): value.shape[0]
+        for key, value in tensors.items()
+        if key.endswith(".lora_A.weight")
+    }
+    patterns = {f"^{layer}": rank for layer, rank in ranks.items()}
+    return peft.LoraConfig(
+        target_modules=list(ranks),
+        rank_pattern=patterns,
+        alpha_pattern=patterns,
+        use_dora=any("lora_magnitude_vector" in key for key in tensors),
+        lora_bias=any(key.endswith("lora_B.bias") for key in tensors),
+    )

@@ -1,0 +1,151 @@
+"""Loads one component, and refuses it unless its tensors are exactly those of its class."""
+
+import json
+import re
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from diffusers.pipelines.pipeline_loading_utils import simple_get_class_obj
+from safetensors import safe_open
+
+from fidfleet_storage.errors import BadInput, FidfleetError, Unfit, describe
+from fidfleet_workers.devices import is_out_of_memory
+from fidfleet_workers.generators.diffusion.folders import first_few
+from fidfleet_workers.generators.diffusion.guards import own_code
+from fidfleet_workers.generators.diffusion.parts import CONFIGS, Part, Reading
+from fidfleet_workers.generators.diffusion.slots import is_autoencoder
+
+# Published models hold these: a constant table of positions, and a caption used only in training.
+_HARMLESS_TENSORS = re.compile(r"(.*\.)?position_ids|caption_projection\.y_embedding")
+
+
+def component_class(library: str, name: str) -> Any:
+    """A class that ships with diffusers or transformers. The Auto classes could import others."""
+    shipped = library in ("diffusers", "transformers") or library in dir(diffusers.pipelines)
+    if not shipped or re.match("Auto[A-Z]", name):
+        raise own_code(f"{library}.{name}")
+    try:
+        found = simple_get_class_obj(library, name)
+    except AttributeError:
+        raise Unfit(
+            f"This machine's {library} has no class {name}. Upgrade diffusers and transformers, "
+            "or load the model in a generator function and pass --generator MODULE:FUNCTION."
+        ) from None
+    if not (isinstance(found, type) and hasattr(found, "from_pretrained")) or issubclass(
+        found, diffusers.DiffusionPipeline | diffusers.ModularPipeline
+    ):
+        raise own_code(f"{library}.{name}")
+    return found
+
+
+def load_component(
+    part: Part, root: Path, entry: tuple[str, str], dtype: torch.dtype, variant: str | None
+) -> tuple[Any, list[str]]:
+    """The component that `entry` of model_index.json describes, and notes for the result."""
+    library, name = entry
+    if is_autoencoder(name) and is_autoencoder(part.class_name or ""):
+        name = part.class_name or name  # any autoencoder can stand in for another
+    wanted = component_class(library, name)
+    is_model = issubclass(wanted, torch.nn.Module)
+    if is_model != (part.kind == "model"):
+        raise BadInput(f"{part.label} does not hold a {name}. Save or download it again.")
+    reading = part.reading(variant)
+    with blamed_on_input(part.label), _only(part, root, reading) as folder:
+        if is_model:
+            return _load_model(wanted, part, folder, reading, dtype)
+        if issubclass(wanted, transformers.PreTrainedTokenizerBase):
+            _check_vocabulary(wanted, part)
+        return wanted.from_pretrained(folder, local_files_only=True, trust_remote_code=False), []
+
+
+@contextmanager
+def blamed_on_input(label: str) -> Iterator[None]:
+    """Name the input in a library's exception, unless the machine is at fault."""
+    try:
+        yield
+    except FidfleetError:
+        raise
+    except ImportError as error:
+        raise Unfit(f"{label} needs a package ({describe(error)}). Install it here.") from error
+    except Exception as error:
+        if is_out_of_memory(error) or isinstance(error, MemoryError | torch.AcceleratorError):
+            raise
+        raise BadInput(
+            f"{label} cannot be loaded ({describe(error)[:300]}). Check that it is complete, "
+            "holds nothing but tensors, and was made for this pipeline."
+        ) from error
+
+
+@contextmanager
+def _only(part: Part, root: Path, reading: Reading) -> Iterator[Path]:
+    """A folder of links to the chosen files, so that the library finds no others to follow."""
+    with tempfile.TemporaryDirectory(prefix="fidfleet-") as name:
+        folder = Path(name)
+        for file in reading.files:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            if file == CONFIGS["tokenizer"]:
+                # Published tokenizers often still name files on their authors' machines.
+                kept = {k: v for k, v in part.config.items() if not k.endswith(("_file", "_path"))}
+                (folder / file).write_text(json.dumps(kept))
+            else:
+                (folder / file).symlink_to((root / part.path(file)).absolute())
+        yield folder
+
+
+def _check_vocabulary(wanted: Any, part: Part) -> None:
+    """Without its files, transformers makes a tokenizer that knows no words."""
+    missing = set(wanted.vocab_files_names.values()) - {"tokenizer.json"} - set(part.files)
+    only_json = set(wanted.vocab_files_names.values()) == {"tokenizer.json"}
+    if "tokenizer.json" not in part.files and (
+        missing or (only_json and "tokenizer.model" not in part.files)
+    ):
+        raise BadInput(
+            f"{part.label} lacks {first_few(missing) or 'tokenizer.json'}, so it has no "
+            "vocabulary. Save or download it again."
+        )
+
+
+def _load_model(
+    wanted: Any, part: Part, folder: Path, reading: Reading, dtype: torch.dtype
+) -> tuple[Any, list[str]]:
+    safe = any(file.endswith(".safetensors") for file in reading.files)
+    model, report = wanted.from_pretrained(
+        folder,
+        dtype=dtype,
+        variant=reading.variant,
+        use_safetensors=safe,
+        local_files_only=True,
+        output_loading_info=True,
+    )
+    unexpected = set(report["unexpected_keys"])
+    if reading.index and safe:  # diffusers believes the index, whatever the shards hold
+        listed = part.shard_of_tensor(reading.index)
+        for shard in set(listed.values()):
+            with safe_open(folder / shard, "pt") as tensors:
+                unexpected |= {key for key in tensors.keys() if listed.get(key) != shard}  # noqa: SIM118
+    harmless = set(filter(_HARMLESS_TENSORS.fullmatch, unexpected))
+    empty = {name for name, tensor in model.named_parameters() if tensor.is_meta}
+    check_tensors(part.label, model, set(report["missing_keys"]) | empty, unexpected - harmless)
+    note = f"Tensors of {part.label} left out: {len(harmless)} not used in sampling"
+    return model, [f"{note} ({first_few(harmless)})."] if harmless else []
+
+
+def check_tensors(
+    label: str, model: Any, missing: Collection[str], unexpected: Collection[str]
+) -> None:
+    faults = [
+        f"{verb} {first_few(names)}"
+        for verb, names in (("lacks", missing), ("has tensors that match nothing:", unexpected))
+        if names
+    ]
+    if faults:
+        raise BadInput(
+            f"{label} does not fit {type(model).__name__}: it {', and '.join(faults)}. Save it "
+            "again, or give the pipeline that it was trained from as --asset base."
+        )

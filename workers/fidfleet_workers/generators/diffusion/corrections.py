@@ -1,0 +1,140 @@
+"""Which requests fidfleet scored wrongly before it accounted for every file of a checkpoint.
+
+That first loader took the UNet and `scheduler/` from a checkpoint and all else from the base, and
+built whichever scheduler was named. Its stored results must be told apart from the right ones.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fidfleet_storage.errors import BadInput
+from fidfleet_workers.generators.diffusion import schedules
+from fidfleet_workers.generators.diffusion.folders import INDEX, Folder, Source
+from fidfleet_workers.generators.diffusion.layout import Lora
+from fidfleet_workers.generators.diffusion.recipe import Recipe, make_recipe
+from fidfleet_workers.generators.diffusion.slots import slots_of
+
+_OPTIONS = {"steps", "scheduler", "guidance", "dtype", "variant", "key", "height", "width"}
+_ASSETS = {"base", "schedule"}
+_SCHEDULE = "scheduler/scheduler_config.json"
+
+
+def correction(
+    checkpoint: Folder | None, assets: Mapping[str, Folder], options: Mapping[str, Any]
+) -> str | None:
+    """What the first loader got wrong here; None if it gave today's pixels, or refused.
+
+    Weights are not read, so a part that it ignored counts even if it equals the base's. A request
+    on which it failed inside diffusers has no stored result, and may give either answer.
+    """
+    if checkpoint is None:
+        return None
+    try:
+        if _was_refused(checkpoint, assets, options):
+            return None
+    except BadInput:  # a JSON file that it could not have read either
+        return None
+    try:
+        recipe = make_recipe(checkpoint, assets, options)
+    except BadInput as error:
+        cause = str(error).split(". ")[0].rstrip(".")
+        return f"It was scored, but should have been refused: {cause}."
+    return (
+        _ignored_parts(recipe, assets)
+        or _ignored_schedule(recipe, checkpoint, assets)
+        or _wrong_sampler(recipe, options)
+    )
+
+
+def _was_refused(
+    checkpoint: Folder, assets: Mapping[str, Folder], options: Mapping[str, Any]
+) -> bool:
+    if options.keys() - _OPTIONS or assets.keys() - _ASSETS:
+        return True
+    source, names, key = Source("checkpoint", checkpoint), checkpoint.names, options.get("key")
+    base, schedule = assets.get("base"), assets.get("schedule")
+    if base is not None and INDEX not in base.names:
+        return True
+    if schedule is not None and list(schedule.names) != [""]:
+        return True
+    if source.on_hub and INDEX not in names:
+        return True
+    # From the hub it fetched only what model_index.json names.
+    visible = ("unet",) if source.on_hub else ("unet", "unet_ema")
+    unets = [name for name in visible if f"{name}/config.json" in names]
+    if not unets and any(name.startswith("diffusion_pytorch_model") for name in names):
+        unets = ["."]
+    if len(unets) > 1 if key is None else key not in unets:
+        return True
+    if INDEX in names and base is None:
+        source.json(INDEX)
+        return False
+    config = f"{key or unets[0]}/config.json".removeprefix("./") if unets else None
+    if config is None or config not in names:
+        return True
+    return base is None and "cross_attention_dim" in source.json(config)
+
+
+def _ignored_parts(recipe: Recipe, assets: Mapping[str, Folder]) -> str | None:
+    if not all(_was_applied(lora, recipe, assets) for lora in recipe.loras):
+        return "The LoRA was ignored."
+    if "base" not in assets:
+        return None
+    own = [slot for slot, part in recipe.parts.items() if part.source.role == "checkpoint"]
+    if ignored := sorted(set(own) - {"unet", "scheduler"}):
+        return f"The checkpoint's {', '.join(ignored)} was ignored in favour of the base's."
+    base = Source("base", assets["base"]).json(INDEX)
+    plain = slots_of(base).keys() == slots_of(recipe.index).keys() == {"unet", "scheduler"}
+    if not plain and _public(base) != _public(recipe.index):
+        return f"The checkpoint's {INDEX} was ignored in favour of the base's."
+    return None
+
+
+def _was_applied(lora: Lora, recipe: Recipe, assets: Mapping[str, Folder]) -> bool:
+    """transformers itself applies a peft adapter that lies beside a text encoder's weights."""
+    slot = lora.file.partition("/")[0]
+    return (
+        lora.config is not None
+        and slots_of(recipe.index).get(slot, ("", ""))[0] == "transformers"
+        and recipe.parts[slot].source is lora.source
+        and not lora.source.on_hub
+        and (lora.source.role == "base" or "base" not in assets)
+    )
+
+
+def _ignored_schedule(
+    recipe: Recipe, checkpoint: Folder, assets: Mapping[str, Folder]
+) -> str | None:
+    """It overlooked a scheduler_config.json at the top of a folder, unless that was a pipeline."""
+    names = checkpoint.names
+    if "schedule" in assets or _SCHEDULE in names or "scheduler_config.json" not in names:
+        return None
+    if INDEX in names and "base" not in assets:
+        return None
+    base = assets.get("base")
+    if base is not None and _SCHEDULE in base.names:
+        used = Source("base", base).json(_SCHEDULE)
+        if _public(used) == _public(recipe.scheduling.config or {}):
+            return None
+    return "The checkpoint's scheduler_config.json was ignored."
+
+
+def _wrong_sampler(recipe: Recipe, options: Mapping[str, Any]) -> str | None:
+    config, choice = recipe.scheduling.config or {}, recipe.scheduling.choice
+    wanted = options.get("scheduler")
+    named = schedules.ALIASES.get(wanted, wanted) if wanted else schedules.class_of(config)
+    if choice and choice != schedules.Choice(named):
+        return f"The scheduler {wanted} was not set up for this {schedules.family(config)} model."
+    # It asked for 50 steps, and failed on the usual schedule of 40.
+    if (
+        schedules.family({"_class_name": named}) == schedules.CONSISTENCY
+        and options.get("steps") is None
+        and config.get("num_train_timesteps", 40) >= 50
+    ):
+        return "The consistency model took 50 steps in place of its pipeline's default of one."
+    return None
+
+
+def _public(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the version and path that diffusers notes in what it saves."""
+    return {key: value for key, value in config.items() if key[:1] != "_" or key == "_class_name"}

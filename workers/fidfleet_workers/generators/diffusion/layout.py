@@ -1,0 +1,139 @@
+"""Sorts every file of one folder: a component's, a LoRA's, harmless, or unknown weights."""
+
+import posixpath
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from fidfleet_storage.errors import BadInput
+from fidfleet_workers.generators.diffusion import file_kinds as kinds
+from fidfleet_workers.generators.diffusion.folders import INDEX, Source, first_few
+from fidfleet_workers.generators.diffusion.parts import CONFIGS, Part
+from fidfleet_workers.sources.names import is_hidden
+
+# Why a file is left out. These words end up in the notes of a result.
+TRAINING_STATE = "training state"
+OTHER_FORMAT = "weights in another format or variant"
+EXTRA = "single-file copies and other published extras"
+NOT_WEIGHTS = "not weights"
+
+_SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".bpe")
+
+
+@dataclass(frozen=True)
+class Lora:
+    source: Source
+    file: str
+    config: str | None = None  # peft's adapter_config.json
+
+    @property
+    def files(self) -> list[str]:
+        return [self.file, self.config] if self.config else [self.file]
+
+
+@dataclass
+class Layout:
+    source: Source
+    index: dict[str, Any] | None = None  # a whole pipeline has one
+    parts: list[Part] = field(default_factory=list)
+    loras: list[Lora] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # file name: reason
+    presumed_copies: list[str] = field(default_factory=list)  # the loader looks inside these
+
+    def leave_out(self, part: Part, reason: str) -> None:
+        self.left_out |= dict.fromkeys(map(part.path, part.files), reason)
+
+
+def survey(source: Source) -> Layout:
+    """Raises BadInput for weights that are neither usable nor known to be harmless."""
+    names = sorted(name for name in source.folder.names if not is_hidden(name))
+    if names == [""]:
+        return Layout(source, loras=[Lora(source, "")])
+    layout = Layout(source, source.json(INDEX) if INDEX in names else None)
+    for name in names:
+        if kinds.is_training_state(name):
+            layout.left_out[name] = TRAINING_STATE
+        elif kinds.is_for_another_framework(name):
+            layout.left_out[name] = OTHER_FORMAT
+        elif layout.index is not None and kinds.PUBLISHED_EXTRA.fullmatch(name):
+            layout.left_out[name] = EXTRA
+    rest = [name for name in names if name not in layout.left_out and name != INDEX]
+    _find_loras(layout, rest)
+    taken = {file for lora in layout.loras for file in lora.files} | layout.left_out.keys()
+    _find_parts(layout, [name for name in rest if name not in taken])
+    taken |= {part.path(file) for part in layout.parts for file in part.files}
+    _sort_the_rest(layout, [name for name in rest if name not in taken])
+    return layout
+
+
+def _find_loras(layout: Layout, names: list[str]) -> None:
+    for name in filter(kinds.LORA.fullmatch, names):
+        stem = name.rpartition(".")[0]
+        if name.endswith(".bin") and f"{stem}.safetensors" in names:
+            layout.left_out[name] = OTHER_FORMAT
+            continue
+        if (converted := f"{stem}_kohya.safetensors") in names:
+            layout.left_out[converted] = OTHER_FORMAT
+        config = posixpath.join(posixpath.dirname(name), "adapter_config.json")
+        by_peft = stem.endswith("adapter_model") and config in names
+        layout.loras.append(Lora(layout.source, name, config if by_peft else None))
+
+
+def _find_parts(layout: Layout, names: list[str]) -> None:
+    subfolders = defaultdict(list)
+    for name in names:
+        subfolder, _, file = name.partition("/") if "/" in name else ("", "", name)
+        subfolders[subfolder].append(file)
+    for subfolder, files in subfolders.items():
+        named = subfolder in (layout.index or {})
+        weights = list(filter(kinds.MODEL_WEIGHTS.fullmatch, files))
+        configs = [file for file in files if file in (CONFIGS["model"], "generation_config.json")]
+        vocabulary = list(filter(kinds.TOKENIZER.fullmatch, files))
+        found = []
+        if weights and (subfolder or CONFIGS["model"] in files):
+            found.append(Part(layout.source, subfolder, "model", (*configs, *weights)))
+        if CONFIGS["scheduler"] in files:
+            found.append(Part(layout.source, subfolder, "scheduler", (CONFIGS["scheduler"],)))
+        if vocabulary or (named and not configs):
+            small = [file for file in files if file.endswith(_SMALL_FILES)]
+            own = small if subfolder else vocabulary
+            found += [Part(layout.source, subfolder, "tokenizer", tuple(own))] if own else []
+        if subfolder and not found and configs and not any(map(kinds.is_weights, files)):
+            found.append(Part(layout.source, subfolder, "model", tuple(configs)))
+        # A subfolder is one component. The top of a folder may hold one of each kind.
+        layout.parts += found[:1] if subfolder else found
+
+
+def _sort_the_rest(layout: Layout, names: list[str]) -> None:
+    source, whole = layout.source, layout.index is not None
+    weights = list(filter(kinds.is_weights, names))
+    layout.left_out |= {name: NOT_WEIGHTS for name in names if name not in weights}
+    if embeddings := list(filter(kinds.EMBEDDING.fullmatch, weights)):
+        raise BadInput(
+            f"{source.label(first_few(embeddings))} is a textual-inversion embedding, which is not "
+            "applied here. Add it with load_textual_inversion, save the pipeline with "
+            "save_pretrained, and give that folder without the embedding's file."
+        )
+    if len(weights) == 1 and not (whole or layout.parts or layout.loras):
+        layout.loras.append(Lora(source, weights.pop()))  # a LoRA under a name of its own
+    unknown = []
+    for name in weights:
+        # Only a published pipeline, which has a model card, is expected to hold a copy of itself.
+        copy = "README.md" in names and kinds.SINGLE_FILE.fullmatch(name)
+        if whole and source.on_hub:
+            layout.left_out[name] = EXTRA
+        elif whole and copy and "lora" not in name.lower():
+            layout.left_out[name] = EXTRA
+            layout.presumed_copies.append(name)
+        else:
+            unknown.append(name)
+    if unknown:
+        raise unknown_weights(source, unknown)
+
+
+def unknown_weights(source: Source, names: list[str]) -> BadInput:
+    return BadInput(
+        f"{source.label()} holds weights that no component would load: {first_few(names)}. Move "
+        "them out of the folder. Give a LoRA with --asset lora=FILE, and save any other part "
+        "with save_pretrained."
+    )

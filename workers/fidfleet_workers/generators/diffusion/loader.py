@@ -1,0 +1,111 @@
+"""The entry point of `--generator diffusers` on a worker."""
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fidfleet_storage.errors import BadInput, Unfit
+from fidfleet_workers.generators import hub
+from fidfleet_workers.generators.batch import Sampler
+from fidfleet_workers.generators.diffusion.options import check_options
+from fidfleet_workers.generators.diffusion.recipe import make_recipe
+
+try:
+    import diffusers
+    import transformers
+except ImportError:
+    raise Unfit(hub.INSTALL) from None
+
+from fidfleet_workers.generators.diffusion.assembly import assemble
+from fidfleet_workers.generators.diffusion.samplers import PipelineSampler, UNetSampler
+
+_ARGUMENTS = {"steps": "num_inference_steps", "guidance": "guidance_scale"}
+_PIXART_BINNED_SIZES = (32, 64, 128, 256)
+
+
+def load(
+    checkpoint: Path,
+    device: torch.device,
+    steps: int | None = None,
+    scheduler: str | None = None,
+    guidance: float | None = None,
+    dtype: str | None = None,
+    variant: str | None = None,
+    key: str | None = None,
+    height: int | None = None,
+    width: int | None = None,
+    lora_scale: float | None = None,
+    clean_caption: bool | None = None,
+    base: Path | None = None,
+    schedule: Path | None = None,
+    lora: Path | None = None,
+) -> Sampler:
+    counts = dict(steps=steps, height=height, width=width)
+    sampling: dict[str, Any] = dict(counts, guidance=guidance, clean_caption=clean_caption)
+    loading = dict(
+        scheduler=scheduler, dtype=dtype, variant=variant, key=key, lora_scale=lora_scale
+    )
+    check_options(sampling | loading)
+    sampling |= {name: int(value) for name, value in counts.items() if value}  # JSON allows 50.0
+    sampling = {name: value for name, value in sampling.items() if value is not None}
+
+    paths = dict(checkpoint=checkpoint, base=base, schedule=schedule, lora=lora)
+    roots = {role: path for role, path in paths.items() if path}
+    folders = {role: hub.folder_at(path) for role, path in roots.items()}
+    recipe = make_recipe(folders.pop("checkpoint"), folders, loading)
+
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.disable_progress_bar()
+    pipeline, notes = assemble(recipe, roots, getattr(torch, dtype or "float32"), variant)
+    notes += recipe.notes
+    if recipe.loras:
+        from fidfleet_workers.generators.diffusion.lora import apply_loras  # needs peft
+
+        apply_loras(pipeline, recipe.loras, roots, 1.0 if lora_scale is None else lora_scale)
+
+    if set(pipeline.components) != {"unet", "scheduler"} or not hasattr(pipeline.scheduler, "step"):
+        settings = _call_settings(pipeline, sampling)
+        pipeline.set_progress_bar_config(disable=True)
+        notes += _idle_guidance(pipeline, sampling)
+        return PipelineSampler(pipeline.to(device), settings, tuple(notes))
+    if extra := sorted(sampling.keys() - {"steps"}):
+        raise BadInput(f"A plain UNet takes no {' or '.join(extra)}. Leave out that --option.")
+    if recipe.scheduling.config is None:
+        notes.append(
+            f"{checkpoint.name} has no noise schedule, so diffusers' default was used (1,000 "
+            "linear steps, predicting noise). Give another with "
+            "--asset schedule=scheduler_config.json."
+        )
+    unet = pipeline.to(device).unet.eval()
+    return UNetSampler(unet, pipeline.scheduler, sampling.get("steps"), tuple(notes))
+
+
+def _call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    accepted, title = inspect.signature(pipeline.__call__).parameters, type(pipeline).__name__
+    # Some pipelines swallow arguments that they do not know.
+    if ignored := [name for name in options if _ARGUMENTS.get(name, name) not in accepted]:
+        raise BadInput(f"{title} does not take {', '.join(ignored)}. Leave that option out.")
+    settings = {_ARGUMENTS.get(name, name): value for name, value in options.items()}
+    # Left to themselves, pipelines clean captions only on machines that have both packages.
+    if "clean_caption" in accepted and settings.setdefault("clean_caption", False):
+        utils = diffusers.utils
+        if not (utils.is_ftfy_available() and utils.is_bs4_available()):
+            raise Unfit("--option clean_caption=true needs: pip install ftfy beautifulsoup4")
+    # PixArt rounds a size to one that it was trained on, and knows those for four models only.
+    if title.startswith("PixArt") and "use_resolution_binning" in accepted:
+        size = pipeline.transformer.config.sample_size
+        settings["use_resolution_binning"] = size in _PIXART_BINNED_SIZES
+    return settings
+
+
+def _idle_guidance(pipeline: Any, options: Mapping[str, Any]) -> list[str]:
+    """Flux passes guidance to the model as an input, which some models, such as schnell, lack."""
+    distilled = "true_cfg_scale" in inspect.signature(pipeline.__call__).parameters
+    if "guidance" not in options or not distilled:
+        return []
+    if pipeline.transformer.config.get("guidance_embeds", True):
+        return []
+    return ["--option guidance has no effect, since this model has no guidance input."]

@@ -1,0 +1,100 @@
+"""One component of a pipeline on disk, and which of its files are read."""
+
+import posixpath
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from fidfleet_storage.errors import BadInput
+from fidfleet_workers.generators.diffusion.file_kinds import MODEL_WEIGHTS
+from fidfleet_workers.generators.diffusion.folders import Source, first_few
+
+Kind = Literal["model", "scheduler", "tokenizer"]
+CONFIGS: dict[Kind, str] = {
+    "model": "config.json",
+    "scheduler": "scheduler_config.json",
+    "tokenizer": "tokenizer_config.json",
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The files of a part that a job reads, named as in `Part.files`."""
+
+    files: tuple[str, ...]
+    variant: str | None = None
+    index: str | None = None  # the file that lists the shards, if the weights are sharded
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    source: Source
+    subfolder: str  # "" at the top of the folder
+    kind: Kind  # image processors and the like count as tokenizers
+    files: tuple[str, ...]  # relative to the subfolder, in every format and variant
+
+    @property
+    def label(self) -> str:
+        return self.source.label(self.subfolder and f"{self.subfolder}/")
+
+    def path(self, file: str) -> str:
+        return posixpath.join(self.subfolder, file)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        name = CONFIGS[self.kind]
+        if name in self.files:
+            return self.source.json(self.path(name))
+        if self.kind == "tokenizer":
+            return {}
+        raise BadInput(f"{self.label} has no {name}. Give the folder that save_pretrained wrote.")
+
+    @property
+    def class_name(self) -> str | None:
+        """The class that saved it, where its configuration says."""
+        config = self.config
+        name = config.get("_class_name") or config.get("tokenizer_class")
+        if not name and isinstance(architectures := config.get("architectures"), list):
+            name = next(iter(architectures), None)
+        return name if isinstance(name, str) else None
+
+    def reading(self, variant: str | None) -> Reading:
+        """A model that lacks the variant gives its plain weights, as it does in diffusers."""
+        if self.kind != "model":
+            return Reading(self.files)
+        weights = {file: found for file in self.files if (found := MODEL_WEIGHTS.fullmatch(file))}
+        variants = {
+            file: found["variant"] or found["late_variant"] or found["index_variant"]
+            for file, found in weights.items()
+        }
+        variant = variant if variant in variants.values() else None
+        candidates = [file for file in weights if variants[file] == variant]
+        if not candidates:
+            others = first_few(set(variants.values()))
+            raise BadInput(
+                f"{self.label} has weights only as a variant. Give --option variant={others}."
+                if others
+                else f"{self.label} has no weights for PyTorch. Save or download it again."
+            )
+        safe = [file for file in candidates if weights[file]["format"] == "safetensors"]
+        candidates = safe or candidates
+        configs = tuple(file for file in self.files if file not in weights)
+        shards = {file for file in candidates if weights[file]["shard"]}
+        whole = [file for file in candidates if file not in shards]
+        stems = {weights[file]["stem"].startswith("diffusion") for file in weights}
+        if len(whole) != 1 or len(stems) > 1 or (shards and not weights[whole[0]]["index"]):
+            raise BadInput(
+                f"{self.label} does not hold exactly one set of weights "
+                f"({first_few(list(weights))}). Save it again into an empty folder."
+            )
+        index = whole[0] if weights[whole[0]]["index"] else None
+        if index and (odd := shards ^ set(self.shard_of_tensor(index).values())):
+            raise BadInput(
+                f"{self.source.label(self.path(index))} must list the shards beside it and no "
+                f"others, but differs in {first_few(odd)}. Save it again into an empty folder."
+            )
+        return Reading((*configs, *candidates), variant, index)
+
+    def shard_of_tensor(self, index: str) -> dict[str, str]:
+        listed = self.source.json(self.path(index)).get("weight_map")
+        return {key: str(file) for key, file in listed.items()} if isinstance(listed, dict) else {}

@@ -1,0 +1,58 @@
+"""Gives each part of a checkpoint and its base a place in the pipeline, or a reason for none."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from fidfleet_storage.errors import BadInput
+from fidfleet_workers.generators.diffusion.file_kinds import MODEL_WEIGHTS
+from fidfleet_workers.generators.diffusion.layout import EXTRA, NOT_WEIGHTS, Layout
+from fidfleet_workers.generators.diffusion.parts import Part
+from fidfleet_workers.generators.diffusion.slots import SWITCHED_OFF, slot_of
+
+REPLACED = "replaced"
+_NOT_CHOSEN = "not chosen by --option key"
+_OFF = "switched off"
+
+
+def candidates(
+    layout: Layout, slots: Mapping[str, tuple[str, str]], base: Layout | None
+) -> dict[str, list[Part]]:
+    """The parts of one folder by slot. Raw and EMA weights share theirs."""
+    found = defaultdict(list)
+    whole = layout.index is not None
+    for part in sorted(layout.parts, key=lambda part: not part.subfolder):
+        has_weights = any(map(MODEL_WEIGHTS.fullmatch, part.files))
+        if part.subfolder in SWITCHED_OFF:
+            layout.leave_out(part, _OFF)
+            continue
+        # What lies at the top of a pipeline matters only if a subfolder is missing.
+        spare = whole and not part.subfolder and found.keys() >= slots.keys()
+        slot = None if spare else slot_of(part, slots, base)
+        if slot and (part.subfolder or slot not in found):
+            found[slot].append(part)
+        elif not has_weights and (whole or part.kind == "model"):
+            layout.leave_out(part, NOT_WEIGHTS)
+        elif whole and layout.source.on_hub:
+            layout.leave_out(part, EXTRA)
+        else:
+            what = part.label if part.subfolder else f"The {part.kind} at the top of {part.label}"
+            raise BadInput(
+                f"{what} has no place in this pipeline, whose parts are {', '.join(slots)}. Move "
+                "it out of the folder, or give the pipeline that it belongs to as --asset base."
+            )
+    return dict(found)
+
+
+def pick(layout: Layout, parts: list[Part], keys: Collection[str]) -> Part:
+    """The one of a component's raw and EMA weights that `--option key` names."""
+    chosen = [part for part in parts if len(parts) == 1 or part.subfolder in keys]
+    if len(chosen) != 1:
+        names = " and ".join(sorted(part.subfolder for part in parts))
+        raise BadInput(
+            f"{layout.source.label()} holds {names}. Choose one with --option key=NAME, and "
+            "separate the choices for several components with commas."
+        )
+    for part in parts:
+        if part is not chosen[0]:
+            layout.leave_out(part, _NOT_CHOSEN)
+    return chosen[0]

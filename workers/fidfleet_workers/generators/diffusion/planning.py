@@ -1,0 +1,20 @@
+"""What the planner can know about a diffusers request, with neither torch nor diffusers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fidfleet_workers.generators.diffusion.corrections import correction
+from fidfleet_workers.generators.diffusion.file_kinds import is_needed
+from fidfleet_workers.generators.diffusion.folders import Folder, LocalFolder
+from fidfleet_workers.generators.diffusion.options import check_options
+from fidfleet_workers.generators.diffusion.recipe import make_recipe
+
+__all__ = ["Folder", "LocalFolder", "check_options", "check_request", "correction", "is_needed"]
+
+
+def check_request(
+    checkpoint: Folder, assets: Mapping[str, Folder], options: Mapping[str, Any]
+) -> None:
+    """Raise BadInput for all that a worker would refuse without opening the weights."""
+    check_options(options)
+    make_recipe(checkpoint, assets, options)

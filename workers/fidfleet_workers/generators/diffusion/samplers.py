@@ -1,0 +1,105 @@
+"""Draws a batch from a plain UNet or from a pipeline."""
+
+import inspect
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import diffusers
+import torch
+
+from fidfleet_storage.errors import BadInput, describe
+from fidfleet_workers.devices import is_out_of_memory
+from fidfleet_workers.generators.batch import Batch
+
+
+@dataclass(frozen=True)
+class UNetSampler:
+    """A UNet and a scheduler. Their own pipelines take neither labels nor every scheduler."""
+
+    unet: Any
+    scheduler: Any
+    steps: int | None
+    notes: tuple[str, ...]
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        if batch.prompts:
+            raise BadInput("A plain UNet does not take --prompts.")
+        conditional = getattr(self.unet, "class_embedding", None) is not None
+        if conditional != (batch.labels is not None):
+            raise BadInput(f"This UNet {'needs' if conditional else 'does not take'} --classes.")
+        scheduler, config = self.scheduler, self.unet.config
+        with _blamed_on_scheduler("this UNet", scheduler):
+            scheduler.set_timesteps(self.steps or self._default_steps(), device=batch.device)
+        size = (
+            (config.sample_size,) * 2 if isinstance(config.sample_size, int) else config.sample_size
+        )
+        x = batch.noise(config.in_channels, *size) * scheduler.init_noise_sigma
+        stochastic = "generator" in inspect.signature(scheduler.step).parameters
+        randomness = {"generator": _generators(batch)} if stochastic else {}
+        for time in scheduler.timesteps:
+            scaled = scheduler.scale_model_input(x, time).to(self.unet.dtype)
+            predicted = self.unet(scaled, time, class_labels=batch.labels).sample.float()
+            x = scheduler.step(predicted, time, x, **randomness).prev_sample
+        images: torch.Tensor = x / 2 + 0.5
+        return images
+
+    def _default_steps(self) -> int:
+        """Those of the scheduler's own pipeline."""
+        if isinstance(self.scheduler, diffusers.DDPMScheduler):
+            return int(self.scheduler.config.num_train_timesteps)
+        return 1 if isinstance(self.scheduler, diffusers.CMStochasticIterativeScheduler) else 50
+
+
+@dataclass(frozen=True)
+class PipelineSampler:
+    pipeline: Any
+    settings: Mapping[str, Any]  # arguments of every call
+    notes: tuple[str, ...]
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        accepted = inspect.signature(self.pipeline.__call__).parameters
+        labels = None if batch.labels is None else batch.labels.tolist()
+        arguments, title = dict(self.settings), type(self.pipeline).__name__
+        for name, option, values in (
+            ("prompt", "--prompts", batch.prompts),
+            ("class_labels", "--classes", labels),
+        ):
+            if (name in accepted) != (values is not None):
+                raise BadInput(
+                    f"{title} {'needs' if values is None else 'does not take'} {option}."
+                )
+            if values is not None:
+                arguments[name] = values
+        if arguments.keys().isdisjoint({"prompt", "class_labels"}):
+            if "batch_size" not in accepted:
+                raise BadInput(
+                    f"{title} needs other inputs than prompts or classes. Call it in a generator "
+                    "function and pass --generator MODULE:FUNCTION."
+                )
+            arguments["batch_size"] = len(batch)
+        with _blamed_on_scheduler(title, getattr(self.pipeline, "scheduler", None)):
+            output = self.pipeline(generator=_generators(batch), output_type="np", **arguments)
+        return torch.from_numpy(output.images).permute(0, 3, 1, 2)
+
+
+def _generators(batch: Batch) -> list[torch.Generator]:
+    """One for each sample, and on the CPU, so that neither batch nor device changes the noise."""
+    return [torch.Generator().manual_seed(seed) for seed in batch.seeds]
+
+
+@contextmanager
+def _blamed_on_scheduler(model: str, scheduler: object) -> Iterator[None]:
+    """Explain a failure to lay out the time steps, which comes before the first of them."""
+    try:
+        yield
+    except (ValueError, TypeError, AssertionError) as error:
+        functions = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+        if is_out_of_memory(error) or not functions & {"set_timesteps", "retrieve_timesteps"}:
+            raise
+        raise BadInput(
+            f"{type(scheduler).__name__} cannot make the time steps for {model} "
+            f"({describe(error)[:200]}). Choose another --option scheduler, or fewer steps."
+        ) from error

@@ -1,0 +1,163 @@
+"""Which schedulers suit which models.
+
+A model is trained for one family of schedulers. Diffusers builds any scheduler from any other's
+configuration without complaint, and one of another family turns the model's output into noise.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fidfleet_storage.errors import BadInput
+
+Config = Mapping[str, Any]
+"""The contents of a scheduler_config.json."""
+
+
+def _classes(names: str) -> frozenset[str]:
+    return frozenset(f"{name}Scheduler" for name in names.split())
+
+
+ALIASES = {
+    "ddpm": "DDPMScheduler",
+    "ddim": "DDIMScheduler",
+    "pndm": "PNDMScheduler",
+    "euler": "EulerDiscreteScheduler",
+    "euler-ancestral": "EulerAncestralDiscreteScheduler",
+    "heun": "HeunDiscreteScheduler",
+    "dpm": "DPMSolverMultistepScheduler",
+    "unipc": "UniPCMultistepScheduler",
+}
+NOISE, FLOW, EDM, CONSISTENCY = "noise-predicting", "flow-matching", "EDM", "consistency"
+
+# These serve noise-predicting and flow-matching models alike, according to their configuration.
+_SOLVERS = _classes("DPMSolverMultistep DPMSolverSinglestep DEISMultistep UniPCMultistep SASolver")
+# These start from noise of a large variance, which the pipeline must scale for the model.
+_SCALED = _classes(
+    "EulerDiscrete EulerAncestralDiscrete HeunDiscrete LMSDiscrete KDPM2Discrete "
+    "KDPM2AncestralDiscrete DPMSolverSDE"
+)
+_ANCESTRAL_AND_DDIM = _classes("DDPM DDIM DDPMParallel DDIMParallel LCM TCD")
+_ZERO_SNR = _ANCESTRAL_AND_DDIM | _classes(
+    "EulerDiscrete EulerAncestralDiscrete DPMSolverMultistep UniPCMultistep"
+)
+_FAMILIES = {
+    NOISE: _SOLVERS | _SCALED | _ANCESTRAL_AND_DDIM | _classes("PNDM"),
+    FLOW: _classes("FlowMatchEulerDiscrete FlowMatchHeunDiscrete FlowMatchLCM"),
+    EDM: _classes("EDMEuler EDMDPMSolverMultistep"),
+    CONSISTENCY: _classes("CMStochasticIterative"),
+    "CogView": _classes("CogVideoXDDIM CogVideoXDPM"),
+}
+_FORMS = {
+    (FLOW, "EulerDiscreteScheduler"): "FlowMatchEulerDiscreteScheduler",
+    (FLOW, "HeunDiscreteScheduler"): "FlowMatchHeunDiscreteScheduler",
+    (FLOW, "LCMScheduler"): "FlowMatchLCMScheduler",
+    (EDM, "EulerDiscreteScheduler"): "EDMEulerScheduler",
+    (EDM, "DPMSolverMultistepScheduler"): "EDMDPMSolverMultistepScheduler",
+}
+_ADVICE = {FLOW: "euler, heun, dpm or unipc", EDM: "euler or dpm", NOISE: "ddim, dpm or unipc"}
+
+_FLOW_PIPELINES = (
+    *("StableDiffusion3", "Flux", "AuraFlow", "Lumina", "QwenImage", "Chroma", "HiDream"),
+    *("CogView4", "ZImage"),
+)
+_UNSCALING_PIPELINES = ("DiTPipeline", "LDMTextToImagePipeline")
+# The settings that move a flow model's time steps, and the schedulers that follow each.
+_EULER = "FlowMatchEulerDiscrete FlowMatchLCM"
+_FLOW_SETTINGS = {
+    "use_dynamic_shifting": _classes(
+        f"{_EULER} DPMSolverMultistep DPMSolverSinglestep DEISMultistep UniPCMultistep"
+    ),
+    "shift_terminal": _classes(f"{_EULER} UniPCMultistep"),
+    "invert_sigmas": _classes(_EULER),
+    "use_karras_sigmas": _classes(_EULER),
+    "use_exponential_sigmas": _classes(_EULER),
+    "use_beta_sigmas": _classes(_EULER),
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A scheduler class, and the settings to put over the configuration that it is built from."""
+
+    class_name: str
+    changes: Config = field(default_factory=dict)
+
+
+def class_of(config: Config) -> str:
+    name = str(config.get("_class_name", "ddpm"))
+    return ALIASES.get(name, name)
+
+
+def family(config: Config) -> str:
+    """A scheduler that is not listed here is a family of its own."""
+    name = class_of(config)
+    if name in _SOLVERS:
+        predicts_flow = config.get("prediction_type") == "flow_prediction"
+        if predicts_flow != bool(config.get("use_flow_sigmas")):
+            return "partly flow-matching"
+        return FLOW if predicts_flow else NOISE
+    return next((each for each, members in _FAMILIES.items() if name in members), name)
+
+
+def check_same_family(given: Config, trained: Config, label: str) -> None:
+    if family(given) != family(trained):
+        raise BadInput(
+            f"{label} is a schedule for {family(given)} models, but this is a {family(trained)} "
+            "model. Leave it out, and choose a sampler with --option scheduler=."
+        )
+
+
+def choose(config: Config, wanted: str | None) -> Choice:
+    """The form of the sampler `wanted` for a model whose schedule is `config`."""
+    own, kind = class_of(config), family(config)
+    name = ALIASES.get(wanted, wanted) if wanted else own
+    name = _FORMS.get((kind, name), name)
+    if name == own:
+        return Choice(name)
+    advice = f", or choose {_ADVICE[kind]}" if kind in _ADVICE else ""
+    if name not in _FAMILIES.get(kind, ()) and not (kind == FLOW and name in _SOLVERS):
+        raise BadInput(
+            f"--option scheduler={wanted} does not suit a {kind} model, whose own scheduler is "
+            f"{own}. Leave the option out{advice}."
+        )
+    needed = _FLOW_SETTINGS if kind == FLOW else {"rescale_betas_zero_snr": _ZERO_SNR}
+    for setting, followers in needed.items():
+        if config.get(setting) and name not in followers:
+            raise BadInput(
+                f"--option scheduler={wanted} cannot follow {setting}, which this model's "
+                "schedule sets. Leave the option out, or choose euler."
+            )
+    return Choice(name, _flow_changes(config, name) if kind == FLOW else {})
+
+
+def _flow_changes(config: Config, name: str) -> Config:
+    """The solvers and the FlowMatch classes have different names for the same shift."""
+    if (class_of(config) in _SOLVERS) == (name in _SOLVERS):
+        return {}
+    if name in _SOLVERS:
+        shift = config.get("shift", 1.0)
+        return {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": shift}
+    shift = config.get("flow_shift", 1.0)
+    return {} if shift == config.get("shift", 1.0) else {"shift": shift}
+
+
+def check_pipeline(pipeline: str, has_unet: bool, config: Config, choice: Choice) -> None:
+    """Refuse a scheduler that suits the model, but that the pipeline would drive wrongly."""
+    name = choice.class_name
+    if pipeline.startswith(_FLOW_PIPELINES) and family(config) not in (FLOW, class_of(config)):
+        raise BadInput(
+            f"{pipeline} is for flow-matching models, but its {class_of(config)} is not set up "
+            "for them. Save it with the scheduler that the model was trained with."
+        )
+    if name in _FAMILIES[FLOW] and (has_unet or pipeline.startswith(("DiT", "PixArt"))):
+        raise BadInput(
+            f"{name} is a flow-matching scheduler, which diffusers cannot run with "
+            f"{'a UNet' if has_unet else pipeline}. If the model was trained by flow matching, "
+            "sample it in a generator function and pass --generator MODULE:FUNCTION."
+        )
+    if pipeline in _UNSCALING_PIPELINES and name in _SCALED | _FAMILIES[EDM]:
+        raise BadInput(
+            f"{pipeline} does not scale its noise as {name} needs, so its samples would be wrong. "
+            f"Choose --option scheduler={_ADVICE[NOISE]}."
+        )
