@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from torch_ema import ExponentialMovingAverage
 
 import fidfleet
 from fidfleet import BadInput
@@ -176,8 +177,45 @@ def test_tied_weights_and_a_models_own_averages_load():
     torch.testing.assert_close(loaded.state_dict(), build(0).state_dict())
 
 
-def test_a_folder_of_training_state_names_its_files():
+def test_a_folder_with_one_weights_file_is_scored():
     Path("g.pt").mkdir()
     safetensors.torch.save_file(trained(0).state_dict(), "g.pt/model.safetensors")
-    with pytest.raises(BadInput, match=r"is a folder.*model\.safetensors"):
-        score(None)
+    assert score(None).fid == expected_fid(trained(0))
+
+
+@pytest.mark.parametrize(
+    "save_average",
+    [
+        lambda model: dict(model.named_parameters()),
+        lambda model: {n.replace(".", ""): p for n, p in model.named_parameters()},
+        lambda model: ExponentialMovingAverage(model.parameters(), 0.9).state_dict(),
+    ],
+)
+def test_an_average_of_parameters_takes_the_raw_batch_norm_statistics(save_average):
+    raw, average = trained(0, channels=1), trained(1, channels=1)
+    both = {"gen": raw.state_dict(), "ema": save_average(average)}
+    with pytest.raises(BadInput, match="several sets"):
+        score(both)
+    raw.load_state_dict(dict(average.named_parameters()), strict=False)
+    assert score(None, options={"key": "ema"}).fid == expected_fid(raw)
+
+
+def test_generators_of_different_sizes_are_both_offered():
+    both = {"wide": DCGAN(9, 4).state_dict(), "narrow": trained(0).state_dict()}
+    with pytest.raises(BadInput, match="wide, narrow"):
+        score(both)
+    assert score(None, options={"key": "narrow"}).fid == expected_fid(trained(0))
+
+
+def test_a_layer_that_the_dcgan_lacks_is_refused():
+    with pytest.raises(BadInput, match=r"does not fit DCGAN.*label_emb\.weight"):
+        score(trained(0).state_dict() | {"label_emb.weight": torch.ones(10, 6)})
+
+
+@pytest.mark.parametrize("stride", [0, 1])
+def test_sizes_that_the_file_cannot_hold_are_refused_before_a_model_is_built(stride):
+    with torch.device("meta"):
+        huge = DCGAN(latent=10_000, hidden=10_000).state_dict()  # 180 GB
+    stored = torch.zeros(130_000)
+    with pytest.raises(BadInput, match="far larger model"):
+        score({name: stored.as_strided(t.shape, [stride] * t.ndim) for name, t in huge.items()})

@@ -1,173 +1,105 @@
-"""Weights as training scripts really save them, read without running a pickle."""
+"""Fills a model from a checkpoint."""
 
-import argparse
-import datetime
-import pathlib
-import pickle
-import re
-import types
-import warnings
-import zipfile
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
-import safetensors.torch
 import torch
 
-from fidfleet_storage.errors import BadInput, describe, unknown
+from fidfleet_storage.errors import describe
 from fidfleet_workers.checkpoints.choice import current_choice
+from fidfleet_workers.checkpoints.contents import Contents, read_contents
+from fidfleet_workers.checkpoints.errors import WeightsRefused, unfolds
+from fidfleet_workers.checkpoints.layout import Layout
+from fidfleet_workers.checkpoints.names import bare
+from fidfleet_workers.checkpoints.selection import does_not_fit, select
+from fidfleet_workers.checkpoints.sets import WeightSet
+from fidfleet_workers.checkpoints.survey import Survey
+from fidfleet_workers.checkpoints.tensors import same_values
 
 State = dict[str, torch.Tensor]
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod)\.")
-_AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])|shadow_params", re.IGNORECASE)
 
 
 def load_weights(model: Model, checkpoint: str | Path, key: str | None = None) -> Model:
     """Fill `model` from a checkpoint, wherever in it the weights are, and return it in eval mode.
 
-    Where a file holds several sets of weights that fit, `key` must name one.
+    Where a file holds several sets of weights that fit, `key` must name one. In a generator
+    function it defaults to the value of `--option key=`.
     """
-    own = model.state_dict(keep_vars=True)
-    ties = defaultdict(list)  # safetensors keeps a shared tensor under only one of its names
-    for name, tensor in own.items():
-        ties[id(tensor)].append(name)
-    alone = [_WRAPPERS.sub("", names[0]) for names in ties.values() if len(names) == 1]
-    needed = [name for name in alone if not name.endswith("num_batches_tracked")]
-    state = find_state(Path(checkpoint), needed or [*own][:1], key, own)
-    for names in ties.values():
-        saved = [state.pop(bare) for name in names if (bare := _WRAPPERS.sub("", name)) in state]
-        state |= dict.fromkeys(names, saved[0]) if saved else {}
-    return fill_model(model, state, Path(checkpoint))
+    contents = read_contents(Path(checkpoint))
+    return fill_model(model, contents, choose_weights(contents, [model], key))
 
 
-def fill_model(model: Model, state: State, checkpoint: Path) -> Model:
+def choose_weights(
+    contents: Contents, models: Sequence[torch.nn.Module], key: str | None
+) -> WeightSet:
+    """The set to load, for whichever of `models` it fits."""
+    choice = current_choice()
+    key = choice.key if key is None else str(key)  # --option key=1 gives a number
+    choice.used |= key is not None and key == choice.key
+    layouts = [Layout(model) for model in models]
+    if not layouts[0].shapes:
+        raise does_not_fit(contents.path.name, models[0], "the model has no weights")
+    return select(Survey(contents, layouts), key)
+
+
+def fill_model(model: Model, contents: Contents, weights: WeightSet) -> Model:
+    layout, sources = weights.layout, weights.all_sources()
+    raw = weights.base or weights
+    state = {name.removeprefix(raw.prefix): contents.tensors[name] for name in raw.unexpected}
+    used = set(raw.unexpected)
+    for name, source in sources.items():
+        tensor = contents.tensors[source]
+        if tensor.shape != layout.shapes[name] and not contents.could_hold(tensor.numel()):
+            raise WeightsRefused(f"{contents.path.name} {unfolds()}")
+        prefix = weights.prefix if name in weights.sources else raw.prefix
+        tied = {source, *(prefix + bare(real) for real in layout.real_names[name])}
+        tied &= contents.tensors.keys()
+        _check_agree(contents, sorted(tied), model)
+        state |= dict.fromkeys(layout.real_names[name], tensor)
+        used |= tied
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
-        raise BadInput(
-            f"{checkpoint.name} does not fit {type(model).__name__} ({describe(error)}). "
-            "Check that it was saved from this architecture."
-        ) from error
+        reason = " ".join(str(error).partition("\n")[2].split())[:600].rstrip(
+            "."
+        )  # after a heading
+        raise does_not_fit(contents.path.name, model, reason or describe(error)) from error
+    _note_passed_over(contents, weights, used)
     return model.eval()
 
 
-def find_state(
-    checkpoint: Path, needed: Collection[str], key: str | None, optional: Iterable[str] = ()
-) -> State:
-    """The one group of tensors in the file that has all the `needed` names."""
-    choice = current_choice()
-    if key is None and choice.key is not None:
-        key, choice.used = choice.key, True
-    expected = {*needed, *(_WRAPPERS.sub("", name) for name in optional)}
-    tensors = dict(_flatten(read_checkpoint(checkpoint), ""))
-    first = next(iter(needed))
-    prefixes = [name.removesuffix(first) for name in tensors if f".{name}".endswith(f".{first}")]
-    groups = {
-        prefix.rstrip(".") or "root": prefix
-        for prefix in prefixes
-        if all(prefix + name in tensors for name in needed)
-    }
-    if not groups:
-        lacking = next(name for name in needed if "".join(prefixes[:1]) + name not in tensors)
-        raise BadInput(
-            f"{checkpoint.name} does not hold the expected weights, such as {lacking}. "
-            f"It has: {', '.join(list(tensors)[:5]) or 'no tensors'}. Is it the right file?"
-        )
-    if key is None:
-        # An average that is saved under other names is still a choice that the user must make.
-        others = tensors.keys() - {prefix + name for prefix in prefixes for name in expected}
-        averages = {
-            n.partition(".")[0] for n in others if _AVERAGE.search(n) and tensors[n].numel() > 1
-        }
-        unusable = [] if any(_AVERAGE.search(group) for group in groups) else sorted(averages)
-        if len(groups) + len(unusable) > 1:
-            choices = [*groups, *(f"{name} (not a state dict)" for name in unusable)]
-            raise BadInput(
-                f"{checkpoint.name} holds several sets of weights: {', '.join(choices)}. "
-                "Choose one with --option key=NAME."
+def _check_agree(contents: Contents, tied: list[str], model: torch.nn.Module) -> None:
+    """Of several tensors for one place in the model only one is loaded, so they must be equal."""
+    first, *others = (contents.tensors[name] for name in tied)
+    if not all(same_values(first, other) for other in others):
+        reason = f"the model ties {' and '.join(tied[:2])}, and the file has different values"
+        raise does_not_fit(contents.path.name, model, reason)
+    for name in tied:
+        if not all(same_values(first, other) for other in contents.namesakes.get(name, ())):
+            raise WeightsRefused(
+                f"{contents.path.name} has different tensors that are all called {name}, once "
+                "prefixes such as `module.` are dropped. Save each set under a key of its own."
             )
-        key = next(iter(groups))
-    if (key := str(key)) not in groups:  # --option key=1 gives a number
-        raise unknown(f"key of {checkpoint.name}", key, groups)
-    own = {name.partition(".")[0] for name in expected}
-    inside = {
-        n.removeprefix(groups[key]): t for n, t in tensors.items() if n.startswith(groups[key])
-    }
-    return {
-        name: tensor
-        for name, tensor in inside.items()
-        if name.partition(".")[0] in own or not (tensor.ndim == 0 or key == "root")
-    }
 
 
-def read_checkpoint(path: Path) -> object:
-    """A safetensors or torch file, told apart by content."""
-    if path.is_dir():
-        files = ", ".join(sorted(each.name for each in path.iterdir())[:8])
-        raise BadInput(
-            f"{path.name} is a folder. Give the file in it that has the weights: {files}."
-        )
-    try:
-        with path.open("rb") as file:
-            if file.read(9)[8:] == b"{":
-                return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(_harmless_globals()), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:
-        needs = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and needs:
-            raise BadInput(
-                f"{path.name} is a pickle that needs {needs[1]}, and loading it could run any "
-                "code. Save the state_dict alone; or, if you trust the file, load it yourself in "
-                "a generator function and pass --generator MODULE:FUNCTION."
-            ) from error
-        raise BadInput(
-            f"{path.name} is not a checkpoint that can be read ({type(error).__name__}). It may "
-            "be cut off, still being written, TorchScript, or saved with a pickle_protocol above "
-            "2. Give a whole torch.save or safetensors file of the weights."
-        ) from error
+def _note_passed_over(contents: Contents, weights: WeightSet, used: set[str]) -> None:
+    count = sum(name not in used and not place.is_array for name, place in contents.places.items())
+    if not count:
+        return
+    loaded = (
+        "the top-level weights" if weights.key == "root" else f"the weights under {weights.key}"
+    )
+    borrowed = weights.all_sources().keys() - weights.sources.keys()
+    if weights.base and borrowed:
+        frozen = len(borrowed.intersection(weights.layout.parameters))
+        counts = {"parameter": frozen, "buffer": len(borrowed) - frozen}
+        taken = " and ".join(_count(n, noun) for noun, n in counts.items() if n)
+        loaded += f", with {taken} from {weights.base.key},"
+    note = f"Loaded {loaded} and passed over {_count(count, 'other tensor')} of the checkpoint."
+    current_choice().notes.append(note)
 
 
-def _flatten(value: object, path: str) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield _WRAPPERS.sub("", path).rstrip("."), value.detach()
-    elif isinstance(value, Mapping):
-        for name, inner in value.items():
-            yield from _flatten(inner, f"{path}{name}.")
-    elif isinstance(value, list | tuple):
-        for index, inner in enumerate(value):
-            yield from _flatten(inner, f"{path}{index}.")
-
-
-def _harmless_globals() -> list[Any]:
-    """Plain data that scripts save beside their weights, such as arguments, logs and paths."""
-    paths = {"PosixPath": pathlib.PurePosixPath, "WindowsPath": pathlib.PureWindowsPath}
-    paths |= {kind.__name__: kind for kind in paths.values()}
-    rebuilders = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
-    return [
-        *(argparse.Namespace, types.SimpleNamespace, torch.torch_version.TorchVersion),
-        *(datetime.datetime, datetime.date, datetime.timedelta, datetime.timezone),
-        *(dict, list, int, float, range, frozenset),
-        # Torch fills only plain containers, so these two come back as such.
-        (lambda factory=None: {}, "collections.defaultdict"),
-        (lambda items=(), limit=None: list(items), "collections.deque"),
-        np.ndarray,
-        np.dtype,
-        *{type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + "efdU"},
-        *(
-            (kind, f"{m}.{name}")
-            for name, kind in paths.items()
-            for m in ("pathlib", "pathlib._local")
-        ),
-        *(
-            (function, f"numpy.{core}.multiarray.{getattr(function, '__name__', '')}")
-            for function in rebuilders
-            for core in ("core", "_core")
-        ),
-    ]
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,16 +1,21 @@
 """The DCGAN generator of the "Evaluating GANs" course."""
 
+import re
 from itertools import pairwise
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from fidfleet_workers.checkpoints.weights import fill_model, find_state
-from fidfleet_workers.devices import full_precision
+from fidfleet_workers.checkpoints.contents import Contents, read_contents
+from fidfleet_workers.checkpoints.errors import WeightsRefused
+from fidfleet_workers.checkpoints.weights import choose_weights, fill_model
 from fidfleet_workers.generators.batch import Batch, Sampler
+from fidfleet_workers.switches import full_precision
 
-_CONVOLUTIONS = [f"gen.{block}.0.weight" for block in range(5)]
+# The first convolution's weight: in a state dict, without its dots, or first in a list.
+_FIRST_WEIGHT = re.compile(r"(^|\.)(gen\.0\.0\.weight|0)$|gen00weight$")
+_MOST_SIZES = 16
 
 
 class DCGAN(nn.Module):
@@ -33,9 +38,11 @@ class DCGAN(nn.Module):
 
 
 def load(checkpoint: Path, device: torch.device, key: str | None = None) -> Sampler:
-    state = find_state(checkpoint, _CONVOLUTIONS, key)
-    latent, (hidden, channels) = len(state[_CONVOLUTIONS[0]]), state[_CONVOLUTIONS[-1]].shape[:2]
-    model = fill_model(DCGAN(latent, hidden, channels), state, checkpoint).to(device)
+    contents = read_contents(checkpoint)
+    weights = choose_weights(contents, _possible_models(contents), key)
+    shapes = weights.layout.shapes
+    (latent, *_), (hidden, channels, *_) = (shapes[f"gen.{n}.0.weight"] or () for n in (0, 4))
+    model = fill_model(DCGAN(latent, hidden, channels), contents, weights).to(device)
 
     def sample(batch: Batch) -> torch.Tensor:
         with full_precision(device):  # so that every device draws the same pixels
@@ -43,3 +50,22 @@ def load(checkpoint: Path, device: torch.device, key: str | None = None) -> Samp
         return images
 
     return sample
+
+
+def _possible_models(contents: Contents) -> list[DCGAN]:
+    """A model of each size that the checkpoint suggests. They take no memory."""
+    sizes = dict.fromkeys(
+        (tensor.shape[0], tensor.shape[1] // 8)
+        for name, tensor in contents.tensors.items()
+        if _FIRST_WEIGHT.search(name) and tensor.shape[2:] == (3, 3)
+    )
+    # The convolutions have about 72 × latent × hidden + 378 × hidden² weights.
+    real = [(n, h) for n, h in sizes if contents.could_hold(72 * n * h + 378 * h * h)]
+    if sizes and not real:
+        raise WeightsRefused(
+            f"{contents.path.name} does not fit DCGAN: its shapes describe a far larger model than "
+            f"its {contents.size:,} bytes can hold. Save the state_dict of a trained generator."
+        )
+    real = [size for size in real if min(size) > 0][:_MOST_SIZES] or [(64, 8)]
+    with torch.device("meta"):
+        return [DCGAN(latent, hidden, channels) for latent, hidden in real for channels in (3, 1)]

@@ -1,0 +1,154 @@
+"""Reads a checkpoint file or folder into nested containers of tensors."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import safetensors.torch
+
+from fidfleet_storage.errors import FidfleetError
+from fidfleet_workers.checkpoints.distributed import METADATA, read_distributed
+from fidfleet_workers.checkpoints.errors import Unreadable, WeightsRefused
+from fidfleet_workers.checkpoints.names import is_training_state
+from fidfleet_workers.checkpoints.shards import (
+    GIVE_THE_FOLDER,
+    INDEX,
+    SHARD,
+    read_shards,
+    shards_of,
+)
+from fidfleet_workers.checkpoints.torch_files import read_torch_file
+
+_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".pt2"}
+
+
+def read_checkpoint(path: Path) -> object:
+    """What was saved at `path`. A folder with several files gives a dict, by file name."""
+    with refused_as(path):
+        return _read_folder(path) if path.is_dir() else _read_file(path)
+
+
+def size_on_disk(path: Path) -> int:
+    """The bytes in a checkpoint. An index stands for the folder that it is in."""
+    if path.is_file() and not _is_index(path):
+        return path.stat().st_size
+    files = path.rglob("*") if path.is_dir() else path.parent.iterdir()
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+@contextmanager
+def refused_as(path: Path) -> Iterator[None]:
+    """Turn any failure to read `path` into one message that names it."""
+    name = f"{path.parent.name}/{path.name}" if path.name == METADATA else path.name
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns about views of read-only bytes
+            yield
+    except (FidfleetError, MemoryError):
+        raise
+    except Unreadable as error:
+        raise WeightsRefused(f"{name} {error}") from error
+    except (FileNotFoundError, PermissionError) as error:
+        raise WeightsRefused(
+            f"Cannot open {path} ({error.strerror or 'no such file'}). Check the path."
+        ) from error
+    except Exception as error:
+        raise WeightsRefused(
+            f"{name} is not a checkpoint that can be read ({type(error).__name__}). It may be "
+            "cut off, or still being written. Give a whole torch.save or safetensors file."
+        ) from error
+
+
+def _is_index(path: Path) -> bool:
+    return path.name == METADATA or bool(INDEX.fullmatch(path.name))
+
+
+def _read_file(path: Path) -> object:
+    with path.open("rb") as file:
+        start = file.read(9)
+    if path.name == METADATA:
+        return read_distributed(path)
+    if path.suffix == ".distcp":
+        raise Unreadable(
+            "is one rank's part of a torch.distributed.checkpoint. "
+            f"Give the whole folder, with its hidden {METADATA} file."
+        )
+    if start.lstrip().startswith(b"{") and b"\0" not in start:
+        return read_shards(path, _read_weights)
+    return _read_weights(path)
+
+
+def _read_weights(path: Path) -> object:
+    """A safetensors or torch file, told apart by content."""
+    with refused_as(path):
+        with path.open("rb") as file:
+            start = file.read(9)
+        if start[7:] == b"\0{":  # the length of a JSON header, and the header's first byte
+            return safetensors.torch.load_file(path)
+        return read_torch_file(path)
+
+
+def _read_folder(folder: Path) -> object:
+    files = _weights_files(folder)
+    stems = Counter(_stem(file.relative_to(folder)) for file in files)
+    contents = {}
+    for file in files:
+        relative = file.relative_to(folder)
+        name = stem if stems[stem := _stem(relative)] == 1 else ".".join(relative.parts)
+        try:
+            contents[name] = read_checkpoint(file)
+        except WeightsRefused as error:
+            if not is_training_state(file.stem):
+                raise WeightsRefused(
+                    f"{error} If the weights are in another file of {folder.name}, give that file."
+                ) from error
+    if not contents:
+        listed = ", ".join(sorted(each.name for each in folder.iterdir())[:8]) or "nothing"
+        raise Unreadable(
+            f"is a folder with no torch or safetensors file: it has {listed}. "
+            "Give the file that has the weights, or its folder."
+        )
+    return contents if len(contents) > 1 else next(iter(contents.values()))
+
+
+def _weights_files(folder: Path) -> list[Path]:
+    """Every file with weights, in subfolders too. An index stands for its shards."""
+    files = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.is_file()
+        and not any(
+            part.startswith((".", "__MACOSX")) and part != METADATA
+            for part in file.relative_to(folder).parts
+        )
+    ]
+    indexed: set[Path] = set()
+    for file in files:
+        if INDEX.fullmatch(file.name):
+            with refused_as(file):
+                indexed.update(shards_of(file))
+    for file in files:
+        if SHARD.fullmatch(file.name) and file not in indexed:
+            raise Unreadable(f"has the shard {file.name}, which no index lists. {GIVE_THE_FOLDER}")
+        if file.suffix == ".distcp" and not file.with_name(METADATA).is_file():
+            raise Unreadable(
+                f"is a torch.distributed.checkpoint that lacks its hidden {METADATA} file. "
+                "Wait until the save has finished, or copy the folder with its hidden files."
+            )
+    return [
+        file
+        for file in files
+        if file not in indexed
+        and (_is_index(file) or file.suffix in _SUFFIXES or file.name.endswith(".pth.tar"))
+    ]
+
+
+def _stem(relative: Path) -> str:
+    """The key of a file in a folder: unet_ema/model.safetensors is unet_ema.model."""
+    if relative.name == METADATA:
+        return ".".join(relative.parent.parts) or "distributed"
+    index = INDEX.fullmatch(relative.name)
+    stem = index["stem"] + (index["variant"] or "") if index else relative.stem
+    return ".".join([*relative.parent.parts, stem])

@@ -1,0 +1,157 @@
+"""Makes tensors from the calls that a pickle describes, as views of the file's bytes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fidfleet_workers.checkpoints.errors import unfolds
+from fidfleet_workers.checkpoints.placeholders import Global, Placeholder
+
+_DTYPES = {
+    f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)
+}
+_STORAGE_DTYPES = {
+    "Double": torch.float64,
+    "Float": torch.float32,
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Long": torch.int64,
+    "Int": torch.int32,
+    "Short": torch.int16,
+    "Char": torch.int8,
+    "Byte": torch.uint8,
+    "Bool": torch.bool,
+    "ComplexFloat": torch.complex64,
+    "ComplexDouble": torch.complex128,
+    "QInt8": torch.int8,
+    "QUInt8": torch.uint8,
+    "QInt32": torch.int32,
+}
+_SPARSE_LAYOUTS = {
+    str(layout): layout
+    for layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+}
+_PLAIN_TYPES = (Global("torch.Tensor"), Global("torch.nn.parameter.Parameter"))
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """The memory behind one or more tensors."""
+
+    data: torch.Tensor  # (bytes,) uint8
+    dtype: torch.dtype
+
+
+def storage_dtype(kind: Global) -> torch.dtype:
+    """The dtype of a class such as torch.FloatStorage. Any other storage is read as bytes."""
+    return _STORAGE_DTYPES.get(kind.name.rpartition(".")[2].removesuffix("Storage"), torch.uint8)
+
+
+def to_bytes_tensor(data: memoryview | bytes | bytearray, item_size: int) -> torch.Tensor:
+    if not len(data):
+        return torch.empty(0, dtype=torch.uint8)
+    tensor = torch.frombuffer(data, dtype=torch.uint8)
+    return tensor.clone() if tensor.data_ptr() % item_size else tensor  # a copy is aligned
+
+
+def build_tensor(call: Placeholder) -> object:
+    """The tensor that `call` would make, or `call` itself if it makes something else."""
+    match call.name.removeprefix("torch._utils._rebuild_"), call.arguments:
+        case "torch.Size", (tuple(size),):
+            return size
+        case "tensor" | "tensor_v2", (Storage() as storage, offset, size, stride, *rest):
+            return _with_flags(_view(storage, storage.dtype, offset, size, stride), rest[2:])
+        case "tensor_v3", (Storage() as storage, offset, size, stride, _, _, Global(dtype), *rest):
+            return _with_flags(_view(storage, _DTYPES[dtype], offset, size, stride), rest)
+        case "parameter" | "parameter_with_state" | "device_tensor_from_cpu_tensor", (data, *_):
+            return data
+        case "device_tensor_from_numpy", (Placeholder() as array, *_):
+            return array_to_tensor(array)
+        case "torch._tensor._rebuild_from_type_v2", (Global(name), Global() as kind, tuple(a), _):
+            if name.startswith("torch._utils.") and kind in _PLAIN_TYPES:
+                return build_tensor(Placeholder(name, a))
+        case "sparse_tensor", (Placeholder(_, (str(layout),)), tuple(parts)):
+            return _sparse(layout, parts)
+        case "qtensor", (Storage() as storage, offset, size, stride, tuple(scheme), *_):
+            return _quantized(_view(storage, storage.dtype, offset, size, stride), scheme[1:])
+    return call
+
+
+def array_to_tensor(array: Placeholder) -> torch.Tensor | None:
+    """A pickled NumPy array of numbers as a tensor, or None for any other object."""
+    if not array.name.startswith("numpy."):
+        return None
+    match array.state or array.arguments:
+        case (_, tuple(shape), Placeholder() as kind, fortran, bytes(data)):
+            order: Any = "F" if fortran else "C"
+        case (
+            bytes(data) | bytearray(data),
+            Placeholder() as kind,
+            tuple(shape),
+            "C" | "F" as order,
+        ):
+            pass
+        case _:
+            return None
+    match kind.arguments, kind.state:
+        case ("f2" | "f4" | "f8" | "i4" | "i8" | "u1" | "b1" as code, *_), (_, "<" | "|", *_):
+            return torch.from_numpy(np.frombuffer(data, code).reshape(shape, order=order))
+    return None
+
+
+def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first is second:
+        return True
+    if (first.shape, first.dtype, first.layout) != (second.shape, second.dtype, second.layout):
+        return False
+    if first.layout != torch.strided or first.is_quantized:
+        first, second = first.to_dense().dequantize(), second.to_dense().dequantize()
+    return bool(((first == second) | ((first != first) & (second != second))).all())  # NaN too
+
+
+def address(tensor: torch.Tensor) -> int:
+    """The same for a parameter and its entry in a state dict, which share their memory."""
+    return tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _view(
+    storage: Storage, dtype: torch.dtype, offset: Any, size: Any, stride: Any
+) -> torch.Tensor:
+    if len(size) > 64:
+        raise unfolds()
+    whole = len(storage.data) - len(storage.data) % dtype.itemsize
+    items = storage.data[:whole].view(dtype) if whole else torch.empty(0, dtype=dtype)
+    # as_strided refuses a view that leaves the storage.
+    return items.as_strided(size, stride, items.storage_offset() + offset)
+
+
+def _with_flags(tensor: torch.Tensor, metadata: list[Any]) -> torch.Tensor:
+    """Torch saves a lazily conjugated or negated tensor as its original, with a flag."""
+    flags = metadata[0] if metadata and metadata[0] else {}
+    tensor = tensor.conj() if flags.get("conj") else tensor
+    return torch._neg_view(tensor) if flags.get("neg") else tensor
+
+
+def _check_is_stored(tensor: torch.Tensor) -> None:
+    if tensor.numel() > tensor.untyped_storage().nbytes():
+        raise unfolds()
+
+
+def _sparse(layout: str, parts: tuple[Any, ...]) -> torch.Tensor:
+    for part in parts:
+        if isinstance(part, torch.Tensor):
+            _check_is_stored(part)
+    if layout == "torch.sparse_coo":
+        return torch.sparse_coo_tensor(*parts[:3], check_invariants=True)
+    return torch.sparse_compressed_tensor(
+        *parts[:4], layout=_SPARSE_LAYOUTS[layout], check_invariants=True
+    )
+
+
+def _quantized(integers: torch.Tensor, scheme: tuple[Any, ...]) -> torch.Tensor:
+    _check_is_stored(integers)
+    if len(scheme) == 2:  # a scale and a zero point; a third item is the channels' axis
+        return torch._make_per_tensor_quantized_tensor(integers, *scheme)
+    return torch._make_per_channel_quantized_tensor(integers, *scheme)
