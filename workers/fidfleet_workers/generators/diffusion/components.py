@@ -23,6 +23,12 @@ from fidfleet_workers.generators.diffusion.slots import is_autoencoder
 
 # Published models hold these: a constant table of positions, and a caption used only in training.
 _HARMLESS_TENSORS = re.compile(r"(.*\.)?position_ids|caption_projection\.y_embedding")
+# The settings that are passed on from these files. Others could name a file to read, and published
+# tokenizers often still name files on their authors' machines.
+_TOKENIZER_SETTINGS = {
+    CONFIGS["tokenizer"]: re.compile(r".*(?<!_file)(?<!_path)"),
+    "special_tokens_map.json": re.compile(r".*_tokens?"),
+}
 
 
 def component_class(library: str, name: str) -> Any:
@@ -89,9 +95,9 @@ def _only(part: Part, root: Path, reading: Reading) -> Iterator[Path]:
         folder = Path(name)
         for file in reading.files:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            if file == CONFIGS["tokenizer"]:
-                # Published tokenizers often still name files on their authors' machines.
-                kept = {k: v for k, v in part.config.items() if not k.endswith(("_file", "_path"))}
+            if file in _TOKENIZER_SETTINGS:
+                settings = part.source.json(part.path(file)).items()
+                kept = {k: v for k, v in settings if _TOKENIZER_SETTINGS[file].fullmatch(k)}
                 (folder / file).write_text(json.dumps(kept))
             else:
                 (folder / file).symlink_to((root / part.path(file)).absolute())

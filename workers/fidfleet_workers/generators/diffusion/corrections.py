@@ -17,6 +17,23 @@ from fidfleet_workers.generators.diffusion.slots import slots_of
 _OPTIONS = {"steps", "scheduler", "guidance", "dtype", "variant", "key", "height", "width"}
 _ASSETS = {"base", "schedule"}
 _SCHEDULE = "scheduler/scheduler_config.json"
+_DEFAULT_SCHEDULE = {
+    "_class_name": "DDPMScheduler",
+    "num_train_timesteps": 1000,
+    "beta_start": 0.0001,
+    "beta_end": 0.02,
+    "beta_schedule": "linear",
+    "variance_type": "fixed_small",
+    "clip_sample": True,
+    "clip_sample_range": 1.0,
+    "prediction_type": "epsilon",
+    "thresholding": False,
+    "dynamic_thresholding_ratio": 0.995,
+    "sample_max_value": 1.0,
+    "timestep_spacing": "leading",
+    "steps_offset": 0,
+    "rescale_betas_zero_snr": False,
+}
 
 
 def correction(
@@ -41,7 +58,7 @@ def correction(
         return f"It was scored, but should have been refused: {cause}."
     return (
         _ignored_parts(recipe, assets)
-        or _ignored_schedule(recipe, checkpoint, assets)
+        or _ignored_schedule(recipe, checkpoint, assets, options.get("scheduler"))
         or _wrong_sampler(recipe, options)
     )
 
@@ -92,7 +109,7 @@ def _ignored_parts(recipe: Recipe, assets: Mapping[str, Folder]) -> str | None:
 
 def _was_applied(lora: Lora, recipe: Recipe, assets: Mapping[str, Folder]) -> bool:
     """transformers itself applies a peft adapter that lies beside a text encoder's weights."""
-    slot = lora.file.partition("/")[0]
+    slot = lora.subfolder
     return (
         lora.config is not None
         and slots_of(recipe.index).get(slot, ("", ""))[0] == "transformers"
@@ -103,7 +120,7 @@ def _was_applied(lora: Lora, recipe: Recipe, assets: Mapping[str, Folder]) -> bo
 
 
 def _ignored_schedule(
-    recipe: Recipe, checkpoint: Folder, assets: Mapping[str, Folder]
+    recipe: Recipe, checkpoint: Folder, assets: Mapping[str, Folder], wanted: str | None
 ) -> str | None:
     """It overlooked a scheduler_config.json at the top of a folder, unless that was a pipeline."""
     names = checkpoint.names
@@ -111,12 +128,13 @@ def _ignored_schedule(
         return None
     if INDEX in names and "base" not in assets:
         return None
-    base = assets.get("base")
-    if base is not None and _SCHEDULE in base.names:
-        used = Source("base", base).json(_SCHEDULE)
-        if _public(used) == _public(recipe.scheduling.config or {}):
-            return None
-    return "The checkpoint's scheduler_config.json was ignored."
+    own = _public(recipe.scheduling.config or {})
+    if (base := assets.get("base")) is not None:
+        name = _SCHEDULE if _SCHEDULE in base.names else "scheduler_config.json"
+        same = name in base.names and own == _public(Source("base", base).json(name))
+    else:  # another sampler would have had defaults of its own
+        same = not wanted and own == {key: _DEFAULT_SCHEDULE.get(key) for key in own}
+    return None if same else "The checkpoint's scheduler_config.json was ignored."
 
 
 def _wrong_sampler(recipe: Recipe, options: Mapping[str, Any]) -> str | None:

@@ -27,6 +27,10 @@ class Lora:
     config: str | None = None  # peft's adapter_config.json
 
     @property
+    def subfolder(self) -> str:
+        return posixpath.dirname(self.file)
+
+    @property
     def files(self) -> list[str]:
         return [self.file, self.config] if self.config else [self.file]
 

@@ -49,7 +49,7 @@ def _apply(pipeline: Any, lora: Lora, path: Path, name: str) -> None:
             f"{label} is a lone file of weights, but not a LoRA. Load it in diffusers (with "
             "from_single_file or load_textual_inversion), and give what save_pretrained writes."
         )
-    subfolder = lora.file.rpartition("/")[0]
+    subfolder = lora.subfolder
     if lora.config:
         tensors = {key.removeprefix("base_model.model."): value for key, value in tensors.items()}
         adapters.inject(pipeline, subfolder, tensors, lora.source.json(lora.config), name, label)

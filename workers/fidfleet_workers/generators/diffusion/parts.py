@@ -37,6 +37,10 @@ class Part:
     def label(self) -> str:
         return self.source.label(self.subfolder and f"{self.subfolder}/")
 
+    @property
+    def has_weights(self) -> bool:
+        return any(map(MODEL_WEIGHTS.fullmatch, self.files))
+
     def path(self, file: str) -> str:
         return posixpath.join(self.subfolder, file)
 

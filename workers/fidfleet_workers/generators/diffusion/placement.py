@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from fidfleet_storage.errors import BadInput
-from fidfleet_workers.generators.diffusion.file_kinds import MODEL_WEIGHTS
-from fidfleet_workers.generators.diffusion.layout import EXTRA, NOT_WEIGHTS, Layout
+from fidfleet_workers.generators.diffusion.folders import first_few
+from fidfleet_workers.generators.diffusion.layout import EXTRA, NOT_WEIGHTS, Layout, Lora
 from fidfleet_workers.generators.diffusion.parts import Part
 from fidfleet_workers.generators.diffusion.slots import SWITCHED_OFF, slot_of
 
@@ -18,10 +18,9 @@ def candidates(
     layout: Layout, slots: Mapping[str, tuple[str, str]], base: Layout | None
 ) -> dict[str, list[Part]]:
     """The parts of one folder by slot. Raw and EMA weights share theirs."""
-    found = defaultdict(list)
+    found: dict[str, list[Part]] = defaultdict(list)
     whole = layout.index is not None
     for part in sorted(layout.parts, key=lambda part: not part.subfolder):
-        has_weights = any(map(MODEL_WEIGHTS.fullmatch, part.files))
         if part.subfolder in SWITCHED_OFF:
             layout.leave_out(part, _OFF)
             continue
@@ -30,7 +29,7 @@ def candidates(
         slot = None if spare else slot_of(part, slots, base)
         if slot and (part.subfolder or slot not in found):
             found[slot].append(part)
-        elif not has_weights and (whole or part.kind == "model"):
+        elif not part.has_weights and (whole or part.kind == "model"):
             layout.leave_out(part, NOT_WEIGHTS)
         elif whole and layout.source.on_hub:
             layout.leave_out(part, EXTRA)
@@ -56,3 +55,22 @@ def pick(layout: Layout, parts: list[Part], keys: Collection[str]) -> Part:
         if part is not chosen[0]:
             layout.leave_out(part, _NOT_CHOSEN)
     return chosen[0]
+
+
+def loras(layout: Layout, chosen: Mapping[str, Part], slots: Collection[str]) -> list[Lora]:
+    """One LoRA, or one for each component. Two for the same are alternatives, not a sum."""
+    subfolders = [lora.subfolder for lora in layout.loras]
+    targets = {name.removesuffix("_lora") for name in subfolders} & set(slots)
+    if len(subfolders) > max(len(targets), 1):
+        raise BadInput(
+            f"{layout.source.label()} holds several LoRAs "
+            f"({first_few([lora.file for lora in layout.loras])}). Give only the one to score."
+        )
+    for part in layout.parts:
+        unused = part.has_weights and part not in chosen.values()
+        if unused and part.subfolder and part.subfolder in subfolders:
+            raise BadInput(
+                f"{part.label} holds a LoRA beside weights that this request does not use. "
+                "Move the LoRA out, and give it with --asset lora if it is to be applied."
+            )
+    return layout.loras

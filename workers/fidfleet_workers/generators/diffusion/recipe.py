@@ -30,8 +30,8 @@ class Recipe:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """How many files were left out of each input, and why."""
-        notes = []
+        """Which LoRAs are applied, and how many files of each input are left out, and why."""
+        notes = [f"A LoRA was applied: {lora.source.label(lora.file)}." for lora in self.loras]
         for layout in self.layouts:
             by_reason = defaultdict(list)
             for name, reason in sorted(layout.left_out.items()):
@@ -85,7 +85,7 @@ def make_recipe(
 
     layouts = [each for each in (base, own, _lora_asset(assets)) if each]
     _account_for_variants(parts, layouts, options.get("variant"))
-    loras = tuple(lora for layout in layouts for lora in layout.loras)
+    loras = tuple(lora for layout in layouts for lora in placement.loras(layout, parts, slots))
     if options.get("lora_scale") is not None and not loras:
         raise BadInput("There is no LoRA to scale. Leave out --option lora_scale, or give one.")
     scheduling = plan_scheduling(

@@ -31,7 +31,9 @@ ALIASES = {
 NOISE, FLOW, EDM, CONSISTENCY = "noise-predicting", "flow-matching", "EDM", "consistency"
 
 # These serve noise-predicting and flow-matching models alike, according to their configuration.
-_SOLVERS = _classes("DPMSolverMultistep DPMSolverSinglestep DEISMultistep UniPCMultistep SASolver")
+_FLOW_SOLVERS = _classes("DPMSolverMultistep DPMSolverSinglestep UniPCMultistep")
+# These two can be configured for flow as well, but stop before all the noise is gone.
+_SOLVERS = _FLOW_SOLVERS | _classes("DEISMultistep SASolver")
 # These start from noise of a large variance, which the pipeline must scale for the model.
 _SCALED = _classes(
     "EulerDiscrete EulerAncestralDiscrete HeunDiscrete LMSDiscrete KDPM2Discrete "
@@ -65,9 +67,7 @@ _UNSCALING_PIPELINES = ("DiTPipeline", "LDMTextToImagePipeline")
 # The settings that move a flow model's time steps, and the schedulers that follow each.
 _EULER = "FlowMatchEulerDiscrete FlowMatchLCM"
 _FLOW_SETTINGS = {
-    "use_dynamic_shifting": _classes(
-        f"{_EULER} DPMSolverMultistep DPMSolverSinglestep DEISMultistep UniPCMultistep"
-    ),
+    "use_dynamic_shifting": _classes(_EULER) | _FLOW_SOLVERS,
     "shift_terminal": _classes(f"{_EULER} UniPCMultistep"),
     "invert_sigmas": _classes(_EULER),
     "use_karras_sigmas": _classes(_EULER),
@@ -103,8 +103,8 @@ def family(config: Config) -> str:
 def check_same_family(given: Config, trained: Config, label: str) -> None:
     if family(given) != family(trained):
         raise BadInput(
-            f"{label} is a schedule for {family(given)} models, but this is a {family(trained)} "
-            "model. Leave it out, and choose a sampler with --option scheduler=."
+            f"{label} is a schedule for {family(given)} models, but this one is {family(trained)}. "
+            "Leave it out, and choose a sampler with --option scheduler=."
         )
 
 
@@ -116,9 +116,9 @@ def choose(config: Config, wanted: str | None) -> Choice:
     if name == own:
         return Choice(name)
     advice = f", or choose {_ADVICE[kind]}" if kind in _ADVICE else ""
-    if name not in _FAMILIES.get(kind, ()) and not (kind == FLOW and name in _SOLVERS):
+    if name not in _FAMILIES.get(kind, ()) and not (kind == FLOW and name in _FLOW_SOLVERS):
         raise BadInput(
-            f"--option scheduler={wanted} does not suit a {kind} model, whose own scheduler is "
+            f"--option scheduler={wanted} does not suit this {kind} model, whose own scheduler is "
             f"{own}. Leave the option out{advice}."
         )
     needed = _FLOW_SETTINGS if kind == FLOW else {"rescale_betas_zero_snr": _ZERO_SNR}
