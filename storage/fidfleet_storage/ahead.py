@@ -10,16 +10,28 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
-def map_ahead(function: Callable[[A], B], items: Iterable[A], ahead: int) -> Iterator[B]:
-    """Like `map`, with up to `ahead` calls running while the caller uses an earlier result."""
+def map_ahead(
+    function: Callable[[A], B],
+    items: Iterable[A],
+    ahead: int,
+    share: Callable[[A], float] = lambda item: 0,
+) -> Iterator[B]:
+    """Like `map`, with up to `ahead` calls running while the caller uses an earlier result.
+
+    `share` says how much of a memory budget an item takes. Together, the running calls keep
+    within that budget, though one call always runs.
+    """
     pool = ThreadPoolExecutor(ahead)
-    started: deque[Future[B]] = deque()
+    started: deque[tuple[Future[B], float]] = deque()
     try:
         for item in items:
-            started.append(pool.submit(copy_context().run, function, item))
+            needed = share(item)
+            while needed and started and needed + sum(taken for _, taken in started) > 1:
+                yield started.popleft()[0].result()
+            started.append((pool.submit(copy_context().run, function, item), needed))
             if len(started) > ahead:
-                yield started.popleft().result()
+                yield started.popleft()[0].result()
         while started:
-            yield started.popleft().result()
+            yield started.popleft()[0].result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,12 +1,15 @@
 """A bounded folder on each node that holds attachments and downloaded weights."""
 
+import atexit
+import errno
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock
@@ -28,9 +31,27 @@ class Cache:
     root: Path
     limit_bytes: int
 
+    @cached_property
+    def writable_root(self) -> Path:
+        """`root`, or if that is read-only, a temporary folder that lasts as long as this process.
+
+        A container's image or a shared disk may bring the weights in a cache that is read-only.
+        """
+        with self.writing():
+            try:
+                self.root.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self.root).close()
+            except OSError as error:
+                if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                    raise
+                temporary = tempfile.mkdtemp(prefix="fidfleet-")
+                atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+                return Path(temporary)
+        return self.root
+
     def attachment(self, wanted: Attachment, files: Callable[[], Files]) -> Path:
         """The local path of an attachment; `files` is called only if it is not here yet."""
-        entry = self.root / "attachments" / make_id(wanted)
+        entry = self.writable_root / "attachments" / make_id(asdict(wanted))
         self.ensure(entry, lambda draft: _unpack(files(), wanted, draft))
         with self.writing():
             os.utime(entry)
@@ -59,12 +80,11 @@ class Cache:
     def scratch(self) -> Iterator[Path]:
         """A temporary folder on the cache's disk, since /tmp is often held in memory."""
         with self.writing():
-            self.root.mkdir(parents=True, exist_ok=True)
-            for left in self.root.glob("scratch-*"):  # by a process that was killed
+            for left in self.writable_root.glob("scratch-*"):  # by a process that was killed
                 with suppress(FileNotFoundError):
                     if time.time() - left.stat().st_mtime > _SCRATCH_SECONDS:
                         shutil.rmtree(left, ignore_errors=True)
-            folder = tempfile.TemporaryDirectory(prefix="scratch-", dir=self.root)
+            folder = tempfile.TemporaryDirectory(prefix="scratch-", dir=self.writable_root)
         with folder as path:
             yield Path(path)
 

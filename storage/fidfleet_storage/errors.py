@@ -44,13 +44,29 @@ class JobFailed(FidfleetError):
 class NoFitWorker(JobFailed):
     """Every worker has refused a job. It stays open, since another may yet do it."""
 
+    def __init__(self, job: str, cause: str) -> None:
+        super().__init__(f"{cause} Job {job} stays open for a worker that can do it.")
+        self.cause = cause
+
 
 class Missing(FidfleetError):
     """An object is not in the store."""
 
 
-class Damaged(Missing):
-    """An object failed its checksum. Whoever finds one deletes it, so it is missing too."""
+class Unreadable(FidfleetError):
+    """An object is in the store and cannot be used. It has been left as it is."""
+
+
+class Damaged(Unreadable):
+    """An object failed its checksum."""
+
+
+class Unsupported(Unreadable):
+    """An object has a format, a kind or a field that this release does not know."""
+
+
+class Discarded(Damaged, Missing):
+    """A damaged object that can be computed again. It has been deleted, so it is missing too."""
 
 
 def unknown(what: str, name: str, choices: Iterable[str]) -> BadInput:

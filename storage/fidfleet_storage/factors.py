@@ -31,7 +31,7 @@ def write_factor(
 
 
 def read_factor(store: Store, key: str) -> tuple[np.ndarray, np.ndarray, list[Provenance]]:
-    with hdf5.read(store, key) as file:
+    with hdf5.read_or_discard(store, key) as file:
         provenances = [
             from_json(Provenance, each) for each in json.loads(file.attrs["provenances"])
         ]

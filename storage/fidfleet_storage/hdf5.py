@@ -13,6 +13,7 @@ import numpy as np
 
 from fidfleet_storage import FORMAT
 from fidfleet_storage.documents import read_checked
+from fidfleet_storage.errors import Damaged, Discarded
 from fidfleet_storage.store import Store
 
 _HEADER_BYTES = 512
@@ -35,12 +36,22 @@ def add(file: h5py.File, name: str, values: np.ndarray, description: str) -> Non
 
 
 def read(store: Store, key: str) -> h5py.File:
-    """Raise `Missing` if the object is absent, or `Damaged` after deleting a bad one."""
+    """Raise `Missing` if the object is absent, or `Damaged` if it fails its checksum."""
+    data = read_checked(store, key, lambda data: data if is_intact(key, data) else None)
+    return h5py.File(io.BytesIO(data), "r")
 
-    def unwrap(data: bytes) -> bytes | None:
-        return data if data[:_HEADER_BYTES] == _header(key, memoryview(data)) else None
 
-    return h5py.File(io.BytesIO(read_checked(store, key, unwrap)), "r")
+def read_or_discard(store: Store, key: str) -> h5py.File:
+    """Only for what can be computed again: a damaged object is deleted, to make room for that."""
+    try:
+        return read(store, key)
+    except Damaged:
+        store.delete(key)
+        raise Discarded(f"{key} in {store.url} was damaged and has been deleted.") from None
+
+
+def is_intact(key: str, data: bytes) -> bool:
+    return data[:_HEADER_BYTES] == _header(key, memoryview(data))
 
 
 def _header(key: str, whole: memoryview) -> bytes:

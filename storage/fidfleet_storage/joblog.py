@@ -5,7 +5,8 @@ import uuid
 from dataclasses import dataclass, replace
 
 from fidfleet_storage import documents, keys
-from fidfleet_storage.errors import Missing, redact
+from fidfleet_storage.errors import Missing, Unreadable, redact
+from fidfleet_storage.layout import listed
 from fidfleet_storage.records.job import Event, EventKind, Failure, Round, Submission
 from fidfleet_storage.store import Store
 
@@ -29,11 +30,13 @@ class JobLog:
                 documents.write(self.store, keys.STORE_ID, uuid.uuid4().hex[:12])
 
     def open_rounds(self) -> list[Round]:
-        names = (key.removeprefix(keys.OPEN).partition(".") for key in self.store.keys(keys.OPEN))
-        return [Round(job, int(number)) for job, _, number in names if number.isdigit()]
+        names = (
+            key.removeprefix(keys.OPEN).partition(".") for key in listed(self.store, keys.OPEN)
+        )
+        return [Round(job, int(number)) for job, _, number in names]
 
     def latest_round(self, job: str) -> Round | None:
-        names = self.store.keys(keys.submissions(job))
+        names = listed(self.store, keys.submissions(job))
         return Round(job, int(names[-1].rpartition("/")[2].partition(".")[0])) if names else None
 
     def submission(self, of: Round) -> Submission:
@@ -59,7 +62,7 @@ class JobLog:
 
     def is_wanted(self, job: str) -> bool:
         """Whether any round of a job is open."""
-        return bool(self.store.keys(f"{keys.OPEN}{job}."))
+        return bool(listed(self.store, f"{keys.OPEN}{job}."))
 
     def close(self, of: Round) -> None:
         self.store.delete(keys.marker(of))
@@ -86,14 +89,14 @@ class JobLog:
     def recent_failures(self, now: float) -> list[str]:
         """The keys of today's and yesterday's, oldest first. Each ends in the event's kind."""
         days = _day(now - 86_400), _day(now)
-        return [key for day in days for key in self.store.keys(f"{keys.FAILURES}{day}/")]
+        return [key for day in days for key in listed(self.store, f"{keys.FAILURES}{day}/")]
 
     def ending(self, of: Round) -> Event | None:
         return self._event(keys.events(of) + _ENDING)
 
     def new_events(self, of: Round, known: dict[str, Event]) -> dict[str, Event]:
         """The round's events by key, apart from those that are `known`."""
-        names = (key for key in self.store.keys(keys.events(of)) if key not in known)
+        names = (key for key in listed(self.store, keys.events(of)) if key not in known)
         return {key: event for key in names if (event := self._event(key))}
 
     def _event(self, key: str) -> Event | None:
@@ -103,11 +106,11 @@ class JobLog:
             return None
 
     def _joinable(self, latest: Round, wanted: Submission) -> bool:
-        if not self.is_open(latest) or self.store.keys(keys.events(latest)):
+        if not self.is_open(latest) or listed(self.store, keys.events(latest)):
             return False
         try:
             return (
                 replace(self.submission(latest), time=wanted.time, reused=wanted.reused) == wanted
             )
-        except Missing:
+        except (Missing, Unreadable):
             return False

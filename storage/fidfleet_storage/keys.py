@@ -21,6 +21,10 @@ BOARDS = f"{_ROOT}boards/"
 SERIES = f"{_ROOT}series/"
 PASSES = f"{_ROOT}passes/"
 PROBES = f"{_ROOT}probes/"
+STATISTICS = f"{_ROOT}statistics/"
+LISTINGS = f"{_ROOT}listings/"
+SETS = f"{_ROOT}sets/"
+SET_ASIDE = f"{_ROOT}set-aside/"
 
 
 def shard(shard_id: str) -> str:
@@ -33,7 +37,7 @@ def output(shard_id: str, wanted: Output) -> str:
 
 
 def statistics(statistics_id: str) -> str:
-    return f"{_ROOT}statistics/{statistics_id}.h5"
+    return f"{STATISTICS}{statistics_id}.h5"
 
 
 def factor(factor_id: str) -> str:
@@ -44,12 +48,16 @@ def manifest(digest: str) -> str:
     return f"{BUNDLES}{digest}.json"
 
 
+def incomplete(digest: str) -> str:
+    return f"{BUNDLES}{digest}.incomplete"
+
+
 def chunk(digest: str) -> str:
     return f"{CHUNKS}{digest}"
 
 
 def listing(digest: str) -> str:
-    return f"{_ROOT}listings/{digest}.json"
+    return f"{LISTINGS}{digest}.json"
 
 
 def reference(name: str) -> str:
@@ -62,6 +70,22 @@ def job(job_id: str) -> str:
 
 def result(job_id: str) -> str:
     return f"{JOBS}{job_id}/result.json"
+
+
+def earlier_results(job_id: str) -> str:
+    return f"{JOBS}{job_id}/earlier/"
+
+
+def superseded(set_id: str) -> str:
+    return f"{SETS}{set_id}/superseded.json"
+
+
+def rechecked(set_id: str) -> str:
+    return f"{SETS}{set_id}/rechecked.json"
+
+
+def inspected(set_id: str) -> str:
+    return f"{SETS}{set_id}/inspected.json"
 
 
 def exhibits(job_id: str) -> str:

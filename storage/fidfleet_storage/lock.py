@@ -11,42 +11,85 @@ from contextlib import contextmanager, suppress
 
 from fidfleet_storage import documents, keys
 from fidfleet_storage.errors import FidfleetError
+from fidfleet_storage.layout import listed
 from fidfleet_storage.store import Store
 
 _POLL_SECONDS = 0.5
 
+_Moment = tuple[float, float]
+
+
+class Lock:
+    """A lock that has been taken. It lapses if its process is paused, or cannot reach the store."""
+
+    def __init__(
+        self, store: Store, name: str, number: int, seconds: float, since: _Moment
+    ) -> None:
+        self._store, self._name, self._prefix = store, name, f"{keys.LOCKS}{name}/"
+        self._number, self._lapse_seconds, self._renewed = number, seconds, since
+        self._lost = False
+
+    def check(self) -> None:
+        """Call this before each step that needs the lock. Raises unless it is surely still held."""
+        if not self._is_held():
+            raise FidfleetError(
+                f"This command was paused or cut off for so long that it lost its lock "
+                f"({self._name}), and has stopped. Run it again."
+            )
+
+    def renew(self) -> None:
+        if not self._is_held():
+            return
+        now, own, following = _now(), self._key(0), self._key(1)
+        if not _write(self._store, following):
+            self._lost = True
+        elif listed(self._store, self._prefix)[-2:] != [own, following]:
+            self._lost = True  # another has held it since, and has cleared its own numbers away
+            self._store.delete(following)
+        elif self._is_held():
+            self._number, self._renewed = self._number + 1, now
+            self._store.delete(own)
+
+    def release(self) -> None:
+        for key in listed(self._store, self._prefix) if self._is_held() else ():
+            if key <= self._key(0):
+                self._store.delete(key)
+
+    def _is_held(self) -> bool:
+        # The margin is the time that a step has to finish, once it has been allowed.
+        silence = max(now - then for now, then in zip(_now(), self._renewed, strict=True))
+        self._lost |= silence > self._lapse_seconds * 2 / 3
+        return not self._lost
+
+    def _key(self, ahead: int) -> str:
+        return _key(self._prefix, self._number + ahead)
+
 
 @contextmanager
-def locked(store: Store, name: str, lapse_seconds: float) -> Iterator[None]:
+def locked(store: Store, name: str, lapse_seconds: float) -> Iterator[Lock]:
     prefix = f"{keys.LOCKS}{name}/"
     while True:
-        number = wait_until_free(store, name, lapse_seconds) + 1
-        if _write(store, prefix, number):
+        number, since = wait_until_free(store, name, lapse_seconds) + 1, _now()
+        if _write(store, _key(prefix, number)):
             if _latest(store, prefix) == number:
                 break
             store.delete(_key(prefix, number))  # the holder had already left that number behind
-    stop = threading.Event()
+    lock, stop = Lock(store, name, number, lapse_seconds, since), threading.Event()
 
-    def renew() -> None:
-        nonlocal number
+    def keep_renewing() -> None:
         while not stop.wait(lapse_seconds / 6):
             with suppress(FidfleetError):
-                if not _write(store, prefix, number + 1):
-                    return  # it lapsed, and is another's now
-                number += 1
-                store.delete(_key(prefix, number - 1))
+                lock.renew()
 
-    renewer = threading.Thread(target=renew, daemon=True)
+    renewer = threading.Thread(target=keep_renewing, daemon=True)
     renewer.start()
     try:
-        yield
+        yield lock
     finally:
         stop.set()
         renewer.join()
         with suppress(FidfleetError):
-            for key in store.keys(prefix):
-                if key <= _key(prefix, number):
-                    store.delete(key)
+            lock.release()
 
 
 def wait_until_free(store: Store, name: str, lapse_seconds: float) -> int:
@@ -65,9 +108,14 @@ def _key(prefix: str, number: int) -> str:
     return f"{prefix}{number:012d}"
 
 
-def _write(store: Store, prefix: str, number: int) -> bool:
-    return documents.write(store, _key(prefix, number), time.time())
+def _now() -> _Moment:
+    """By two clocks, because the monotonic one stands still while a machine sleeps."""
+    return time.monotonic(), time.time()
+
+
+def _write(store: Store, key: str) -> bool:
+    return documents.write(store, key, time.time())
 
 
 def _latest(store: Store, prefix: str) -> int:
-    return max((int(key.removeprefix(prefix)) for key in store.keys(prefix)), default=0)
+    return max((int(key.removeprefix(prefix)) for key in listed(store, prefix)), default=0)

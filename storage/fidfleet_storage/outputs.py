@@ -3,8 +3,10 @@
 import json
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import get_args
 
 import h5py
 import numpy as np
@@ -12,10 +14,12 @@ import numpy as np
 from fidfleet_storage import hdf5, keys
 from fidfleet_storage.digest import canonical
 from fidfleet_storage.documents import from_json
+from fidfleet_storage.errors import Missing
+from fidfleet_storage.layout import listed
 from fidfleet_storage.moments import Moments
 from fidfleet_storage.records.job import Work
 from fidfleet_storage.records.result import Provenance
-from fidfleet_storage.records.sets import Output
+from fidfleet_storage.records.sets import Output, OutputKind
 from fidfleet_storage.store import Store
 
 
@@ -40,8 +44,9 @@ def encode_partial(
     return hdf5.encode(key, fill)
 
 
-def encode_pictures(key: str, pictures: np.ndarray) -> bytes:
+def encode_pictures(key: str, pictures: np.ndarray, provenance: Provenance) -> bytes:
     def fill(file: h5py.File) -> None:
+        file.attrs["provenance"] = canonical(provenance).decode()
         hdf5.add(file, "pictures", pictures, "8-bit RGB: image, row, column, channel")
 
     return hdf5.encode(key, fill)
@@ -78,7 +83,22 @@ class StoredOutput:
 
 
 def read_output(store: Store, shard_id: str, output: Output) -> StoredOutput:
-    return StoredOutput(hdf5.read(store, keys.output(shard_id, output)))
+    return StoredOutput(hdf5.read_or_discard(store, keys.output(shard_id, output)))
+
+
+def read_provenance(store: Store, shard_id: str, output: Output) -> Provenance | None:
+    """None if the output is missing, or holds pictures that release 0.1.0 stored without one."""
+    with suppress(Missing), (stored := read_output(store, shard_id, output)).file as file:
+        return stored.provenance if "provenance" in file.attrs else None
+    return None
+
+
+def stored_outputs(store: Store, shard_id: str) -> list[Output]:
+    """Those of every job and protocol, of the kinds that this release knows."""
+    names = (key.rpartition("/")[2] for key in listed(store, keys.shard(shard_id)))
+    parts = (name.removesuffix(".h5").partition("-") for name in names)
+    kinds = {kind: kind for kind in get_args(OutputKind)}
+    return [Output(kinds[kind], protocol or None) for kind, _, protocol in parts if kind in kinds]
 
 
 def missing_outputs(store: Store, work: Work) -> tuple[Output, ...]:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from fidfleet_storage import documents, keys
 from fidfleet_storage.errors import FidfleetError
-from fidfleet_storage.lock import locked, wait_until_free
+from fidfleet_storage.lock import Lock, locked, wait_until_free
 from fidfleet_storage.records.job import Job, Pin
 from fidfleet_storage.store import Store
 
@@ -33,6 +33,6 @@ def pinned(store: Store, job: Job | None) -> Iterator[None]:
 
 
 @contextmanager
-def collecting(store: Store) -> Iterator[None]:
-    with locked(store, _GC, _LAPSE_SECONDS):
-        yield
+def collecting(store: Store) -> Iterator[Lock]:
+    with locked(store, _GC, _LAPSE_SECONDS) as lock:
+        yield lock

@@ -5,6 +5,7 @@ import numpy as np
 
 from fidfleet_storage import hdf5, keys
 from fidfleet_storage.digest import make_id, sha256
+from fidfleet_storage.documents import ensure
 from fidfleet_storage.moments import Gaussian
 from fidfleet_storage.store import Store
 
@@ -24,8 +25,7 @@ def write_statistics(store: Store, gaussians: dict[str, Gaussian]) -> str:
             hdf5.add(file, f"{kind}/covariance", each.covariance, "The imported covariance")
 
     key = keys.statistics(statistics_id)
-    if not store.exists(key):
-        store.create(key, hdf5.encode(key, fill))
+    ensure(store, key, lambda: hdf5.read(store, key).close(), lambda: hdf5.encode(key, fill))
     return statistics_id
 
 

@@ -18,6 +18,7 @@ class Point:
     error: str | None = None
     worse_than: str | None = None  # for a regression, the best checkpoint until then
     worse_by: float | None = None
+    superseded: str | None = None  # why its score is known to be wrong; filled in on reading
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a listing says about an object."""
+"""What a listing says about an object, and the list of an upload's parts."""
 
 from dataclasses import dataclass
 
@@ -9,3 +9,9 @@ class StoredObject:
     size: int
     modified: float
     etag: str = ""  # on S3
+
+
+@dataclass(frozen=True)
+class Manifest:
+    files: tuple[tuple[str, int], ...]  # each one's name and size
+    chunks: tuple[str, ...]  # the hashes of the pieces that their bytes are cut into

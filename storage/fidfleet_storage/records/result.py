@@ -19,6 +19,11 @@ class Provenance:
     float_range: tuple[float, float] | None = None  # the extremes of a generator's floats
     noise_batch_size: int | None = None  # set when the generator used a global random state
     notes: tuple[str, ...] = ()
+    # None where release 0.1.0 made the partial, since it did not count these.
+    transparent: int | None = None  # images with transparent pixels, whose alpha is dropped
+    several_frames: int | None = None  # files of which only the first frame is used
+    deep_peak: int | None = None  # the largest value in any 16-bit file, if there was one
+    far_outside: tuple[float, float] | None = None  # shares below and above a stated range
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,9 @@ class SetSummary:
     left_out: int
     exif_rotated: int
     noise_batch_sizes: tuple[int, ...]
+    transparent: int | None = None  # None where it was not counted
+    several_frames: int | None = None
+    mixed_sizes: bool = False  # whether the user said that a few odd sizes belong to it
 
     @property
     def resolution(self) -> str | None:
@@ -48,6 +56,8 @@ class SetSummary:
             self.resolution,
             self.left_out and f"{self.left_out:,} other files left out",
             self.exif_rotated and f"{self.exif_rotated:,} with an EXIF rotation, not applied",
+            self.transparent and f"{self.transparent:,} with transparent pixels, alpha dropped",
+            self.several_frames and f"{self.several_frames:,} with several frames, first used",
         )
         return ", ".join(str(fact) for fact in facts if fact)
 
@@ -85,6 +95,13 @@ class ShardCounts:
 
 
 @dataclass(frozen=True)
+class Superseded:
+    """Why a stored result must no longer be taken for right."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Result:
     job: str
     protocol: PinnedProtocol
@@ -96,6 +113,7 @@ class Result:
     devices: tuple[str, ...]
     versions: dict[str, tuple[str, ...]]
     notes: tuple[str, ...]
+    superseded: Superseded | None = None
 
     @property
     def fid(self) -> float:
@@ -111,6 +129,8 @@ class Result:
 
     def rows(self) -> Iterator[tuple[str, str]]:
         """The result for people, as labelled lines."""
+        if self.superseded:
+            yield "superseded", f"This score is wrong. {self.superseded.reason}"
         for score in (ProtocolScore(self.protocol, self.metrics), *self.other_protocols):
             yield from (("FID" if n == "fid" else n, str(m)) for n, m in score.metrics.items())
             yield "protocol", str(score.protocol)

@@ -1,18 +1,26 @@
-"""Image sets, and the shards that they are cut into."""
+"""Image sets, and the shards that they are cut into.
+
+A record that is part of an id lists the fields that count in its `identity()`.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from fidfleet_storage.digest import if_set
 from fidfleet_storage.records.protocol import PinnedProtocol
 
 
 @dataclass(frozen=True)
 class Attachment:
-    """A file or folder that travels with a job. Only `sha256` is identity."""
+    """A file or folder that travels with a job."""
 
     sha256: str
     name: str
     folder: bool = False
+
+    def identity(self) -> dict[str, object]:
+        """What the file is called does not count."""
+        return {"sha256": self.sha256, "name": "", "folder": self.folder}
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,9 @@ class HubModel:
     repository: str
     commit: str
 
+    def identity(self) -> dict[str, object]:
+        return {"repository": self.repository, "commit": self.commit}
+
 
 @dataclass(frozen=True)
 class Preparation:
@@ -29,6 +40,9 @@ class Preparation:
 
     preset: str
     size: int
+
+    def identity(self) -> dict[str, object]:
+        return {"preset": self.preset, "size": self.size}
 
     def __str__(self) -> str:
         return f"{self.preset}:{self.size}"
@@ -42,21 +56,44 @@ class Generator:
     seed: int = 0
     checkpoint: Attachment | HubModel | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    assets: dict[str, Attachment] = field(default_factory=dict)
+    assets: dict[str, Attachment | HubModel] = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)  # module name → SHA-256 of its source
     snapshot: Attachment | None = None  # the source itself, when it is shipped
     classes: int | None = None
     labels: Literal["balanced", "random"] | None = None
     prompts: Attachment | None = None  # a JSON list of strings
     value_range: tuple[float, float] | None = None  # None: -1..1 is assumed, and checked
+    revision: int = 1  # raised for the requests that a correction gives other samples
+
+    def identity(self) -> dict[str, object]:
+        return {
+            "name": self.name,
+            "seed": self.seed,
+            "checkpoint": self.checkpoint,
+            "options": self.options,
+            "assets": self.assets,
+            "code": self.code,
+            "snapshot": self.snapshot,
+            "classes": self.classes,
+            "labels": self.labels,
+            "prompts": self.prompts and {**self.prompts.identity(), "name": self.prompts.name},
+            "value_range": self.value_range,
+            **if_set("revision", self.revision, 1),
+        }
+
+
+OutputKind = Literal["partial", "spatial", "thumbnails", "images"]
 
 
 @dataclass(frozen=True)
 class Output:
     """One of the objects that a shard can produce."""
 
-    kind: Literal["partial", "spatial", "thumbnails", "images"]
+    kind: OutputKind
     protocol: str | None = None  # the id of the pinned protocol, where one applies
+
+    def identity(self) -> dict[str, object]:
+        return {"kind": self.kind, "protocol": self.protocol}
 
 
 @dataclass(frozen=True)
@@ -87,6 +124,9 @@ class ImageSet:
     statistics: Statistics | None = None  # when present, FID uses them and not the shards
     left_out: int = 0  # files that are not images
     drawn_from: int | None = None  # the size of the set that this one is a seeded draw from
+    value_range: tuple[float, float] | None = None  # stated for image files of over 8 bits
+    mixed_sizes: bool = False  # a few images that are far larger than the rest belong to it
+    notes: tuple[str, ...] = ()  # what planning found that a reader of the result should know
 
     @property
     def count(self) -> int:
