@@ -2,7 +2,11 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from threadpoolctl import ThreadpoolController
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
@@ -21,3 +25,12 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
             if quota.isdecimal():  # no quota reads "max" or "-1"
                 limits.append(math.ceil(int(quota) / int(period)))
     return max(1, min(limits))
+
+
+@contextmanager
+def blas_threads() -> Iterator[None]:
+    """Keep NumPy and SciPy within `usable_cpus`. By themselves they heed only the affinity mask."""
+    libraries = ThreadpoolController().select(user_api="blas")
+    most = min([usable_cpus(), *(each["num_threads"] for each in libraries.info())])
+    with libraries.limit(limits=most):
+        yield

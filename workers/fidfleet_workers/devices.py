@@ -1,9 +1,9 @@
 """Choosing a device, and holding torch to full precision on it."""
 
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +11,12 @@ import torch
 from fidfleet_storage.errors import Unfit, describe
 from fidfleet_workers.cpus import usable_cpus
 
+_LARGE_PIXELS = 1 << 24
+
 
 def open_device(name: str | None) -> torch.device:
     """The named device, or CUDA if there is one, after checking that it computes correctly."""
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    name = name or _default_device()
     try:
         device = torch.device(name)
         if device.type == "cuda" and device.index is None:
@@ -29,6 +31,24 @@ def open_device(name: str | None) -> torch.device:
             "Give --device cpu, or a GPU that nvidia-smi lists, such as cuda:0."
         ) from error
     return device
+
+
+def _default_device() -> str:
+    """A GPU that is there and cannot be used must not turn minutes into hours on the CPU."""
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return "cuda"
+        # Torch complains only once, but counts the GPUs without needing them to work.
+        count = torch.cuda.device_count()
+    causes = [str(each.message) for each in complaints if "CUDA init" in str(each.message)]
+    if not (causes or count):
+        return "cpu"
+    cause = " ".join("".join(causes[:1]).split())[:200] or "its driver may be too old for it"
+    raise Unfit(
+        f"This machine has a GPU that torch {torch.__version__} cannot use ({cause}). Update the "
+        "NVIDIA driver, install a torch that is built for it, or give --device cpu."
+    )
 
 
 def device_name(device: torch.device) -> str:
@@ -53,6 +73,8 @@ def current(device: torch.device) -> AbstractContextManager[object]:
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From pinned memory the copy overlaps with the work that is already queued."""
     if device.type == "cuda" and tensor.is_cpu:
+        if 0 in tensor.stride():  # an expanded tensor cannot be pinned
+            tensor = tensor.contiguous()
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -64,8 +86,22 @@ def to_host(tensor: torch.Tensor) -> np.ndarray:
     return tensor.cpu().numpy()
 
 
+def on_capable_device(tensor: torch.Tensor) -> torch.Tensor:
+    """For float64, uneven pooling and antialiasing, which Apple's GPUs leave to the CPU."""
+    return tensor.cpu() if tensor.device.type == "mps" else tensor
+
+
+def by_channel_if_large(
+    shrink: Callable[[torch.Tensor], torch.Tensor], images: torch.Tensor
+) -> torch.Tensor:
+    """A float copy of a very large image takes a gigabyte, and of one channel a third of that."""
+    if images.shape[2] * images.shape[3] < _LARGE_PIXELS:
+        return shrink(images)
+    return torch.cat([shrink(channel) for channel in images.split(1, dim=1)], dim=1)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
+    signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )
@@ -81,21 +117,3 @@ def cpu_threads() -> Iterator[int]:
         yield threads
     finally:
         torch.set_num_threads(before)
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Turn off TF32 and its like, whatever the caller or a generator has switched on."""
-    backends: Any = torch.backends
-    if device.type == "cuda":
-        switches = [backends.cudnn.conv, backends.cuda.matmul]
-    else:
-        switches = [backends.mkldnn.conv, backends.mkldnn.matmul]
-    before = [switch.fp32_precision for switch in switches]
-    for switch in switches:
-        switch.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        for switch, setting in zip(switches, before, strict=True):
-            switch.fp32_precision = setting

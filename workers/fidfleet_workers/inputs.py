@@ -8,7 +8,7 @@ from pathlib import Path
 from fidfleet_storage import documents, keys
 from fidfleet_storage.bundles import Files, read_bundle
 from fidfleet_storage.cache import Cache
-from fidfleet_storage.errors import BadInput, Missing
+from fidfleet_storage.errors import BadInput, Damaged, Missing
 from fidfleet_storage.records.sets import Attachment, ImageSet, Listing, Shard
 from fidfleet_storage.store import Store
 from fidfleet_workers.sources import names
@@ -47,22 +47,26 @@ class Inputs:
 
     def images(self, images: ImageSet, shard: Shard) -> Iterator[ImageFile]:
         assert shard.content is not None
-        if images.kind == "s3":
-            from fidfleet_workers.sources.remote import read_listing  # boto3 is slow to import
-
-            with _staged(images.label):
-                listing = documents.read(self.store, keys.listing(shard.content), Listing)
-            yield from read_listing(listing)
-        else:
+        # A board keeps its own copy of a set on S3.
+        if images.kind != "s3" or self.has(shard.content):
             for name, pieces in self.files(shard.content, images.label):
-                yield ImageFile(names.join(images.label, name), b"".join(pieces))
+                yield ImageFile(names.in_set(images.label, name), b"".join(pieces))
+        else:
+            yield from self.images_on_s3(images, shard)
+
+    def images_on_s3(self, images: ImageSet, shard: Shard) -> Iterator[ImageFile]:
+        from fidfleet_workers.sources.remote import read_listing  # boto3 is slow to import
+
+        with _staged(images.label):
+            listing = documents.read(self.store, keys.listing(str(shard.content)), Listing)
+        yield from read_listing(listing)
 
 
 @contextmanager
 def _staged(label: str) -> Iterator[None]:
     try:
         yield
-    except Missing as error:
+    except (Missing, Damaged) as error:
         raise BadInput(
             f"The store's copy of {label} is missing or damaged ({error}) "
             "Run the command that submitted it again, which uploads it anew."

@@ -29,12 +29,16 @@ class Models:
         self._cuda_graphs = cuda_graphs
         self._device, self._weights, self._policy = device, weights, policy
         self._extractors: dict[str, Extractor] = {}
+        self._protocols: tuple[PinnedProtocol, ...] = ()
         self._generator: tuple[str, LoadedGenerator] | None = None
         self._imports = ExitStack()
 
     def extractors(self, protocols: Sequence[PinnedProtocol]) -> dict[str, Extractor]:
         """By the id of their protocol."""
         if any(pinned.id not in self._extractors for pinned in protocols):
+            if self._protocols != tuple(protocols):
+                self.free_generator()  # it is an earlier job's, and may have filled the device
+            self._protocols = tuple(protocols)
             self.free_extractors()
             self._extractors = {
                 pinned.id: Extractor(
@@ -57,6 +61,10 @@ class Models:
             loaded = load_generator(record, self._weights.inputs, self._device, self._imports)
             self._generator = model_id, loaded
         return self._generator[1]
+
+    @property
+    def holds_generator(self) -> bool:
+        return self._generator is not None
 
     def free_generator(self) -> None:
         was_loaded, self._generator = self._generator is not None, None

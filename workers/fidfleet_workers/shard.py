@@ -1,39 +1,40 @@
 """Turns one shard into its outputs. One process and a fleet both run this."""
 
 import logging
-import platform
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
-import PIL
 import torch
-from torch.nn import functional
 
-from fidfleet_storage import VERSION, keys
+from fidfleet_storage import keys
 from fidfleet_storage.errors import BadInput, Unfit
 from fidfleet_storage.moments import Moments
 from fidfleet_storage.outputs import encode_partial, encode_pictures
 from fidfleet_storage.records.job import Work
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.result import Provenance
-from fidfleet_storage.records.sets import Output
+from fidfleet_storage.records.sets import Generator, Output
 from fidfleet_storage.store import Store
 from fidfleet_workers import devices
+from fidfleet_workers.earlier_samples import find_earlier
 from fidfleet_workers.generators.catalogue import kind_of
-from fidfleet_workers.generators.sampling import Sampling
+from fidfleet_workers.generators.sampling import Runs, Sampling
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.models import Models
 from fidfleet_workers.networks.pipeline import network_batch_size, run_batches
 from fidfleet_workers.protocols import protocol_of
-from fidfleet_workers.sources.decode import decode
+from fidfleet_workers.sources.decode import Tally, decode
 from fidfleet_workers.sources.preparation import prepare_all
+from fidfleet_workers.switches import Switches
+from fidfleet_workers.thumbnails import thumbnails
+from fidfleet_workers.versions import versions_in_use
 from fidfleet_workers.weights import WeightsFinder
 
 log = logging.getLogger(__name__)
 
-THUMBNAIL_SIZE = 32
 _NETWORK_OUTPUTS = {"partial": "features", "spatial": "spatial"}
 
 
@@ -52,7 +53,7 @@ class Computed:
             if output.protocol:
                 yield key, encode_partial(key, array, self.moments[output], self.provenance)
             else:
-                yield key, encode_pictures(key, array)
+                yield key, encode_pictures(key, array, self.provenance)
 
     def store_in(self, store: Store) -> None:
         for key, data in self.objects():
@@ -62,7 +63,7 @@ class Computed:
 @dataclass
 class _Seen:
     resolutions: Counter[str] = field(default_factory=Counter)
-    exif_rotated: int = 0
+    tally: Tally = field(default_factory=Tally)
     images: list[np.ndarray] = field(default_factory=list)
 
 
@@ -81,7 +82,7 @@ class ShardRunner:
 
     def prepare(self, protocols: Sequence[PinnedProtocol]) -> None:
         """Load the networks. What fails here is this machine's fault, and not a shard's."""
-        with devices.current(self.device), devices.cpu_threads():
+        with self._computing():
             self._models.extractors(protocols)
 
     def compute(
@@ -96,24 +97,64 @@ class ShardRunner:
         side = max(protocol_of(pinned).size for pinned in protocols)
         network_batch = network_batch_size(self.device, batch_size, side)
         generator_batch = (batch_size or kind_of(generator.name).batch_size) if generator else 1
+        earlier = find_earlier(self._inputs.store, work, protocols)
         while True:
             halvings = self._halvings[work.images.id]
             sizes = max(1, network_batch >> halvings), max(1, generator_batch >> halvings)
             try:
-                with devices.current(self.device), devices.cpu_threads() as threads:
-                    return self._compute(work, protocols, sizes, threads, on_progress)
+                with self._computing() as threads:
+                    if earlier is None:
+                        return self._compute(work, protocols, sizes, threads, on_progress)
+                    both, same = earlier.widened(work), (sizes[0], earlier.batch_size)
+                    computed = self._compute(both, protocols, same, threads, on_progress)
+                earlier.check(work, computed.arrays)
+                return computed
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
                     raise
-                if max(sizes) == 1:
-                    del self._halvings[work.images.id]
-                    raise Unfit(
-                        f"{work.images.label} runs out of memory on {self.device} even one image "
-                        "at a time. Use a device with more free memory."
-                    ) from None
+            if generator is None and self._models.holds_generator:
+                with devices.current(self.device):
+                    self._models.free_generator()  # files have no use for it
+                continue
+            if max(sizes) == 1:
+                del self._halvings[work.images.id]
+                least = f"{earlier.batch_size} samples" if earlier else "one image"
+                raise Unfit(
+                    f"{work.images.label} runs out of memory on {self.device} even {least} "
+                    "at a time. Use a device with more free memory."
+                )
             log.warning("Out of memory at a batch size of %d; halving it", max(sizes))
             self._halvings[work.images.id] += 1
             self._models.free_extractors()  # a captured graph keeps its batch's memory
+
+    def try_generator(self, record: Generator, count: int, batch_size: int | None) -> None:
+        """Load a generator, and check its first `count` samples, which are then thrown away."""
+        with self._computing(), self._as_unfit_if_out_of_memory(record.name):
+            sampling = Sampling(record, self._models.generator(record), self.device)
+            for _ in sampling.runs(range(count), batch_size or kind_of(record.name).batch_size):
+                pass
+            sampling.check_stated_range()
+
+    @contextmanager
+    def _computing(self) -> Iterator[int]:
+        """On this device, under torch's default switches. Gives the number of threads to use."""
+        with (
+            devices.current(self.device),
+            Switches().in_force(),
+            devices.cpu_threads() as threads,
+        ):
+            yield threads
+
+    @contextmanager
+    def _as_unfit_if_out_of_memory(self, model: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            raise Unfit(
+                f"{model} runs out of memory on {self.device}. Use a device with more free memory."
+            ) from None
 
     def memory(self) -> int:
         return devices.memory_in_use(self.device)
@@ -133,13 +174,9 @@ class ShardRunner:
     ) -> Computed:
         extractors = self._models.extractors(protocols)
         record, shard, seen = work.images.generator, work.shard, _Seen()
-        sampling, notes = None, ()
+        sampling = None
         if record:
-            loaded = self._models.generator(record)
-            sampling, notes = (
-                Sampling(record, loaded, self.device),
-                getattr(loaded.sample, "notes", ()),
-            )
+            sampling = Sampling(record, self._models.generator(record), self.device)
             runs = sampling.runs(range(shard.start, shard.start + shard.count), sizes[1])
         else:
             runs = self._decoded(work, threads, seen)
@@ -150,36 +187,43 @@ class ShardRunner:
             return {
                 output: named[output.protocol][_NETWORK_OUTPUTS[output.kind]]
                 if output.protocol
-                else _thumbnails(batch)
+                else thumbnails(batch)
                 for output in work.outputs
                 if output.kind != "images"
             }
 
         on_progress(0)
-        watched = self._watched(runs, work, seen)
-        tensors = run_batches(
-            watched, shard.count, step, sizes[0], self.device, threads, on_progress
-        )
+        with closing(runs):
+            watched = self._watched(runs, work, seen)
+            tensors = run_batches(
+                watched, shard.count, step, sizes[0], self.device, threads, on_progress
+            )
         moments = {out: self._moments(t, work) for out, t in tensors.items() if out.protocol}
         arrays = {output: devices.to_host(tensor) for output, tensor in tensors.items()}
         if seen.images:
             arrays[Output("images")] = np.concatenate(seen.images)
         provenance = Provenance(
             device=devices.device_name(self.device),
-            versions=_versions(),
+            versions=versions_in_use(with_generator=record is not None),
             resolutions=dict(seen.resolutions),
-            exif_rotated=seen.exif_rotated,
+            exif_rotated=seen.tally.exif_rotated,
             float_range=sampling.float_range if sampling else None,
             noise_batch_size=sizes[1] if sampling and sampling.random.used else None,
-            notes=notes,
+            notes=tuple(sampling.notes()) if sampling else (),
+            transparent=seen.tally.transparent,
+            several_frames=seen.tally.several_frames,
+            deep_peak=seen.tally.deep_peak,
+            far_outside=sampling.far_outside if sampling else None,
         )
         return Computed(shard.id, arrays, moments, provenance)
 
-    def _decoded(self, work: Work, threads: int, seen: _Seen) -> Iterator[torch.Tensor]:
+    def _decoded(self, work: Work, threads: int, seen: _Seen) -> Runs:
         files = self._inputs.images(work.images, work.shard)
-        for run in decode(files, work.images.preparation, threads):
-            seen.exif_rotated += run.exif_rotated
-            yield self._uploaded(run.pixels)
+        images = work.images
+        with closing(decode(files, images.preparation, threads, images.value_range)) as runs:
+            for run in runs:
+                seen.tally += run.tally
+                yield self._uploaded(run.pixels)
 
     def _watched(
         self, runs: Iterator[torch.Tensor], work: Work, seen: _Seen
@@ -212,18 +256,3 @@ class ShardRunner:
         mean = centred.mean(dim=0)
         centred -= mean
         return Moments(len(centred), devices.to_host(mean), devices.to_host(centred.T @ centred))
-
-
-def _thumbnails(batch: Sequence[torch.Tensor]) -> torch.Tensor:
-    small = [functional.adaptive_avg_pool2d(run.float(), THUMBNAIL_SIZE) for run in batch]
-    return torch.cat(small).round_().to(torch.uint8).permute(0, 2, 3, 1)
-
-
-def _versions() -> dict[str, str]:
-    return {
-        "fidfleet": VERSION,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "numpy": np.__version__,
-        "pillow": PIL.__version__,
-    }

@@ -2,6 +2,7 @@
 
 import http.client
 import logging
+import os
 import shutil
 import urllib.request
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,8 @@ from fidfleet_workers.protocols import Weights, protocol_of
 
 log = logging.getLogger(__name__)
 
+_HUB = "https://huggingface.co/"
+
 
 @dataclass(frozen=True)
 class WeightsFinder:
@@ -29,13 +32,14 @@ class WeightsFinder:
         digest = pinned.weights_sha256
         if digest is None:
             return None
-        entry = self.inputs.cache.root / "weights" / digest
-        path = entry / "weights"
-        if entry.exists() and (not path.exists() or hash_file(path) != digest):
-            shutil.rmtree(entry, ignore_errors=True)
-        self.inputs.cache.ensure(
-            entry, lambda draft: self._fetch(pinned, digest, draft / path.name)
-        )
+        cache, name = self.inputs.cache, Path("weights", digest, "weights")
+        for root in dict.fromkeys([cache.root, cache.writable_root]):
+            path = root / name
+            if path.parent.exists():
+                if path.exists() and hash_file(path) == digest:
+                    return path
+                shutil.rmtree(path.parent, ignore_errors=True)
+        cache.ensure(path.parent, lambda draft: self._fetch(pinned, digest, draft / path.name))
         return path
 
     def _fetch(self, pinned: PinnedProtocol, digest: str, path: Path) -> None:
@@ -47,9 +51,7 @@ class WeightsFinder:
             origin = "the store"
             pieces = (piece for _, file in self.inputs.files(digest, "weights") for piece in file)
         else:
-            origin = (
-                f"{self.mirror.rstrip('/')}/{standard.filename}" if self.mirror else standard.url
-            )
+            origin = self._url(standard)
             pieces = _download(origin, standard, pinned.name)
         with path.open("wb") as file:
             file.writelines(pieces)
@@ -58,6 +60,13 @@ class WeightsFinder:
                 f"The weights from {origin} have SHA-256 {found}, not {digest}. "
                 + _ways_out(standard.filename if standard else "the file", pinned.name)
             )
+
+    def _url(self, weights: Weights) -> str:
+        if self.mirror:
+            return f"{self.mirror.rstrip('/')}/{weights.filename}"
+        if weights.url.startswith(_HUB) and (endpoint := os.environ.get("HF_ENDPOINT")):
+            return f"{endpoint.rstrip('/')}/{weights.url.removeprefix(_HUB)}"
+        return weights.url
 
 
 def _download(url: str, weights: Weights, protocol: str) -> Iterator[bytes]:

@@ -6,8 +6,8 @@ one set or refuses, and `weights` loads it.
 """
 
 from fidfleet_workers.checkpoints.choice import KeyChoice, chosen_key
-from fidfleet_workers.checkpoints.errors import WeightsRefused
+from fidfleet_workers.checkpoints.errors import WeightsRefused, WeightsUnreadable
 from fidfleet_workers.checkpoints.reading import read_checkpoint
 from fidfleet_workers.checkpoints.weights import State, load_weights
 
-__all__ = ["KeyChoice", "State", "WeightsRefused", "chosen_key", "load_weights", "read_checkpoint"]
+__all__ = ["KeyChoice", "State", "WeightsRefused", "WeightsUnreadable", "chosen_key", "load_weights", "read_checkpoint"]

@@ -12,6 +12,10 @@ class WeightsRefused(BadInput):
     """A checkpoint's weights are unreadable, ambiguous, partly unused, or do not fit the model."""
 
 
+class WeightsUnreadable(WeightsRefused):
+    """The file itself cannot be read, whatever the model."""
+
+
 class Unreadable(Exception):
     """Raised where the file's name is not known. Its text completes "NAME ..."."""
 

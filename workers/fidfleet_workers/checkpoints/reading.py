@@ -10,7 +10,7 @@ import safetensors.torch
 
 from fidfleet_storage.errors import FidfleetError
 from fidfleet_workers.checkpoints.distributed import METADATA, read_distributed
-from fidfleet_workers.checkpoints.errors import Unreadable, WeightsRefused
+from fidfleet_workers.checkpoints.errors import Unreadable, WeightsUnreadable
 from fidfleet_workers.checkpoints.names import is_training_state
 from fidfleet_workers.checkpoints.shards import (
     GIVE_THE_FOLDER,
@@ -49,13 +49,13 @@ def refused_as(path: Path) -> Iterator[None]:
     except (FidfleetError, MemoryError):
         raise
     except Unreadable as error:
-        raise WeightsRefused(f"{name} {error}") from error
+        raise WeightsUnreadable(f"{name} {error}") from error
     except (FileNotFoundError, PermissionError) as error:
-        raise WeightsRefused(
+        raise WeightsUnreadable(
             f"Cannot open {path} ({error.strerror or 'no such file'}). Check the path."
         ) from error
     except Exception as error:
-        raise WeightsRefused(
+        raise WeightsUnreadable(
             f"{name} is not a checkpoint that can be read ({type(error).__name__}). It may be "
             "cut off, or still being written. Give a whole torch.save or safetensors file."
         ) from error
@@ -99,9 +99,9 @@ def _read_folder(folder: Path) -> object:
         name = stem if stems[stem := _stem(relative)] == 1 else ".".join(relative.parts)
         try:
             contents[name] = read_checkpoint(file)
-        except WeightsRefused as error:
+        except WeightsUnreadable as error:
             if not is_training_state(file.stem):
-                raise WeightsRefused(
+                raise WeightsUnreadable(
                     f"{error} If the weights are in another file of {folder.name}, give that file."
                 ) from error
     if not contents:

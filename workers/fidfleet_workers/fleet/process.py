@@ -1,6 +1,7 @@
 """A Celery worker with one child. The parent announces it, and reports the child's death."""
 
 import logging
+import multiprocessing
 import os
 import signal
 import time
@@ -60,6 +61,7 @@ def run_worker(config: WorkerConfig, broker: Broker, reduce: Reduce) -> int:
 
     app.steps["consumer"].add(Announce)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps our own logging
+    signals.worker_process_init.connect(lambda **_: _allow_children(), weak=False)
     logging.getLogger("multiprocessing").handlers = logging.root.handlers  # it does not propagate
     signals.task_failure.connect(
         lambda task_id, exception, **_: parent.report_death(task_id, exception), weak=False
@@ -79,6 +81,11 @@ def run_worker(config: WorkerConfig, broker: Broker, reduce: Reduce) -> int:
         )
         worker.start()
     return int(worker.exitcode or 0)
+
+
+def _allow_children() -> None:
+    """Celery's child is a daemon, and Python lets no daemon start a DataLoader's workers."""
+    multiprocessing.current_process().daemon = False
 
 
 class _Parent:

@@ -21,12 +21,10 @@ class Batch:
         device: torch.device,
         prompts: Sequence[str] | None = None,
     ) -> None:
-        self._generator, self._draws = generator, 0
+        self._generator, self._prompts, self._draws = generator, prompts, 0
         self.indices = indices
         """The sample numbers."""
         self.device = device
-        self.prompts = [prompts[i % len(prompts)] for i in indices] if prompts else None
-        """One for each sample, going round the prompts file; None without --prompts."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -36,6 +34,12 @@ class Batch:
         values = streams.normal(self._generator.seed, self._draws, self.indices, math.prod(shape))
         self._draws += 1
         return to_device(torch.from_numpy(values).reshape(len(self), *shape), self.device)
+
+    @cached_property
+    def prompts(self) -> list[str] | None:
+        """One for each sample, going round the prompts file; None without --prompts."""
+        listed = self._prompts
+        return [listed[i % len(listed)] for i in self.indices] if listed else None
 
     @cached_property
     def seeds(self) -> list[int]:

@@ -11,6 +11,9 @@ class Kind:
     value_range: tuple[float, float] | None = None
     options: tuple[str, ...] = ()
     assets: tuple[str, ...] = ()
+    # Raise it by two when its code would give other samples. A correction that concerns only some
+    # requests adds one for those, so that the others keep their ids.
+    revision: int = 1
 
 
 BUILT_IN = {

@@ -1,5 +1,6 @@
 """Turns a generator's record into a function that can be called."""
 
+import inspect
 import json
 import pkgutil
 import traceback
@@ -11,15 +12,17 @@ from pathlib import Path
 import torch
 
 from fidfleet_storage.errors import BadInput, FidfleetError, Unfit, describe
-from fidfleet_storage.records.sets import Generator, HubModel
+from fidfleet_storage.records.sets import Attachment, Generator, HubModel
+from fidfleet_workers.checkpoints import chosen_key
 from fidfleet_workers.devices import is_out_of_memory
 from fidfleet_workers.generators import hub
 from fidfleet_workers.generators.batch import Sampler
 from fidfleet_workers.generators.catalogue import kind_of
 from fidfleet_workers.generators.global_random import GlobalRandom
-from fidfleet_workers.generators.source_code import is_library
+from fidfleet_workers.generators.libraries import is_library
 from fidfleet_workers.generators.user_code import imported_afresh, is_hashed
 from fidfleet_workers.inputs import Inputs
+from fidfleet_workers.switches import Switches
 
 
 @dataclass(frozen=True)
@@ -27,38 +30,62 @@ class LoadedGenerator:
     sample: Sampler
     prompts: list[str] | None
     check_imports: Callable[[], None]
+    switches: Switches
+    notes: tuple[str, ...]
 
 
 def load_generator(
     generator: Generator, inputs: Inputs, device: torch.device, lifetime: ExitStack
 ) -> LoadedGenerator:
     """The user's modules stay imported until `lifetime` closes."""
-    if isinstance(generator.checkpoint, HubModel):
-        variant = generator.options.get("variant")
-        checkpoint: Path | None = hub.download(generator.checkpoint, variant)
-    else:
-        checkpoint = inputs.attachment(generator.checkpoint) if generator.checkpoint else None
-    assets = {name: inputs.attachment(asset) for name, asset in generator.assets.items()}
+
+    def local(model: Attachment | HubModel) -> Path:
+        if isinstance(model, HubModel):
+            return hub.download(model, generator.options.get("variant"))
+        return inputs.attachment(model)
+
+    checkpoint = local(generator.checkpoint) if generator.checkpoint else None
+    assets = {name: local(asset) for name, asset in generator.assets.items()}
     listed = generator.prompts
     prompts = json.loads(inputs.attachment(listed).read_bytes()) if listed else None
 
-    built_in = kind_of(generator.name).loader
+    built_in, switches = kind_of(generator.name).loader, Switches()
     check_imports: Callable[[], None] = lambda: None  # noqa: E731
     if built_in is None:
         root = inputs.attachment(generator.snapshot) if generator.snapshot else Path.cwd()
         check_imports = lifetime.enter_context(imported_afresh(generator, root))
-    # Seeded, so that a layer that the checkpoint leaves out is the same on every worker.
-    with blamed_on(f"Loading {generator.name}"), GlobalRandom(device).seeded(0):
+    with (
+        blamed_on(f"Loading {generator.name}"),
+        switches.in_force(),
+        # Seeded, so that a layer that the checkpoint leaves out is the same on every worker.
+        GlobalRandom(device).seeded(0),
+    ):
         load = pkgutil.resolve_name(built_in or generator.name)
         if built_in is None:
             _check_is_own(generator, load)
-        sample = load(checkpoint, device, **generator.options, **assets)
+        options = dict(generator.options)
+        # A function that cannot take the key leaves it to the `load_weights` that it calls.
+        key = options.pop("key") if "key" in options and not _takes_key(load) else None
+        with chosen_key(key) as choice:
+            sample = load(checkpoint, device, **options, **assets)
     if not callable(sample):
         raise BadInput(
             f"{generator.name} returned {type(sample).__name__}. "
             "It must return a function that takes a fidfleet.Batch."
         )
-    return LoadedGenerator(sample, prompts, check_imports)
+    if key is not None and not choice.used:
+        raise BadInput(
+            f"{generator.name} has no parameter called key, and no call of fidfleet.load_weights "
+            "that could take it. Add one, or leave --option key out."
+        )
+    check_imports()
+    notes = (*choice.notes, *getattr(sample, "notes", ()))
+    return LoadedGenerator(sample, prompts, check_imports, switches, notes)
+
+
+def _takes_key(load: Callable[..., object]) -> bool:
+    parameters = inspect.signature(load).parameters.values()
+    return any(each.name == "key" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _check_is_own(generator: Generator, load: object) -> None:

@@ -1,6 +1,7 @@
 """Runs a generator over a shard, checks what it returns, and turns that into 8-bit RGB."""
 
 import time
+from collections import abc
 from collections.abc import Iterator
 
 import torch
@@ -10,11 +11,13 @@ from fidfleet_storage.records.sets import Generator
 from fidfleet_workers import value_range
 from fidfleet_workers.devices import to_device
 from fidfleet_workers.generators.batch import Batch
+from fidfleet_workers.generators.catalogue import BUILT_IN
 from fidfleet_workers.generators.global_random import GlobalRandom
 from fidfleet_workers.generators.loading import LoadedGenerator, blamed_on
 
-_ENOUGH_TO_JUDGE = 100  # samples; the reducer judges the range of a whole set as well
 _CHECK_SECONDS = 1.0  # reading a value waits for the device, so it is not done for every batch
+
+Runs = abc.Generator[torch.Tensor, None, None]
 
 
 class Sampling:
@@ -23,8 +26,12 @@ class Sampling:
         self._unchecked: list[tuple[range, torch.Tensor]] = []
         self.random = GlobalRandom(device)
         self.float_range: tuple[float, float] | None = None
+        # A built-in generator's range is right, however far a poor model's samples leave it.
+        self._stated = None if record.name in BUILT_IN else record.value_range
+        self._far, self._checked = torch.zeros(2, dtype=torch.float64), 0
+        self._unread = {"prompts": bool(record.prompts), "labels": bool(record.classes)}
 
-    def runs(self, indices: range, batch_size: int) -> Iterator[torch.Tensor]:
+    def runs(self, indices: range, batch_size: int) -> Runs:
         """(N, 3, H, W) uint8 on the device. Raises, at the latest at the end, on a bad sample."""
         next_check = 0.0
         for start in range(0, len(indices), batch_size):
@@ -32,20 +39,49 @@ class Sampling:
             batch = Batch(self._record, span, self._device, self._loaded.prompts)
             with (
                 blamed_on(f"Generating {_name(span)} with {self._record.name}"),
+                self._loaded.switches.in_force(),
                 self.random.seeded(batch.seeds[0]),
                 torch.no_grad(),
                 torch.autocast(self._device.type, enabled=False),
             ):
                 images = self._loaded.sample(batch)
+            # A cached property is among an object's variables once it has been read.
+            self._unread = {
+                n: unread and n not in vars(batch) for n, unread in self._unread.items()
+            }
             pixels = self._to_pixels(images, span)
+            if not start:
+                self._loaded.check_imports()
             if time.monotonic() > next_check:
                 self._check_values()
                 next_check = time.monotonic() + _CHECK_SECONDS
             yield pixels
         self._check_values()
         self._loaded.check_imports()
-        if self.float_range and not self._record.value_range and len(indices) >= _ENOUGH_TO_JUDGE:
+        is_enough = len(indices) >= value_range.ENOUGH_TO_JUDGE
+        if self.float_range and not self._record.value_range and is_enough:
             value_range.check_not_too_narrow(self._record.name, *self.float_range)
+
+    @property
+    def far_outside(self) -> tuple[float, float] | None:
+        """The shares of values that were far below a stated range, and far above it."""
+        if not (self._stated and self._checked):
+            return None
+        below, above = (self._far / self._checked).tolist()
+        return below, above
+
+    def check_stated_range(self) -> None:
+        if self._stated and self.far_outside:
+            value_range.check_mostly_inside(self._record.name, self._stated, *self.far_outside)
+
+    def notes(self) -> Iterator[str]:
+        yield from self._loaded.notes
+        name = self._record.name
+        for unread, option in (("prompts", "--prompts"), ("labels", "--classes")):
+            if self._unread[unread]:
+                yield f"{name} never read batch.{unread}, so {option} had no effect."
+        if self._stated and self.float_range is None:
+            yield f"{name} returns uint8 pixels, so --value-range had no effect."
 
     def _to_pixels(self, images: object, span: range) -> torch.Tensor:
         if not (
@@ -65,15 +101,23 @@ class Sampling:
         images = to_device(images.detach(), self._device)
         if images.is_floating_point():
             images = images.float()
-            self._unchecked.append((span, torch.stack(images.flatten(1).aminmax(dim=1), dim=1)))
+            self._unchecked.append((span, self._summary(images.flatten(1))))
             scale, offset = value_range.quantiser(*self._record.value_range or value_range.ASSUMED)
             images = (images * scale + offset).clamp_(0, 255)
         # Always a copy: a generator may write its next batch into the same buffer.
         return images.to(torch.uint8, copy=True).expand(-1, 3, -1, -1)
 
+    def _summary(self, values: torch.Tensor) -> torch.Tensor:
+        """For each sample its extremes, and its shares far outside a stated range."""
+        columns = [*values.aminmax(dim=1)]
+        if self._stated:
+            low, high = value_range.far_limits(*self._stated)
+            columns += [far.sum(dim=1) / values.shape[1] for far in (values < low, values > high)]
+        return torch.stack(columns, dim=1)
+
     def _check_values(self) -> None:
-        for span, extremes in self._unchecked:
-            extremes = extremes.cpu()
+        for span, summary in self._unchecked:
+            extremes, far = summary.cpu().tensor_split([2], dim=1)
             if not (finite := extremes.isfinite().all(dim=1)).all():
                 raise BadInput(
                     f"Sample {span[int(finite.int().argmin())]} of {self._record.name} has NaN or "
@@ -84,7 +128,12 @@ class Sampling:
                 value_range.check_not_too_wide(f"{self._record.name} ({_name(span)})", low, high)
             earlier = self.float_range or (low, high)
             self.float_range = min(low, earlier[0]), max(high, earlier[1])
+            if self._stated:
+                self._far += far.sum(dim=0)
+                self._checked += len(span)
         self._unchecked.clear()
+        if self._checked >= value_range.ENOUGH_TO_JUDGE:
+            self.check_stated_range()
 
 
 def _name(span: range) -> str:

@@ -3,9 +3,7 @@
 import ast
 import importlib.util
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
@@ -13,8 +11,12 @@ from pathlib import Path
 
 from fidfleet_storage.digest import sha256
 from fidfleet_storage.errors import BadInput
+from fidfleet_workers.generators.libraries import is_library
 
 _OURS = {"fidfleet", "fidfleet_workers", "fidfleet_storage"}
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+_MOST_MODULES = 5000
+_MOST_FOLDERS = 20_000
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,13 @@ class Code:
     sources: dict[str, Source]  # by module name; installed libraries are left out
     unfound: frozenset[str]  # names that lead nowhere, unless the code changes sys.path first
     computes_names: bool  # whether it also imports by names that only running it would tell
+    configs: dict[str, Source]  # if so, the configuration files that it names, by that name
 
     def hashes(self, outside: Path | None = None) -> dict[str, str]:
         """With `outside`, only of the modules that are not in that folder."""
         return {
             name: sha256(source.text)
-            for name, source in sorted(self.sources.items())
+            for name, source in sorted((self.sources | ({} if outside else self.configs)).items())
             if not (outside and source.path.is_relative_to(outside))
         }
 
@@ -47,9 +50,13 @@ class Code:
 def reachable_code(module: str, root: Path) -> Code:
     """Modules are looked for in folders that the code adds to sys.path, in `root`, and then as
     Python would. There are no sources if `module` itself is not found.
+
+    Code that imports by computed names could reach any module in those folders, or in a package
+    of the user's that it imports. So then all of them count.
     """
     own_package, folders, computes_names = module.partition(".")[0], [root], False
     found: dict[str, Source] = {}
+    config_names, configs = set[str](), dict[str, Source]()
     pending, tried, unfound = [module], set[str](), set[str]()
     while pending:
         name = pending.pop()
@@ -67,15 +74,53 @@ def reachable_code(module: str, root: Path) -> Code:
             names = list(_imports(tree, name if source.is_package else name.rpartition(".")[0]))
             computes_names |= None in names
             pending += filter(None, [*names, name.rpartition(".")[0]])
-    return Code(found if module in found else {}, frozenset(unfound), computes_names)
+            config_names |= set(_named_configs(tree))
+    if module not in found:
+        return Code({}, frozenset(unfound), computes_names, {})
+    if computes_names:
+        tops = [s.path for name, s in found.items() if "." not in name and s.is_package]
+        packages = [path if path.is_dir() else path.parent for path in tops if not is_library(path)]
+        for name in _module_names([*((f, "") for f in folders), *((p, p.name) for p in packages)]):
+            path = None if name in found else locate(name, folders)
+            if path and path.is_file() and not is_library(path):
+                found[name] = Source(path, path.read_bytes())
+        paths = {name: root / name for name in config_names if os.path.isfile(root / name)}
+        configs = {name: Source(path, path.read_bytes()) for name, path in paths.items()}
+    return Code(found, frozenset(unfound), computes_names, configs)
 
 
-def is_library(path: Path) -> bool:
-    # First, because after each shard this is asked of every module that a generator has imported.
-    if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
-        return True
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return any(path.is_relative_to(folder) for folder in folders)
+def _module_names(folders: list[tuple[Path, str]]) -> Iterator[str]:
+    """Those of the Python files beneath some folders, each given with its name as a package."""
+    entered, count = set[Path](), 0
+    while folders:
+        folder, package = folders.pop()
+        if not folder.is_dir() or folder.resolve() in entered:
+            continue
+        entered.add(folder.resolve())
+        entries = list(os.scandir(folder)) if os.access(folder, os.R_OK | os.X_OK) else []
+        if package and any(entry.name in ("pyvenv.cfg", "conda-meta") for entry in entries):
+            continue
+        for entry in entries:
+            stem = entry.name.removesuffix(".py")
+            if stem.isidentifier() and entry.name.endswith(".py"):
+                count += 1
+                yield package if stem == "__init__" else f"{package}.{stem}".lstrip(".")
+            elif stem.isidentifier() and entry.is_dir():
+                folders.append((Path(entry.path), f"{package}.{stem}".lstrip(".")))
+        if count > _MOST_MODULES or len(entered) > _MOST_FOLDERS:
+            raise BadInput(
+                "The generator imports by computed names, so every module of yours is a part of "
+                f"its score, and by {folder} there are over {_MOST_MODULES:,} modules or "
+                f"{_MOST_FOLDERS:,} folders. Run it from its project's own folder, or give that "
+                "folder as --code."
+            )
+
+
+def _named_configs(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Constant(value=str(text)) if text.endswith(_CONFIG_SUFFIXES):
+                yield text
 
 
 def locate(name: str, folders: Sequence[Path]) -> Path | None:

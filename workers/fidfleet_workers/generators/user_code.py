@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType
@@ -14,7 +14,8 @@ from types import CodeType
 from fidfleet_storage.errors import BadInput, Unfit
 from fidfleet_storage.records.sets import Generator
 from fidfleet_workers.generators.catalogue import BUILT_IN
-from fidfleet_workers.generators.source_code import Code, Source, is_library, locate, reachable_code
+from fidfleet_workers.generators.libraries import is_library
+from fidfleet_workers.generators.source_code import Code, Source, locate, reachable_code
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ def imported_afresh(generator: Generator, root: Path) -> Iterator[Callable[[], N
     """
     importlib.invalidate_caches()
     code = reachable_code(generator.name.partition(":")[0], root)
+    if code.computes_names and not generator.snapshot:
+        # This machine may have further files beside the job's. They must not be imported.
+        code = replace(code, sources={n: s for n, s in code.sources.items() if n in generator.code})
     _check_same(generator, code, root)
     packages = {name.partition(".")[0] for name in code.sources}
 

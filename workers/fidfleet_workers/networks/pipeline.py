@@ -8,11 +8,12 @@ import torch
 
 from fidfleet_storage.ahead import map_ahead
 from fidfleet_storage.errors import BadInput
-from fidfleet_workers.devices import full_precision
+from fidfleet_workers.switches import full_precision
 
 K = TypeVar("K")
 
 _BATCH_PIXELS = 1 << 28  # cuts a batch of very large images short
+_CPU_PIXELS = 1 << 26  # in the batches that all the cores hold together
 _CPU_BATCH_PIXELS = 8 * 299**2
 
 
@@ -46,10 +47,12 @@ def run_batches(
 
     def on_cpu() -> Generator[tuple[int, Mapping[K, torch.Tensor]]]:
         with full_precision(device):
-            yield from map_ahead(alone, _batches(runs, batch_size), threads)
+            yield from map_ahead(
+                alone, _batches(runs, batch_size, _CPU_PIXELS), threads, _memory_share
+            )
 
     def on_gpu() -> Generator[tuple[int, Mapping[K, torch.Tensor]]]:
-        for batch in _batches(runs, batch_size):
+        for batch in _batches(runs, batch_size, _BATCH_PIXELS):
             with full_precision(device):  # not around the generator, whose precision is its own
                 outputs = step(batch)
             yield sum(map(len, batch)), outputs
@@ -70,7 +73,13 @@ def run_batches(
     return joined
 
 
-def _batches(runs: Iterable[torch.Tensor], size: int) -> Iterator[list[torch.Tensor]]:
+def _memory_share(batch: list[torch.Tensor]) -> float:
+    return sum(run.numel() // 3 for run in batch) / _CPU_PIXELS
+
+
+def _batches(
+    runs: Iterable[torch.Tensor], size: int, most_pixels: int
+) -> Iterator[list[torch.Tensor]]:
     batch: list[torch.Tensor] = []
     count = pixels = 0
     for run in runs:
@@ -78,7 +87,7 @@ def _batches(runs: Iterable[torch.Tensor], size: int) -> Iterator[list[torch.Ten
             taken, run = run[: size - count], run[size - count :]
             batch.append(taken)
             count, pixels = count + len(taken), pixels + taken.numel() // 3
-            if count == size or pixels >= _BATCH_PIXELS:
+            if count == size or pixels >= most_pixels:
                 yield batch
                 batch, count, pixels = [], 0, 0
     if batch:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
+from fidfleet_workers.devices import by_channel_if_large, on_capable_device, to_device
 from fidfleet_workers.protocols import Resize
 
 _PILLOW_BITS = 22  # Pillow's filters for 8-bit images are fixed-point numbers
@@ -14,7 +15,9 @@ _PILLOW_BITS = 22  # Pillow's filters for 8-bit images are fixed-point numbers
 
 def resize(images: torch.Tensor, method: Resize, size: int) -> torch.Tensor:
     """(N, 3, H, W) uint8 to (N, 3, size, size) float32, still in 0..255."""
-    return _METHODS[method](images, size)
+    is_plain = method in ("tensorflow", "bilinear")
+    source = images if is_plain else on_capable_device(images)
+    return by_channel_if_large(partial(_METHODS[method], size=size), source).to(images.device)
 
 
 def _torch(images: torch.Tensor, size: int, mode: str, antialias: bool) -> torch.Tensor:
@@ -59,10 +62,11 @@ def _pillow_weights(source: int, size: int, device: torch.device) -> torch.Tenso
     weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, -0.5 * (((x - 5) * x + 8) * x - 4))
     weights[x >= 2] = 0
     fixed = weights / weights.sum(axis=0) * 2**_PILLOW_BITS
-    return torch.from_numpy(np.trunc(fixed + np.copysign(0.5, fixed)) / 2**_PILLOW_BITS).to(device)
+    rounded = np.trunc(fixed + np.copysign(0.5, fixed)) / 2**_PILLOW_BITS
+    return to_device(torch.from_numpy(rounded), device)
 
 
-_METHODS: dict[Resize, Callable[[torch.Tensor, int], torch.Tensor]] = {
+_METHODS: dict[Resize, Callable[..., torch.Tensor]] = {
     "tensorflow": _tensorflow,
     "bilinear": partial(_torch, mode="bilinear", antialias=False),
     "antialiased": partial(_torch, mode="bilinear", antialias=True),

@@ -3,23 +3,26 @@
 import posixpath
 import tarfile
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources import limits, names
 from fidfleet_workers.sources.container import Contents, Member, ReadOptions, reading
+from fidfleet_workers.sources.patterns import is_excluded
+from fidfleet_workers.sources.selection import pick_images
+from fidfleet_workers.sources.unread_formats import refuse_known_formats
 
 
 class Zip:
-    def __init__(self, label: str, file: BinaryIO) -> None:
-        self._label = label
+    def __init__(self, label: str, file: BinaryIO, options: ReadOptions) -> None:
+        self._label, self._options = label, options
         self._zip = zipfile.ZipFile(file)
 
     def scan(self) -> Contents:
         entries = enumerate(self._zip.infolist())
         files = (Member(e.filename, i, e.file_size) for i, e in entries if not e.is_dir())
-        return _pick_from_archive(self._label, list(files))
+        return _pick_from_archive(self._label, list(files), self._options, is_tar=False)
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:
         entries = self._zip.infolist()
@@ -35,8 +38,8 @@ class Zip:
 class Tar:
     """An uncompressed tar, such as a WebDataset shard."""
 
-    def __init__(self, label: str, file: BinaryIO) -> None:
-        self._label = label
+    def __init__(self, label: str, file: BinaryIO, options: ReadOptions) -> None:
+        self._label, self._options = label, options
         self._file = file
 
     def scan(self) -> Contents:
@@ -58,12 +61,14 @@ class Tar:
         for name, target in links.items():
             if target in files:
                 files[name] = files[target]._replace(name=name)
+            elif is_excluded(name, self._options.exclude):
+                files[name] = Member(name, 0, 0)
             elif names.role(name) is names.Role.IMAGE:
                 raise BadInput(
                     f"{self._label}/{name} is a link to a file outside the archive. "
                     "Pack the files themselves, with `tar --dereference`."
                 )
-        return _pick_from_archive(self._label, list(files.values()))
+        return _pick_from_archive(self._label, list(files.values()), self._options, is_tar=True)
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:
         for member in members:
@@ -71,34 +76,19 @@ class Tar:
             yield self._file.read(member.size)
 
 
-def _pick_from_archive(label: str, files: Sequence[Member]) -> Contents:
+def _pick_from_archive(
+    label: str, files: Sequence[Member], options: ReadOptions, is_tar: bool
+) -> Contents:
     """A dataset's preview pictures must not be scored in place of a dataset packed beside them."""
-    contents = pick_images(label, files)
+    contents = pick_images(label, files, options, is_tar)
     pictures = sum(image.size for image in contents.members)
     for file in files:
-        if file.size > pictures and names.role(file.name) is names.Role.CONTAINER:
+        is_inner_set = file.size > pictures and names.role(file.name) is names.Role.CONTAINER
+        if is_inner_set and not is_excluded(file.name, options.exclude):
             raise BadInput(
                 f"{label} is mostly {file.name}, and files within files are not read. "
                 "Unpack it, and give the file or folder that holds the set that you mean."
             )
+    if not contents.members:
+        refuse_known_formats(names.join(label, file.name) for file in files)
     return contents
-
-
-def pick_images(label: str, files: Iterable[Member]) -> Contents:
-    """Keep the images among some files, sorted by name, and count the rest."""
-    images, left_out = [], 0
-    for file in files:
-        role = names.role(file.name)
-        if role is names.Role.UNDECODABLE:
-            raise BadInput(
-                f"{label}/{file.name} is a kind of image that cannot be decoded here. "
-                "Convert it to PNG, or take it out of the set."
-            )
-        if role is names.Role.IMAGE:
-            limits.check_bytes(f"{label}/{file.name}", file.size, limits.MAX_IMAGE_BYTES)
-            images.append(file)
-        else:
-            left_out += 1
-    limits.check_bytes(label, sum(image.size for image in images), limits.MAX_UNPACKED_BYTES)
-    images.sort(key=lambda image: names.sort_key(image.name))
-    return Contents(images, left_out, ReadOptions())

@@ -8,8 +8,8 @@ import numpy as np
 
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_workers.sources import limits
-from fidfleet_workers.sources.container import Contents, Member, ReadOptions
-from fidfleet_workers.value_range import quantiser
+from fidfleet_workers.sources.container import Contents, Member, NoImages, ReadOptions
+from fidfleet_workers.value_range import check_mostly_inside, far_limits, quantiser
 
 _BLOCK_BYTES = 16 << 20
 _CHANNELS = (1, 3, 4)
@@ -32,9 +32,9 @@ class Array:
     def __init__(self, label: str, rows: Rows, options: ReadOptions, stride: int = 1) -> None:
         """`stride` is the number of rows that the file stores together."""
         self._label, self._rows, self._options = label, rows, options
+        self._layout = _find_layout(label, rows.shape, options.layout)
         if rows.dtype.kind not in "uif":
             raise BadInput(f"{label} holds {rows.dtype}, not numbers. Save the images as uint8.")
-        self._layout = _find_layout(label, rows.shape, options.layout)
         height, width = (rows.shape[self._layout.index(axis)] for axis in "HW")
         limits.check_pixels(f"Each image of {label}", width, height)
         limits.check_count(label, rows.shape[0])
@@ -47,6 +47,8 @@ class Array:
     def scan(self) -> Contents:
         if self._options.value_range is None:
             self._options = replace(self._options, value_range=self._find_range())
+        elif self._rows.dtype.kind == "f":
+            self._check_range(self._options.value_range)
         members = [Member(f"[{i}]", i, 0) for i in range(self._rows.shape[0])]
         return Contents(members, 0, replace(self._options, layout=self._layout))
 
@@ -82,9 +84,7 @@ class Array:
         if self._rows.dtype == np.uint8 or not self._rows.shape[0]:
             return 0, 255
         low, high = np.inf, -np.inf
-        for start in range(0, self._rows.shape[0], self._block):
-            block = self._rows[start : start + self._block]
-            self._check_finite(block, start)
+        for block in self._blocks():
             low, high = min(low, float(block.min())), max(high, float(block.max()))
         if low >= 0 and high <= 255 and (self._rows.dtype.kind != "f" or high > 32):
             return 0, 255
@@ -99,6 +99,20 @@ class Array:
             "or save it as uint8."
         )
 
+    def _check_range(self, stated: tuple[float, float]) -> None:
+        (low, high), below, above, total = far_limits(*stated), 0, 0, 0
+        for block in self._blocks():
+            below += int(np.count_nonzero(block < low))
+            above += int(np.count_nonzero(block > high))
+            total += block.size
+        check_mostly_inside(self._label, stated, below / max(total, 1), above / max(total, 1))
+
+    def _blocks(self) -> Iterator[np.ndarray]:
+        for start in range(0, self._rows.shape[0], self._block):
+            block = self._rows[start : start + self._block]
+            self._check_finite(block, start)
+            yield block
+
     def _check_finite(self, block: np.ndarray, start: int) -> None:
         finite = np.isfinite(block).all(axis=tuple(range(1, block.ndim)))
         if not finite.all():
@@ -110,14 +124,18 @@ class Array:
 
 def choose_array(label: str, shapes: Mapping[str, tuple[int, ...]], wanted: str | None) -> str:
     """The name of the one array in a file that could hold images."""
-    return choose_column(label, [n for n, shape in shapes.items() if len(shape) in (3, 4)], wanted)
+    candidates = [name for name, shape in shapes.items() if len(shape) in (3, 4)]
+    return choose_column(label, list(shapes), candidates, wanted)
 
 
-def choose_column(label: str, candidates: Sequence[str], wanted: str | None) -> str:
+def choose_column(
+    label: str, present: Sequence[str], candidates: Sequence[str], wanted: str | None
+) -> str:
     if not candidates:
-        raise BadInput(
-            f"{label} holds no images. Save them as an array of shape (N, H, W, 3), "
-            "or as a column of image files."
+        raise NoImages(
+            f"{label} holds no images, only: {', '.join(present[:12]) or 'nothing'}. Save images "
+            "as an array of shape (N, H, W, 3) or as a column of image files, "
+            "or statistics as mu and sigma in an npz."
         )
     if wanted is not None and wanted not in candidates:
         raise unknown(f"column of {label}", wanted, candidates)
@@ -130,6 +148,8 @@ def choose_column(label: str, candidates: Sequence[str], wanted: str | None) -> 
 
 
 def _find_layout(label: str, shape: tuple[int, ...], stated: str | None) -> str:
+    if len(shape) < 3:
+        raise NoImages(f"{label} has shape {shape}, and so holds no images. Save (N, H, W, 3).")
     if len(shape) == 3 and not stated and (shape[2] in _CHANNELS or shape[0] in (3, 4)):
         raise BadInput(
             f"{label} has shape {shape}, which could be one image. Stack the images into one "

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -11,18 +11,24 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources import limits, names
-from fidfleet_workers.sources.archives import pick_images
 from fidfleet_workers.sources.arrays import Array, Rows
 from fidfleet_workers.sources.container import (
     Container,
     Contents,
     ImageFile,
     Member,
+    NoImages,
     ReadOptions,
     reading,
+    refuse_option,
 )
 from fidfleet_workers.sources.formats import open_container, unpack
-from fidfleet_workers.sources.locations import File, find, open_file, size_of
+from fidfleet_workers.sources.locations import File, Found, find, open_file, size_of
+from fidfleet_workers.sources.patterns import is_excluded
+from fidfleet_workers.sources.places import Places
+from fidfleet_workers.sources.selection import pick_images
+from fidfleet_workers.sources.splits import check_one_split
+from fidfleet_workers.sources.unread_formats import refuse_known_formats
 
 if TYPE_CHECKING:
     from fidfleet_workers.sources.remote import RemoteFile
@@ -37,6 +43,11 @@ class Holder:
     options: ReadOptions
     remote: "RemoteFile | None" = None  # set when a worker can read it from S3 for itself
 
+    @property
+    def is_array(self) -> bool:
+        """If so, its rows are scaled to 8 bits as they are read."""
+        return self.options.layout is not None
+
 
 class Entry(NamedTuple):
     holder: Holder
@@ -47,6 +58,7 @@ class Catalogue:
     """A list of images that can be read in order. Close it when done."""
 
     def __init__(self, label: str, entries: Sequence[Entry], left_out: int) -> None:
+        """`label` is the file or folder that the entries' names are relative to."""
         self.label, self.entries, self.left_out = label, entries, left_out
         self._files = ExitStack()
         self._current: tuple[Holder, Container] | None = None
@@ -72,48 +84,150 @@ class Catalogue:
 
 
 def catalogue_array(label: str, rows: Rows, options: ReadOptions) -> Catalogue:
+    refuse_option(label, "column", options.column, "is one array")
+    refuse_option(label, "exclude", options.exclude, "is one array")
     array = Array(label, rows, options)
-    holder = Holder("", lambda files: array, options)
-    return Catalogue(label, [Entry(holder, member) for member in array.scan().members], 0)
+    contents = array.scan()
+    holder = Holder("", lambda files: array, contents.options)
+    return Catalogue(label, [Entry(holder, member) for member in contents.members], 0)
 
 
-def catalogue(location: str, options: ReadOptions, scratch: Path) -> Catalogue:
-    """List a folder, an S3 prefix or a container. Compressed ones are unpacked into `scratch`."""
-    single, files = find(location)
-    if single is not None:
-        if not names.container_format(location):
-            raise BadInput(
-                f"{location} is not a set of images. Give a folder, or a zip, tar, npz, npy, "
-                "HDF5 or Parquet file."
+def catalogue(
+    location: str, options: ReadOptions, scratch: Path, allowed: Places | None = None
+) -> Catalogue:
+    """List a folder, an S3 prefix, the matches of a pattern, or a container.
+
+    Compressed containers are unpacked into `scratch`.
+    """
+    found = find(location, allowed)
+    label = found.folder
+    inside = f"{label.rstrip('/')}/"  # a shell completes a name from the working folder
+    options = replace(options, exclude=tuple(p.removeprefix(inside) for p in options.exclude))
+    if found.single is not None and not names.container_format(label):
+        refuse_known_formats([label])
+        raise BadInput(
+            f"{label} is not a set of images. Give a folder, or a zip, tar, npz, npy, "
+            "HDF5, Parquet or Arrow file."
+        )
+    listing = _Listing(label, options, scratch)
+    if found.single is not None:
+        listing.add_containers({"": found.single})
+    else:
+        listing.add_folder(found)
+    for pattern in options.exclude:
+        if not any(is_excluded(name, [pattern]) for name in listing.excluded):
+            raise BadInput(f"No file in {label} matches the --exclude pattern {pattern!r}.")
+    return Catalogue(label, listing.entries, listing.left_out)
+
+
+@dataclass
+class _Listing:
+    label: str
+    options: ReadOptions
+    scratch: Path
+    entries: list[Entry] = field(default_factory=list)
+    left_out: int = 0
+    excluded: list[str] = field(default_factory=list)
+
+    def add_folder(self, found: Found) -> None:
+        """Its image files, or if it has none, the images in its containers."""
+        folder = _LooseFiles(self.label, found.files, self.options)
+        loose = folder.scan()
+        self.excluded += loose.excluded
+        kept = found.files.keys() - set(loose.excluded)
+        containers = {n: found.files[n] for n in kept if names.role(n) is names.Role.CONTAINER}
+        if loose.members:
+            if containers:
+                self._check_secondary(containers, [found.files[m.name] for m in loose.members])
+            shared = Holder("", lambda _: folder, ReadOptions())
+            self.left_out, self.entries = (
+                loose.left_out,
+                [
+                    Entry(
+                        shared if isinstance(file, Path) else replace(shared, remote=file), member
+                    )
+                    for member in loose.members
+                    for file in [found.files[member.name]]
+                ],
             )
-        return _catalogue_containers(location, {"": single}, 0, options, scratch)
+            return
+        # img2dataset puts a table of captions beside each tar.
+        for name in [name for name in containers if name.endswith(".tar")]:
+            containers.pop(f"{name.removesuffix('.tar')}.parquet", None)
+        if not containers:
+            refuse_known_formats(names.join(self.label, name) for name in sorted(kept))
+        self.left_out = len(found.files) - len(containers)
+        self.add_containers(containers)
+        if not found.by_pattern:
+            check_one_split(self.label, {entry.holder.name for entry in self.entries})
 
-    folder = _LooseFiles(location, files)
-    loose = folder.scan()
-    containers = {n: file for n, file in files.items() if names.role(n) is names.Role.CONTAINER}
-    if not loose.members:
-        others = len(files) - len(containers)
-        return _catalogue_containers(location, containers, others, options, scratch)
-    if containers:
-        _check_secondary(location, containers, [files[m.name] for m in loose.members], scratch)
-    shared = Holder("", lambda _: folder, ReadOptions())
-    entries = [
-        Entry(shared if isinstance(file, Path) else replace(shared, remote=file), member)
-        for member in loose.members
-        for file in [files[member.name]]
-    ]
-    return Catalogue(location, entries, loose.left_out)
+    def add_containers(self, containers: Mapping[str, File]) -> None:
+        """Those that hold no images are left out, unless that is true of them all."""
+        ranges: dict[tuple[float, float], str] = {}
+        empty: list[NoImages] = []
+        for name in sorted(containers, key=names.sort_key):
+            try:
+                holder, contents = self._scan(name, containers[name])
+            except NoImages as error:
+                empty.append(error)
+                continue
+            self.entries += (Entry(holder, member) for member in contents.members)
+            self.left_out += contents.left_out
+            self.excluded += contents.excluded
+            limits.check_count(self.label, len(self.entries))
+            if contents.options.value_range:
+                ranges[contents.options.value_range] = names.join(self.label, name)
+        if empty and not self.entries:
+            raise empty[0]
+        self.left_out += len(empty)
+        if len(ranges) > 1:
+            raise BadInput(
+                f"{' and '.join(ranges.values())} seem to have different ranges of values. "
+                "State the range with --value-range LOW,HIGH (or --reference-value-range)."
+            )
+
+    def _scan(self, name: str, file: File) -> tuple[Holder, Contents]:
+        label = format_name = names.join(self.label, name)
+        with reading(label), ExitStack() as stack:
+            source, is_remote = stack.enter_context(open_file(file)), not isinstance(file, Path)
+            if plain := unpack(label, label, source, self.options, self.scratch, is_remote):
+                file, format_name = plain, plain.name
+            contents = _open_container(file, format_name, label, self.options, stack).scan()
+        if names.container_format(label) == "npy":
+            refuse_option(label, "column", self.options.column, "is one array")
+        reopen = partial(_open_container, file, format_name, label, contents.options)
+        remote = None if isinstance(file, Path) else file
+        return Holder(name, reopen, contents.options, remote), contents
+
+    def _check_secondary(self, containers: Mapping[str, File], loose: Sequence[File]) -> None:
+        """Beside loose images, a container is mostly labels, statistics or a copy, and is left out.
+
+        But a dataset's preview pictures must not be scored in place of the dataset.
+        """
+        if sum(map(size_of, containers.values())) < sum(map(size_of, loose)):
+            return
+        inner = _Listing(self.label, ReadOptions(), self.scratch)
+        for name, file in sorted(containers.items()):
+            with suppress(BadInput):
+                inner.add_containers({name: file})
+            if len(inner.entries) > len(loose):
+                raise BadInput(
+                    f"{self.label} holds {len(loose):,} image files, and more images inside {name}."
+                    " Give a file, folder or pattern that holds only the set that you mean."
+                )
 
 
 @dataclass(frozen=True)
 class _LooseFiles:
     label: str
     files: Mapping[str, File]
+    options: ReadOptions
 
     def scan(self) -> Contents:
         # The size of a local file is checked when it is read, which saves a system call.
         sizes = {n: 0 if isinstance(file, Path) else file.size for n, file in self.files.items()}
-        return pick_images(self.label, (Member(name, 0, size) for name, size in sizes.items()))
+        members = (Member(name, 0, size) for name, size in sizes.items())
+        return pick_images(self.label, members, self.options, is_tar=False)
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:
         for member in members:
@@ -123,64 +237,6 @@ class _LooseFiles:
                 file.seek(0)
                 data = file.read()
             yield data
-
-
-def _check_secondary(
-    location: str, containers: Mapping[str, File], loose: Sequence[File], scratch: Path
-) -> None:
-    """Beside loose images, a container is mostly labels, statistics or a copy, and is left out.
-
-    But a dataset's preview pictures must not be scored in place of the dataset.
-    """
-    if sum(map(size_of, containers.values())) < sum(map(size_of, loose)):
-        return
-    held = 0
-    for name, file in containers.items():
-        with suppress(BadInput):
-            held += len(
-                _catalogue_containers(location, {name: file}, 0, ReadOptions(), scratch).entries
-            )
-        if held > len(loose):
-            raise BadInput(
-                f"{location} holds {len(loose):,} image files, and more images inside {name}. "
-                "Give a file or folder that holds only the set that you mean."
-            )
-
-
-def _catalogue_containers(
-    location: str,
-    containers: Mapping[str, File],
-    left_out: int,
-    options: ReadOptions,
-    scratch: Path,
-) -> Catalogue:
-    entries: list[Entry] = []
-    ranges: dict[tuple[float, float], str] = {}
-    for name in sorted(containers, key=names.sort_key):
-        label, file = names.join(location, name), containers[name]
-        format_name = label
-        with reading(label), ExitStack() as stack:
-            source = stack.enter_context(open_file(file))
-            if plain := unpack(label, label, source, options, scratch, not isinstance(file, Path)):
-                file, format_name = plain, plain.name
-            contents = _open_container(file, format_name, label, options, stack).scan()
-        holder = Holder(
-            name,
-            partial(_open_container, file, format_name, label, contents.options),
-            contents.options,
-            None if isinstance(file, Path) else file,
-        )
-        entries += (Entry(holder, member) for member in contents.members)
-        left_out += contents.left_out
-        limits.check_count(location, len(entries))
-        if contents.options.value_range:
-            ranges[contents.options.value_range] = label
-    if len(ranges) > 1:
-        raise BadInput(
-            f"{' and '.join(ranges.values())} seem to have different ranges of values. "
-            "State the range with --value-range LOW,HIGH (or --reference-value-range)."
-        )
-    return Catalogue(location, entries, left_out)
 
 
 def _open_container(

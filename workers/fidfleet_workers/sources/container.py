@@ -23,11 +23,16 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What a user can state about an array or a table, where the file does not say."""
+    """What a user can state about a set, where its files do not say."""
 
     column: str | None = None
     layout: str | None = None
     value_range: tuple[float, float] | None = None
+    exclude: tuple[str, ...] = ()  # patterns of names
+
+    def identity(self) -> dict[str, object]:
+        """How a member is read. `exclude` only decides which members there are."""
+        return {"column": self.column, "layout": self.layout, "value_range": self.value_range}
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,19 @@ class Contents:
     members: Sequence[Member]
     left_out: int
     options: ReadOptions  # with whatever the scan found out filled in
+    excluded: Sequence[str] = ()  # the names that `exclude` matched
+
+
+class NoImages(BadInput):
+    """A sound file that holds something else, such as labels, captions or statistics."""
+
+
+def refuse_option(label: str, option: str, value: object, reason: str) -> None:
+    """For an option that was given, and that this kind of file has no use for."""
+    if value:
+        raise BadInput(
+            f"{label} {reason}, so it takes no --{option} (or --reference-{option}). Leave it out."
+        )
 
 
 class Container(Protocol):
@@ -50,7 +68,7 @@ def reading(name: str) -> Iterator[None]:
     """Report a parser's failure as bad input. On damaged files they raise almost anything."""
     try:
         yield
-    except FidfleetError:
+    except (FidfleetError, MemoryError):
         raise
     except Exception as error:
         raise BadInput(

@@ -2,25 +2,56 @@
 
 import io
 import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
+from typing import Self
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import ImageFile as pillow_files
 
 from fidfleet_storage.ahead import map_ahead
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.sets import Preparation
-from fidfleet_workers.sources import limits
+from fidfleet_workers.sources import depth, limits
 from fidfleet_workers.sources.container import ImageFile, reading
 from fidfleet_workers.sources.preparation import prepare
 
+REVISION = 1
+"""Raise it when any file would give other pixels. It is part of the id of a shard of files."""
+
 # Pillow's other formats include some that start outside programs.
 _FORMATS = ("JPEG", "PNG", "PPM", "WEBP", "BMP", "TIFF", "GIF", "JPEG2000", "AVIF", "TGA")
-_TASK_PIXELS = 1 << 21
+_TASK_BYTES = 12 << 20
 _TASK_IMAGES = 64
+_AHEAD_BYTES = 512 << 20
+_PILLOW_SETTINGS = (
+    (pillow_files, "LOAD_TRUNCATED_IMAGES", False),
+    (Image, "MAX_IMAGE_PIXELS", limits.MAX_PIXELS),
+    (PngImagePlugin, "MAX_TEXT_CHUNK", limits.MAX_METADATA_BYTES),
+    (PngImagePlugin, "MAX_TEXT_MEMORY", limits.MAX_METADATA_BYTES),
+)
+
+
+@dataclass
+class Tally:
+    """What was in some files and is not in their 8-bit RGB pixels."""
+
+    exif_rotated: int = 0
+    transparent: int = 0
+    several_frames: int = 0
+    deep_peak: int | None = None  # the largest value in any file of more than 8 bits
+
+    def __iadd__(self, other: Self) -> Self:
+        self.exif_rotated += other.exif_rotated
+        self.transparent += other.transparent
+        self.several_frames += other.several_frames
+        if other.deep_peak is not None:
+            self.deep_peak = max(self.deep_peak or 0, other.deep_peak)
+        return self
 
 
 @dataclass(frozen=True)
@@ -28,33 +59,43 @@ class Decoded:
     """Consecutive images of one size."""
 
     pixels: np.ndarray  # (N, H, W, 3) uint8
-    exif_rotated: int
+    tally: Tally
+
+
+@dataclass
+class _Task:
+    files: list[tuple[ImageFile, pillow_files.ImageFile]] = field(default_factory=list)
+    size: int = 0  # in bytes, of the files, their metadata and their pixels
 
 
 def decode(
-    files: Iterable[ImageFile], preparation: Preparation | None, threads: int
-) -> Iterator[Decoded]:
-    """Decode in order. Memory is bounded by `threads`, whatever the number of images."""
-    for runs in map_ahead(partial(_decode_all, preparation=preparation), _tasks(files), threads):
-        yield from runs
+    files: Iterable[ImageFile],
+    preparation: Preparation | None,
+    threads: int,
+    value_range: tuple[float, float] | None = None,
+) -> Generator[Decoded, None, None]:
+    """Decode in order. Memory is bounded, whatever the number and the size of the images."""
+    work = partial(_decode_all, preparation=preparation, value_range=value_range)
+    with pillow_settings():
+        for runs in map_ahead(work, _tasks(files), threads, lambda task: task.size / _AHEAD_BYTES):
+            yield from runs
 
 
-def _tasks(files: Iterable[ImageFile]) -> Iterator[list[tuple[str, Image.Image]]]:
-    task: list[tuple[str, Image.Image]] = []
-    pixels = 0
-    for file in files:
-        image = _open(file)
-        task.append((file.name, image))
-        pixels += image.width * image.height
-        if pixels >= _TASK_PIXELS or len(task) == _TASK_IMAGES:
-            yield task
-            task, pixels = [], 0
-    if task:
-        yield task
+@contextmanager
+def pillow_settings() -> Iterator[None]:
+    """Training scripts change these for the whole process. They get their own back afterwards."""
+    before = [getattr(module, name) for module, name, _ in _PILLOW_SETTINGS]
+    for module, name, value in _PILLOW_SETTINGS:
+        setattr(module, name, value)
+    try:
+        yield
+    finally:
+        for (module, name, _), value in zip(_PILLOW_SETTINGS, before, strict=True):
+            setattr(module, name, value)
 
 
-def _open(file: ImageFile) -> Image.Image:
-    """Read the header alone."""
+def open_image(file: ImageFile) -> pillow_files.ImageFile:
+    """Read the header alone. Call it under `pillow_settings`."""
     with reading(file.name):
         try:
             image = Image.open(io.BytesIO(file.data), formats=_FORMATS)
@@ -69,27 +110,74 @@ def _open(file: ImageFile) -> Image.Image:
     return image
 
 
+def to_rgb(
+    file: ImageFile, image: pillow_files.ImageFile, value_range: tuple[float, float] | None
+) -> tuple[Image.Image, Tally]:
+    """Load the pixels of `open_image(file)`."""
+    tally = Tally(several_frames=_has_several_frames(image))
+    converted: Image.Image = image
+    with reading(file.name):
+        if depth.is_deep(image):
+            converted, tally.deep_peak = depth.to_8_bits(file.name, file.data, image, value_range)
+        elif value_range not in (None, (0, 255)):
+            raise BadInput(
+                f"{file.name} has 8-bit pixels, whose range is always 0 to 255. "
+                "Leave out --value-range (or --reference-value-range)."
+            )
+        converted.load()
+        rgb = converted if converted.mode == "RGB" else converted.convert("RGB")
+        tally.transparent = _is_transparent(image)
+    tally.exif_rotated = _is_rotated(image)
+    return rgb, tally
+
+
+def _tasks(files: Iterable[ImageFile]) -> Iterator[_Task]:
+    task = _Task()
+    for file in files:
+        image = open_image(file)
+        metadata = sum(len(each) for each in image.info.values() if isinstance(each, str | bytes))
+        task.files.append((file, image))
+        task.size += len(file.data) + metadata + 4 * image.width * image.height
+        if task.size >= _TASK_BYTES or len(task.files) == _TASK_IMAGES:
+            yield task
+            task = _Task()
+    if task.files:
+        yield task
+
+
 def _decode_all(
-    task: list[tuple[str, Image.Image]], preparation: Preparation | None
+    task: _Task, preparation: Preparation | None, value_range: tuple[float, float] | None
 ) -> list[Decoded]:
     decoded = []
-    for name, image in task:
-        with reading(name):
-            rgb = _to_rgb(name, image)
-            pixels = np.asarray(prepare(rgb, preparation) if preparation else rgb)
-            decoded.append((pixels, _is_rotated(image)))
+    while task.files:  # emptied, so that each file is freed as soon as it is done with
+        file, image = task.files.pop(0)
+        rgb, tally = to_rgb(file, image, value_range)
+        with reading(file.name):
+            decoded.append((np.asarray(prepare(rgb, preparation) if preparation else rgb), tally))
         image.close()
-    runs = [list(run) for _, run in groupby(decoded, lambda each: each[0].shape)]
-    return [Decoded(np.stack([p for p, _ in run]), sum(r for _, r in run)) for run in runs]
+    runs = []
+    for _, group in groupby(decoded, lambda each: each[0].shape):
+        (pixels, tallies), total = zip(*group, strict=True), Tally()
+        for tally in tallies:
+            total += tally
+        runs.append(Decoded(np.stack(pixels), total))
+    return runs
 
 
-def _to_rgb(name: str, image: Image.Image) -> Image.Image:
-    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
-        raise BadInput(f"{name} has 32-bit pixels of unknown range. Save it with 8 or 16 bits.")
-    if image.mode.startswith("I"):
-        # Pillow's own conversion would clip 16-bit grey to white.
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _is_transparent(image: Image.Image) -> bool:
+    if not image.has_transparency_data:
+        return False
+    alpha = (image if "A" in image.getbands() else image.convert("RGBA")).getchannel("A")
+    return alpha.getextrema() != (255, 255)
+
+
+def _has_several_frames(image: Image.Image) -> bool:
+    if image.format == "MPO":  # a camera's JPEG, whose further frames are previews of the first
+        return False
+    try:
+        return bool(getattr(image, "is_animated", False))
+    except (SyntaxError, ValueError, OSError, IndexError):  # there is a second, which is damaged
+        return True
 
 
 def _is_rotated(image: Image.Image) -> bool:

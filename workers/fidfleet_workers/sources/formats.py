@@ -17,7 +17,7 @@ from fidfleet_workers.sources.arrays import Array
 from fidfleet_workers.sources.container import Container, ReadOptions
 from fidfleet_workers.sources.hdf5_files import open_hdf5
 from fidfleet_workers.sources.numpy_files import NpyRows, npz_images, read_header, seek_entry
-from fidfleet_workers.sources.parquet import Parquet
+from fidfleet_workers.sources.tables import open_arrow, open_parquet
 
 _DECOMPRESSORS: dict[str, Callable[..., IO[bytes] | gzip.GzipFile]] = {
     "gz": gzip.open,
@@ -32,13 +32,15 @@ def open_container(name: str, label: str, file: BinaryIO, options: ReadOptions) 
     """Open a file that needs no unpacking. `name` gives the format, and `label` is for errors."""
     match names.container_format(name):
         case "zip":
-            return Zip(label, file)
+            return Zip(label, file, options)
         case "tar":
-            return Tar(label, file)
+            return Tar(label, file, options)
         case "hdf5":
             return open_hdf5(label, file, options)
         case "parquet":
-            return Parquet(label, file, options)
+            return open_parquet(label, file, options)
+        case "arrow":
+            return open_arrow(label, file, options)
         case "npz":
             seek_entry(file, npz_images(label, zipfile.ZipFile(file), options.column))
     return Array(label, NpyRows(label, file), options)
@@ -50,7 +52,7 @@ def unpack(
     """Stream a container into a plain file in `scratch`; None if it can be read as it is.
 
     Besides compressed files, that includes remote arrays in column order, whose rows would
-    otherwise cost a request for each pixel.
+    otherwise cost a request for each pixel, and remote Arrow streams, which have no index.
     """
     match names.container_format(name):
         case "packed tar":
@@ -68,6 +70,8 @@ def unpack(
         case "npy" if remote and read_header(file).fortran_order:
             file.seek(0)
             return _spool(label, file, scratch, ".npy")
+        case "arrow" if remote:
+            return _spool(label, file, scratch, ".arrow")
     return None
 
 

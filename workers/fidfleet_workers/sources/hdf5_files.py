@@ -1,5 +1,6 @@
 """Users' HDF5 files, read without following any reference to another file."""
 
+import math
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -7,7 +8,7 @@ import h5py
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources.arrays import Array, choose_array
-from fidfleet_workers.sources.container import ReadOptions
+from fidfleet_workers.sources.container import Contents, ReadOptions
 
 
 def open_hdf5(label: str, file: BinaryIO, options: ReadOptions) -> Array:
@@ -27,4 +28,22 @@ def open_hdf5(label: str, file: BinaryIO, options: ReadOptions) -> Array:
             "Give the file that holds the pixels."
         )
     stride = dataset.chunks[0] if dataset.chunks else 1
-    return Array(label, dataset, replace(options, column=name), stride)
+    return _Hdf5Array(label, dataset, replace(options, column=name), stride)
+
+
+class _Hdf5Array(Array):
+    def scan(self) -> Contents:
+        if not _is_written(self._rows):
+            raise BadInput(
+                f"Parts of {self._options.column} in {self._label} were never written, and would "
+                "be scored as blank images. Finish writing it, or resize it to the rows it has."
+            )
+        return super().scan()
+
+
+def _is_written(dataset: h5py.Dataset) -> bool:
+    """HDF5 gives a fill value for every chunk that it has no bytes of."""
+    if not dataset.chunks:
+        return not dataset.size or bool(dataset.id.get_storage_size())
+    sides = zip(dataset.shape, dataset.chunks, strict=True)
+    return bool(dataset.id.get_num_chunks() >= math.prod(-(-side // by) for side, by in sides))

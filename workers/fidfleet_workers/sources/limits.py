@@ -4,6 +4,7 @@ from fidfleet_storage.errors import BadInput
 
 MAX_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 1 << 30
+MAX_METADATA_BYTES = 64 << 20  # the text and profiles of a PNG, unpacked
 MAX_IMAGES = 20_000_000
 MAX_SHARDS = 100_000
 MAX_UNPACKED_BYTES = 1 << 40

@@ -1,12 +1,16 @@
-"""Finds the files at a local path or an S3 URL."""
+"""Finds the files at a local path or an S3 URL, which may be a pattern."""
 
+import glob
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources import limits
+from fidfleet_workers.sources.patterns import is_chosen, split_pattern
+from fidfleet_workers.sources.places import Places
 
 if TYPE_CHECKING:
     from fidfleet_workers.sources.remote import RemoteFile
@@ -14,19 +18,39 @@ if TYPE_CHECKING:
 File: TypeAlias = "Path | RemoteFile"
 
 
-def find(location: str) -> tuple["File | None", Mapping[str, File]]:
-    """The file at `location`, or else the files under it by their relative names."""
-    if location.startswith("s3://"):
-        from fidfleet_workers.sources import remote  # boto3 is slow to import
+@dataclass(frozen=True)
+class Found:
+    """One file, or else several by their names within `folder`."""
 
-        single, files = remote.find(location)
-        if single is None and not files:
-            raise BadInput(f"There is nothing at {location}. Check the URL.")
-        return single, files
-    path = Path(location).expanduser().absolute()
-    if not location or not os.path.exists(path):
+    folder: str
+    single: "File | None" = None
+    files: Mapping[str, File] = field(default_factory=dict)
+    by_pattern: bool = False
+
+
+def find(location: str, allowed: Places | None = None) -> Found:
+    """A location is a pattern only if nothing has that very name.
+
+    With `allowed`, a path, URL or link that leads anywhere else is refused before it is read.
+    """
+    is_remote = location.startswith("s3://")
+    folder, pattern = split_pattern(location)
+    if allowed:
+        allowed.check(folder if is_remote and pattern else location)
+    found = _on_s3(location) if is_remote else _on_disk(location, allowed)
+    if found is None and pattern:
+        if is_remote:
+            files = _matching_on_s3(folder, pattern)
+        else:
+            files = _matching_on_disk(Path(folder).expanduser().absolute(), pattern, allowed)
+        if not files:
+            raise BadInput(f"Nothing matches {location}. Check the pattern.")
+        return Found(folder, files=files, by_pattern=True)
+    if found is None and is_remote:
+        raise BadInput(f"There is nothing at {location}. Check the URL.")
+    if found is None:
         raise BadInput(f"{location or 'An empty path'} does not exist. Check the path.")
-    return (None, walk(path)) if path.is_dir() else (path, {})
+    return found
 
 
 def open_file(file: File) -> BinaryIO:
@@ -39,7 +63,7 @@ def size_of(file: File) -> int:
     return file.size
 
 
-def walk(root: Path) -> dict[str, Path]:
+def walk(root: Path, allowed: Places | None = None) -> dict[str, Path]:
     """The files under a folder. Links are followed, but no folder is entered twice."""
     files: dict[str, Path] = {}
     entered: set[tuple[int, int]] = set()
@@ -53,12 +77,58 @@ def walk(root: Path) -> dict[str, Path]:
                 continue
             entered.add((status.st_dev, status.st_ino))
             for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+                path = folder / entry.name
+                if entry.is_symlink():
+                    _check_readable(path, allowed)
                 if entry.is_dir():
-                    inner = f"{prefix}{entry.name}/", folder / entry.name
-                    (linked if entry.is_symlink() else real).append(inner)
+                    (linked if entry.is_symlink() else real).append((f"{prefix}{path.name}/", path))
                 elif entry.is_file() or entry.is_symlink():  # a broken link must not go unseen
-                    files[prefix + entry.name] = folder / entry.name
+                    files[prefix + entry.name] = path
         except OSError as error:
             raise BadInput(f"Cannot list {folder}: {error.strerror}. Check the path.") from error
         limits.check_count(str(root), len(files))
     return files
+
+
+def _on_disk(location: str, allowed: Places | None) -> Found | None:
+    path = Path(location).expanduser().absolute()
+    if not location or not os.path.exists(path):
+        return None
+    _check_readable(path, allowed)
+    return Found(location, files=walk(path, allowed)) if path.is_dir() else Found(location, path)
+
+
+def _matching_on_disk(folder: Path, pattern: str, allowed: Places | None) -> dict[str, Path]:
+    if "**" in pattern:  # glob would go round and round a link to a folder above
+        found = walk(folder, allowed)
+        return {name: path for name, path in found.items() if is_chosen(name, pattern)}
+    files: dict[str, Path] = {}
+    for name in glob.glob(pattern, root_dir=folder):
+        _check_readable(path := folder / name, allowed)
+        if path.is_dir():
+            files |= {f"{name}/{inner}": file for inner, file in walk(path, allowed).items()}
+        else:
+            files[name] = path
+    return files
+
+
+def _check_readable(path: Path, allowed: Places | None) -> None:
+    if allowed:
+        allowed.check(path)
+    if os.path.exists(path) and not (path.is_file() or path.is_dir()):
+        raise BadInput(
+            f"{path} is a pipe or a device, and reading it might never end. "
+            "Remove it, or save what it gives as a file."
+        )
+
+
+def _on_s3(url: str) -> Found | None:
+    from fidfleet_workers.sources import remote  # boto3 is slow to import
+
+    single, files = remote.find(url)
+    return Found(url, single, files) if single or files else None
+
+
+def _matching_on_s3(folder: str, pattern: str) -> Mapping[str, File]:
+    found = _on_s3(folder)
+    return {n: file for n, file in found.files.items() if is_chosen(n, pattern)} if found else {}

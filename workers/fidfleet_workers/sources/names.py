@@ -1,7 +1,10 @@
 """What a file's name says about it."""
 
+import re
 import unicodedata
 from enum import Enum, auto
+
+from fidfleet_workers.sources.patterns import is_chosen, split_pattern
 
 _IMAGES = {"apng", "avif", "bmp", "gif", "jfif", "jp2", "jpe", "jpeg", "jpg", "pbm", "pgm", "png"}
 _IMAGES |= {"pnm", "ppm", "tga", "tif", "tiff", "webp"}
@@ -19,7 +22,9 @@ _CONTAINERS = {
     ".h5": "hdf5",
     ".hdf5": "hdf5",
     ".parquet": "parquet",
+    ".arrow": "arrow",
 }
+_DATASETS_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}[^/]*\.arrow$")  # left by a map or a filter
 
 
 class Role(Enum):
@@ -31,7 +36,7 @@ class Role(Enum):
 
 def role(name: str) -> Role:
     """Classify a path relative to its set, with `/` between its parts."""
-    if is_hidden(name):
+    if is_hidden(name) or _DATASETS_CACHE.search(name):
         return Role.OTHER
     _, dot, suffix = name.lower().rpartition(".")
     if dot and suffix in _IMAGES:
@@ -70,3 +75,11 @@ def join(outer: str, inner: str) -> str:
         return printable(outer or inner)
     is_row = inner.startswith("[") and inner.endswith("]")
     return printable(outer + inner if is_row else f"{outer.rstrip('/')}/{inner}")
+
+
+def in_set(label: str, name: str) -> str:
+    """The full name of an image of the set that was given as `label`, which may be a pattern."""
+    folder, pattern = split_pattern(label)
+    if "://" in name:
+        return name
+    return join(folder if pattern and is_chosen(name.partition("[")[0], pattern) else label, name)

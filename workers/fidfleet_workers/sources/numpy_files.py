@@ -35,7 +35,8 @@ class NpyRows:
         if header.dtype.hasobject:
             raise BadInput(
                 f"{label} holds pickled Python objects, which are never loaded. "
-                "Stack the images into one uint8 array, or save them as PNG files."
+                "Stack the images into one uint8 array or save them as PNG files; "
+                "save statistics as mu and sigma in an npz."
             )
         self.shape, self.dtype, self._by_column = header.shape, header.dtype, header.fortran_order
         self._file, self._start = file, file.tell()

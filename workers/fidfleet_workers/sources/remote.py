@@ -39,6 +39,9 @@ class RemoteFile:
     etag: str
     size: int
 
+    def identity(self) -> dict[str, object]:
+        return {"url": self.url, "etag": self.etag, "size": self.size}
+
     def read(self, start: int, stop: int) -> bytes:
         if start >= stop:
             return b""
@@ -99,7 +102,7 @@ def _read_members(part: RemotePart) -> Iterator[ImageFile]:
 @lru_cache(2)  # the samples and the reference
 def _open_zip(remote: RemoteFile) -> Container:
     """Kept for the next shard, because its directory grows with the whole set."""
-    return Zip(remote.url, remote.open())
+    return Zip(remote.url, remote.open(), ReadOptions())
 
 
 class _Ranges(io.RawIOBase):

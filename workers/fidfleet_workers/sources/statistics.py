@@ -12,7 +12,8 @@ from fidfleet_workers.sources.container import reading
 from fidfleet_workers.sources.locations import find, open_file
 from fidfleet_workers.sources.numpy_files import npz_headers
 
-_ARRAYS = {"partial": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}
+_PAIRS = (("mu", "sigma"), ("ref_mu", "ref_sigma"), ("mean", "cov"), ("m", "s"))
+_SPATIAL = ("mu_s", "sigma_s")
 _MAX_WIDTH = 16_384
 
 
@@ -25,16 +26,22 @@ class StatisticsFile:
 
 
 def read_statistics_file(location: str) -> StatisticsFile | None:
-    """None if `location` is not an npz with `mu` and `sigma`."""
-    single = find(location)[0] if names.container_format(location) == "npz" else None
+    """None if `location` is not an npz with a mean and a covariance under known names."""
+    single = find(location).single if names.container_format(location) == "npz" else None
     if single is None:
         return None
     with reading(location), open_file(single) as file, zipfile.ZipFile(file) as archive:
         headers = npz_headers(archive)
-        if not {"mu", "sigma"} <= headers.keys():
+        pairs = [pair for pair in _PAIRS if set(pair) <= headers.keys()]
+        if not pairs:
             return None
+        if len(pairs) > 1:
+            raise BadInput(
+                f"{location} holds several statistics: {'; '.join(map(' and '.join, pairs))}. "
+                "Save the pair that you mean as mu and sigma."
+            )
         gaussians = {}
-        for kind, pair in _ARRAYS.items():
+        for kind, pair in {"partial": pairs[0], "spatial": _SPATIAL}.items():
             if set(pair) <= headers.keys():
                 _check_shapes(location, pair, *(headers[name].shape for name in pair))
                 mean, covariance = (_read(archive, name) for name in pair)
