@@ -9,7 +9,7 @@ import numpy as np
 
 from fidfleet.comparison import Comparison, compare_jobs
 from fidfleet.finished import finished_job, outputs_required
-from fidfleet.jobs import JobStatus, cancel_job, find_job, job_status, retry_job, wait_for
+from fidfleet.jobs import JobStatus, cancel_job, find_job_id, job_status, retry_job, wait_for
 from fidfleet.progress import Progress
 from fidfleet.request import Request
 from fidfleet.scoring import open_desk, score_request, submit_request
@@ -72,7 +72,7 @@ def wait(
 ) -> Result:
     """Wait for a submitted job. Raises `JobFailed` if it ends without a result."""
     workspace = Workspace.connect({"store": store, "broker": broker})
-    return wait_for(workspace, find_job(workspace.store, job).id, Progress(progress))
+    return wait_for(workspace, find_job_id(workspace.store, job), Progress(progress))
 
 
 def compare(a: str | Result, b: str | Result, *, store: StoreLocation = None) -> Comparison:

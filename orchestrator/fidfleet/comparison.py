@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fidfleet.finished import finished_job, outputs_required
+from fidfleet.jobs import superseded_message
 from fidfleet.metrics.influence import Z_95, is_noise, standard_error
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import Metric, Result
@@ -45,6 +46,9 @@ def unpaired_error(a: Metric, b: Metric) -> float:
 
 def compare_jobs(weights: WeightsFinder, name_a: str, name_b: str) -> Comparison:
     (_, a, evidence_a), (_, b, evidence_b) = (finished_job(weights, n) for n in (name_a, name_b))
+    for each in (a, b):
+        if each.superseded:
+            raise BadInput(superseded_message(each))
     if obstacles := list(_obstacles(a, b)):
         raise BadInput(
             f"Jobs {a.job} and {b.job} cannot be compared: {'; '.join(obstacles)}. "

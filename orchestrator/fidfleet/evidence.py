@@ -12,7 +12,7 @@ from fidfleet.metrics.extrapolation import fid_by_count
 from fidfleet.metrics.frechet import Factored
 from fidfleet.metrics.influence import Influence
 from fidfleet_storage.ahead import map_ahead
-from fidfleet_storage.errors import BadInput, Missing
+from fidfleet_storage.errors import BadInput, Damaged, Missing
 from fidfleet_storage.factors import factor_key, read_factor, write_factor
 from fidfleet_storage.moments import Gaussian, Moments
 from fidfleet_storage.outputs import StoredOutput, read_output
@@ -41,6 +41,7 @@ class StoredSet:
     protocol: PinnedProtocol
     keeps_factor: bool = False  # worth it for a set that many jobs use
     provenances: list[Provenance] = field(default_factory=list)  # filled by `factored`
+    spatial_provenances: list[Provenance] = field(default_factory=list)  # if sFID has read them
 
     def stream(self, output: Output) -> Iterator[StoredOutput]:
         """Exactly the planned shards, in order, with a few being fetched ahead."""
@@ -57,15 +58,16 @@ class StoredSet:
         if self.images.statistics:
             try:
                 return read_statistics(self.store, self.images.statistics.id, kind)
-            except Missing as error:
+            except (Missing, Damaged) as error:
                 raise BadInput(
                     f"{error} Import the statistics of {self.images.label} again."
                 ) from error
         total: Moments | None = None
-        self.provenances = []
+        provenances = self.provenances if kind == "partial" else self.spatial_provenances
+        provenances.clear()
         for stored in self.stream(Output(kind, self.protocol.id)):
             total = total.merge(stored.moments) if total else stored.moments
-            self.provenances.append(stored.provenance)
+            provenances.append(stored.provenance)
         assert total is not None
         return total.gaussian()
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from fidfleet.evidence import Evidence
 from fidfleet.jobs import find_job
-from fidfleet.run import stored_result
+from fidfleet.results import stored_result
 from fidfleet_storage.errors import BadInput, Missing
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.result import Result

@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from fidfleet.dispatch import policy
-from fidfleet.dispatch.view import JobView
+from fidfleet.dispatch.view import JobView, unreadable_job
 from fidfleet.progress import Progress
-from fidfleet.run import stored_result
+from fidfleet.results import retired_result, stored_result
 from fidfleet.workspace import Workspace
 from fidfleet_storage import documents, keys
-from fidfleet_storage.errors import BadInput, JobFailed, Unavailable
+from fidfleet_storage.errors import BadInput, JobFailed, Unavailable, Unreadable
 from fidfleet_storage.joblog import JobLog
 from fidfleet_storage.outputs import unfinished
-from fidfleet_storage.records.job import Job, Round
+from fidfleet_storage.records.job import Event, Job, Round
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.store import Store
 
-State = Literal["running", "done", "failed", "cancelled", "local"]
+State = Literal["running", "done", "superseded", "failed", "cancelled", "local"]
 
 
 @dataclass(frozen=True)
@@ -40,18 +40,49 @@ class JobStatus:
     result: Result | None = None
 
 
-def find_job(store: Store, name: str) -> Job:
-    """By its id, or by a start of its id that no other job shares."""
+def find_job_id(store: Store, name: str) -> str:
+    """`name` is an id, or a start of an id that no other job shares."""
     found = store.keys(keys.JOBS + name) if re.fullmatch("[0-9a-f]{4,}", name) else []
     ids = sorted({job for key in found if key == keys.job(job := key.split("/")[2])})
     if len(ids) != 1:
         problem = f"Several jobs start with {name}" if ids else f"There is no job {name!r}"
         raise BadInput(f"{problem} in the store {store.url}. Check the id and --store.")
-    return documents.read(store, keys.job(ids[0]), Job)
+    return ids[0]
+
+
+def find_job(store: Store, name: str) -> Job:
+    return documents.read(store, keys.job(find_job_id(store, name)), Job)
+
+
+def superseded_message(result: Result) -> str:
+    assert result.superseded
+    return (
+        f"The result of job {result.job} is superseded. {result.superseded.reason} "
+        "Run its score command again."
+    )
 
 
 def job_status(workspace: Workspace, name: str) -> JobStatus:
-    job = find_job(workspace.store, name)
+    job_id = find_job_id(workspace.store, name)
+    try:
+        return _status(workspace, documents.read(workspace.store, keys.job(job_id), Job))
+    except Unreadable as error:
+        latest = workspace.log.latest_round(job_id)
+        if latest is None or workspace.store.exists(keys.result(job_id)):
+            raise
+        unknown = JobProgress(0, 0, 0, 0)
+        if workspace.log.is_open(latest):
+            return JobStatus(job_id, "running", unknown, unreadable_job(job_id, error))
+        if ending := workspace.log.ending(latest):
+            return JobStatus(job_id, _ended(ending), unknown, ending.message)
+        raise
+
+
+def _ended(ending: Event) -> State:
+    return "cancelled" if ending.kind == "cancelled" else "failed"
+
+
+def _status(workspace: Workspace, job: Job) -> JobStatus:
     work = job.work()
 
     def progress(pending: list[str]) -> JobProgress:
@@ -59,9 +90,13 @@ def job_status(workspace: Workspace, name: str) -> JobStatus:
         left = sum(work[shard].shard.count for shard in pending)
         return JobProgress(len(work) - len(pending), len(work), images - left, images)
 
-    if result := stored_result(workspace.store, job.id):
+    result, latest = stored_result(workspace.store, job.id), workspace.log.latest_round(job.id)
+    if result is None and not (latest and workspace.log.is_open(latest)):
+        result = retired_result(workspace.store, job.id)
+    if result and result.superseded:
+        return JobStatus(job.id, "superseded", progress([]), result.superseded.reason, result)
+    if result:
         return JobStatus(job.id, "done", progress([]), result=result)
-    latest = workspace.log.latest_round(job.id)
     if latest is None:
         message = "It is running in one process, or was stopped. The same command resumes it."
         return JobStatus(
@@ -69,8 +104,7 @@ def job_status(workspace: Workspace, name: str) -> JobStatus:
         )
     view = JobView(workspace.log, latest)
     if ending := view.ending:
-        state: State = "cancelled" if ending.kind == "cancelled" else "failed"
-        return JobStatus(job.id, state, progress(list(view.pending)), ending.message)
+        return JobStatus(job.id, _ended(ending), progress(list(view.pending)), ending.message)
     return JobStatus(job.id, "running", progress(list(view.pending)), _hindrance(workspace, view))
 
 
@@ -78,6 +112,8 @@ def wait_for(workspace: Workspace, job: str, progress: Progress) -> Result:
     from fidfleet.dispatch.follow import follow  # Celery is slow to import
 
     if result := stored_result(workspace.patient_store, job):
+        if result.superseded:
+            raise JobFailed(superseded_message(result))
         return result
     latest = JobLog(workspace.patient_store).latest_round(job)
     if latest is None:
@@ -88,25 +124,25 @@ def wait_for(workspace: Workspace, job: str, progress: Progress) -> Result:
 def cancel_job(workspace: Workspace, name: str) -> None:
     """Finished shards are kept. Running ones stop within seconds."""
     job, latest = _unfinished_round(workspace, name, "cancel")
-    workspace.log.record(latest, "cancelled", f"To go on with it: fidfleet retry {job.id}")
+    workspace.log.record(latest, "cancelled", f"To go on with it: fidfleet retry {job}")
 
 
 def retry_job(workspace: Workspace, name: str) -> Round:
     """Open a new round, with no attempts or refusals counted against it."""
     job, latest = _unfinished_round(workspace, name, "retry")
-    work, earlier = job.work(), workspace.log.submission(latest)
+    work, earlier = find_job(workspace.store, job).work(), workspace.log.submission(latest)
     reused = len(work) - sum(1 for _ in unfinished(workspace.store, work))
     return workspace.log.reopen(latest, replace(earlier, time=time.time(), reused=reused))
 
 
-def _unfinished_round(workspace: Workspace, name: str, action: str) -> tuple[Job, Round]:
-    job = find_job(workspace.store, name)
-    latest = workspace.log.latest_round(job.id)
-    if stored_result(workspace.store, job.id):
-        raise BadInput(f"Job {job.id} is done, so there is nothing to {action}.")
+def _unfinished_round(workspace: Workspace, name: str, action: str) -> tuple[str, Round]:
+    job = find_job_id(workspace.store, name)
+    latest = workspace.log.latest_round(job)
+    if stored_result(workspace.store, job):
+        raise BadInput(f"Job {job} is done, so there is nothing to {action}.")
     if latest is None:
         raise BadInput(
-            f"Job {job.id} was never sent to a fleet, so there is nothing to {action}. Its own "
+            f"Job {job} was never sent to a fleet, so there is nothing to {action}. Its own "
             "command resumes it; for a watch, that is: fidfleet nightly --once --retry"
         )
     return job, latest

@@ -1,13 +1,15 @@
 """Turns a job's stored outputs into its result."""
 
 import pkgutil
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
 import scipy
 
 from fidfleet.evidence import Evidence, StoredSet
 from fidfleet.metrics.catalogue import find_metrics
+from fidfleet.notes import notes_on
+from fidfleet.set_checks import check_set, resolutions
 from fidfleet_storage import documents, keys
 from fidfleet_storage.ahead import map_ahead
 from fidfleet_storage.errors import FidfleetError, Missing
@@ -23,10 +25,8 @@ from fidfleet_storage.records.result import (
     ShardCounts,
 )
 from fidfleet_storage.store import Store
-from fidfleet_workers.value_range import check_not_too_narrow
+from fidfleet_workers.cpus import blas_threads
 from fidfleet_workers.weights import WeightsFinder
-
-FEW_IMAGES = 10_000
 
 
 class ShardsLost(FidfleetError):
@@ -37,14 +37,17 @@ class ShardsLost(FidfleetError):
         self.shards = shards
 
 
+@blas_threads()
 def reduce_job(job: Job, shards: ShardCounts, weights: WeightsFinder, device: str | None) -> Result:
     """Compute the result and store it."""
     store = weights.inputs.store
-    scores = []
+    scores, provenances = [], list[Provenance]()
     try:
         for protocol in reversed(job.protocols):  # ends on the first, which the summaries describe
             evidence = Evidence.of(job, protocol, weights, device)
             scores.append(ProtocolScore(protocol, _measure(job, evidence)))
+            for each in (evidence.reference, evidence.samples):
+                provenances += [*each.provenances, *each.spatial_provenances]
         if job.exhibits:
             from fidfleet.report.exhibits import make_exhibits  # matplotlib is slow to import
 
@@ -53,7 +56,6 @@ def reduce_job(job: Job, shards: ShardCounts, weights: WeightsFinder, device: st
         raise ShardsLost(_find_lost(store, job)) from error
     first, *others = reversed(scores)
     samples, reference = evidence.samples, evidence.reference
-    provenances = [*samples.provenances, *reference.provenances]
     result = Result(
         job=job.id,
         protocol=first.protocol,
@@ -64,7 +66,7 @@ def reduce_job(job: Job, shards: ShardCounts, weights: WeightsFinder, device: st
         shards=shards,
         devices=tuple(sorted({each.device for each in provenances})),
         versions=_versions(provenances),
-        notes=tuple(dict.fromkeys(_notes(job, provenances))),
+        notes=tuple(dict.fromkeys(notes_on(job, scores, samples.provenances, provenances))),
     )
     documents.write(store, keys.result(job.id), result)
     return result
@@ -84,13 +86,17 @@ def reduce_round(job: Job, of: Round, weights: WeightsFinder, device: str) -> No
     log.close(of)
 
 
+@blas_threads()
+def check_stored(stored: StoredSet, weights: WeightsFinder) -> None:
+    """Refuse a set whose shards, taken together, show a fault."""
+    _ = stored.factored  # which gathers the provenances
+    check_set(stored.images, stored.provenances, weights.inputs)
+
+
 def _measure(job: Job, evidence: Evidence) -> dict[str, Metric]:
-    _ = evidence.samples.factored  # which gathers the provenances
-    generator = job.samples.generator
-    ranges = [each.float_range for each in evidence.samples.provenances if each.float_range]
-    if generator and ranges and not generator.value_range:
-        lows, highs = zip(*ranges, strict=True)
-        check_not_too_narrow(generator.name, min(lows), max(highs))
+    check_stored(evidence.samples, evidence.weights)
+    if not job.exhibits:  # a board's reference is fixed, and is no fault of an entry's
+        check_stored(evidence.reference, evidence.weights)
     kinds = find_metrics(job.metrics)
     measured: dict[str, Metric] = {}
     for function in dict.fromkeys(kind.function for kind in kinds):
@@ -116,11 +122,9 @@ def _find_lost(store: Store, job: Job) -> list[str]:
 
 def _summarise(stored: StoredSet) -> SetSummary:
     images, provenances = stored.images, stored.provenances
-    resolutions: Counter[str] = Counter()
-    for each in provenances:
-        resolutions.update(each.resolutions)
-    common = dict(resolutions.most_common(20))
-    if rest := resolutions.total() - sum(common.values()):
+    sizes = resolutions(provenances)
+    common = dict(sizes.most_common(20))
+    if rest := sizes.total() - sum(common.values()):
         common["other"] = rest
     return SetSummary(
         id=images.id,
@@ -136,7 +140,15 @@ def _summarise(stored: StoredSet) -> SetSummary:
         noise_batch_sizes=tuple(
             sorted({p.noise_batch_size for p in provenances if p.noise_batch_size})
         ),
+        transparent=_total([each.transparent for each in provenances]),
+        several_frames=_total([each.several_frames for each in provenances]),
+        mixed_sizes=images.mixed_sizes,
     )
+
+
+def _total(counts: Sequence[int | None]) -> int | None:
+    """None unless every shard has been counted."""
+    return None if None in counts else sum(filter(None, counts))
 
 
 def _versions(provenances: Sequence[Provenance]) -> dict[str, tuple[str, ...]]:
@@ -145,33 +157,3 @@ def _versions(provenances: Sequence[Provenance]) -> dict[str, tuple[str, ...]]:
         for package, version in each.versions.items():
             versions[package].add(version)
     return {package: tuple(sorted(found)) for package, found in sorted(versions.items())}
-
-
-def _notes(job: Job, provenances: Sequence[Provenance]) -> Iterator[str]:
-    reference = job.reference
-    fewest = min(job.samples.count, FEW_IMAGES if reference.statistics else reference.count)
-    if fewest < FEW_IMAGES:
-        yield (
-            f"With only {fewest:,} images, FID is biased upward. Compare it only with scores at "
-            "the same counts; published figures mostly use 50,000 samples."
-        )
-    for protocol in job.protocols:
-        if not protocol.standard_weights:
-            yield (
-                f"The weights ({str(protocol.weights_sha256)[:12]}) are not the standard file of "
-                f"protocol {protocol.name}, so the score does not compare with published ones."
-            )
-    if reference.statistics:
-        uses_images = f" Other metrics use its {reference.count:,} images." * bool(
-            job.reference_outputs
-        )
-        yield (
-            "Fréchet distances use the reference's stored statistics, taken to be of protocol "
-            f"{reference.statistics.protocol.name}.{uses_images}"
-        )
-    if any(each.noise_batch_size for each in provenances):
-        yield (
-            "The generator drew from a global random state, so its samples depend on the batch "
-            "and shard sizes. Draw from batch.noise() to avoid that."
-        )
-    yield from (note for each in provenances for note in each.notes)

@@ -3,7 +3,8 @@
 import re
 
 from fidfleet_storage import documents, keys
-from fidfleet_storage.errors import BadInput, Damaged, Missing, unknown
+from fidfleet_storage.errors import BadInput, Missing, unknown
+from fidfleet_storage.layout import listed
 from fidfleet_storage.records.sets import ImageSet
 from fidfleet_storage.store import Store
 
@@ -24,8 +25,6 @@ def find_reference(store: Store, name: str) -> ImageSet | None:
         return (
             documents.read(store, keys.reference(name), ImageSet) if _NAME.fullmatch(name) else None
         )
-    except Damaged:
-        raise
     except Missing:
         return None
 
@@ -38,7 +37,7 @@ def get_reference(store: Store, name: str) -> ImageSet:
 
 
 def reference_names(store: Store) -> list[str]:
-    return [key[len(keys.REFERENCES) : -len(".json")] for key in store.keys(keys.REFERENCES)]
+    return [key[len(keys.REFERENCES) : -len(".json")] for key in listed(store, keys.REFERENCES)]
 
 
 def check_free(store: Store, images: ImageSet) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 from pydantic.dataclasses import dataclass
 
-from fidfleet.validation import Count, Location, Names, Range, Seed, as_option, validating
+from fidfleet.validation import Count, Location, Names, Patterns, Range, Seed, as_option, validating
 from fidfleet_storage.documents import from_json
 from fidfleet_workers.sources.limits import MAX_IMAGES
 
@@ -35,19 +35,24 @@ class Request:
     classes: Count | None = None
     labels: Literal["balanced", "random"] | None = None
     prompts: Location | None = None
+    prompts_column: str | None = None
     save_samples: Location | None = None
 
     prepare: str | None = None
     value_range: Range | None = None
     column: str | None = None
     layout: Layout | None = None
+    exclude: Patterns = ()
     reference_count: ImageCount | None = None
     reference_seed: Seed = 0
     reference_prepare: str | None = None
     reference_value_range: Range | None = None
     reference_column: str | None = None
     reference_layout: Layout | None = None
+    reference_exclude: Patterns = ()
+    mixed_sizes: bool = False
     thumbnails: bool = True
+    recompute: bool = False
 
     # None leaves these to the environment, fidfleet.toml and the defaults.
     protocol: Names | None = None
@@ -75,6 +80,13 @@ class Request:
             raise ValueError("say how many samples to generate, as in -n 50000")
         if self.labels and not self.classes:
             raise ValueError("--labels needs --classes")
+        if self.prompts_column and not self.prompts:
+            raise ValueError("--prompts-column needs --prompts")
+        for name in ("column", "layout", "exclude") if self.generator else ():
+            if getattr(self, name):
+                raise ValueError(
+                    f"--{name} is for a set of files; the reference takes --reference-{name}"
+                )
         for name in (*_GENERATOR_ONLY, "save_samples") if self.generator is None else ():
             if getattr(self, name):
                 option = {"options": "option", "assets": "asset"}.get(name, name)

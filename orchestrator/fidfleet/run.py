@@ -5,12 +5,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from fidfleet.evidence import StoredSet
 from fidfleet.plan.desk import Desk
-from fidfleet.reduce import ShardsLost, reduce_job
+from fidfleet.reduce import ShardsLost, check_stored, reduce_job
+from fidfleet.reuse import take_stock
 from fidfleet_storage import documents, keys
 from fidfleet_storage.errors import JobFailed, Missing
 from fidfleet_storage.joblog import JobLog
-from fidfleet_storage.outputs import missing_outputs, unfinished
+from fidfleet_storage.outputs import missing_outputs
 from fidfleet_storage.records.job import Job, Round, Submission, Work
 from fidfleet_storage.records.result import Result, SetSummary, ShardCounts
 from fidfleet_storage.records.sets import ImageSet
@@ -21,7 +23,9 @@ _REPAIRS = 3
 
 def run_job(job: Job, desk: Desk) -> Result:
     """Compute whatever the store lacks, and return the result as this call saw it."""
-    result, pending = _take_stock(job, desk)
+    result, pending = take_stock(job, desk)
+    if result:
+        record_job(desk.workspace.patient_store, job)  # in case it has been damaged
     computed, on_fleet = len(pending), bool(desk.workspace.settings.broker)
     try:
         if (pending or result is None) and on_fleet:
@@ -47,16 +51,9 @@ def start_job(job: Job, desk: Desk) -> None:
     if not desk.workspace.settings.broker:
         run_job(job, desk)
         return
-    result, pending = _take_stock(job, desk)
+    result, pending = take_stock(job, desk)
     if pending or result is None:
         _submit(job, pending, desk)
-
-
-def _take_stock(job: Job, desk: Desk) -> tuple[Result | None, list[str]]:
-    """A job with a result may still lack shards, after gc or damage. Asking again mends it."""
-    desk.pin(job)
-    store = desk.workspace.patient_store
-    return stored_result(store, job.id), list(unfinished(store, job.work()))
 
 
 def _submit(job: Job, pending: list[str], desk: Desk) -> Round:
@@ -74,18 +71,8 @@ def _submit(job: Job, pending: list[str], desk: Desk) -> Round:
     return JobLog(store).open(job.id, submission)
 
 
-def stored_result(store: Store, job_id: str) -> Result | None:
-    try:
-        return documents.read(store, keys.result(job_id), Result)
-    except Missing:
-        return None
-
-
 def record_job(store: Store, job: Job) -> None:
-    with suppress(Missing):
-        documents.read(store, keys.job(job.id), Job)
-        return
-    documents.write(store, keys.job(job.id), job)
+    documents.write_or_restore(store, keys.job(job.id), job)
 
 
 def _run_here(job: Job, pending: list[str], desk: Desk) -> tuple[Result, int]:
@@ -114,28 +101,42 @@ def _compute_here(job: Job, pending: list[Work], desk: Desk) -> None:
     store, settings = desk.workspace.patient_store, desk.workspace.settings
     total = sum(each.shard.count for each in job.work().values())
     done = total - sum(each.shard.count for each in pending)
-    storing: Future[None] | None = None
-    with (
-        closing(
-            ShardRunner(settings.device, desk.weights, CodePolicy(), settings.cuda_graphs)
-        ) as runner,
-        ThreadPoolExecutor(1) as writer,  # waits on leaving, so Ctrl-C keeps a finished shard
-        desk.progress.stage("Scoring", total, done),
-    ):
-        # Samples go first: a bad checkpoint shows at once, and is read before it can change.
-        for each in sorted(pending, key=lambda each: each.images is job.reference):
-            computed = runner.compute(
-                replace(each, outputs=missing_outputs(store, each) or each.outputs),
-                job.protocols,
-                settings.batch_size,
-                lambda images: desk.progress.advance_to(done + images),  # noqa: B023
-            )
-            done += each.shard.count
-            if storing:
-                storing.result()
-            storing = writer.submit(computed.store_in, store)
-    if storing:
-        storing.result()
+    samples = [each for each in pending if each.images is job.samples]
+    reference = [each for each in pending if each.images is not job.samples]
+    runner = ShardRunner(settings.device, desk.weights, CodePolicy(), settings.cuda_graphs)
+
+    def compute(part: list[Work]) -> None:
+        nonlocal done
+        storing: Future[None] | None = None
+        # The writer is waited for on leaving, so Ctrl-C keeps a finished shard.
+        with ThreadPoolExecutor(1) as writer:
+            for each in part:
+                computed = runner.compute(
+                    replace(each, outputs=missing_outputs(store, each) or each.outputs),
+                    job.protocols,
+                    settings.batch_size,
+                    lambda images: desk.progress.advance_to(done + images),  # noqa: B023
+                )
+                done += each.shard.count
+                if storing:
+                    storing.result()
+                storing = writer.submit(computed.store_in, store)
+        if storing:
+            storing.result()
+
+    with closing(runner), desk.progress.stage("Scoring", total, done):
+        if not (samples and job.samples.generator):
+            compute(samples + reference)
+            return
+        # Sampling costs the most, so whatever else can fail does so first, the quickest first.
+        runner.prepare(job.protocols)
+        runner.try_generator(job.samples.generator, 0, None)
+        compute(reference)
+        if not job.exhibits:
+            with suppress(Missing):  # the reduce will have it computed again
+                stored = StoredSet(store, job.reference, job.protocols[0], keeps_factor=True)
+                check_stored(stored, desk.weights)
+        compute(samples)
 
 
 def _as_named_now(summary: SetSummary, images: ImageSet) -> SetSummary:

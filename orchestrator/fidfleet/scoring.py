@@ -7,10 +7,13 @@ from fidfleet import saving
 from fidfleet.plan.desk import Desk
 from fidfleet.plan.job import plan_job
 from fidfleet.progress import Progress
+from fidfleet.references import find_reference
 from fidfleet.request import Request
+from fidfleet.reuse import discard
 from fidfleet.run import run_job, start_job
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput
+from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.result import Result
 
 
@@ -30,7 +33,7 @@ def score_request(request: Request) -> Result:
     if request.save_samples:
         saving.check_destination(request.save_samples)
     with open_desk(vars(request), request.progress) as desk:
-        job = plan_job(request, desk)
+        job = _plan(request, desk)
         result = run_job(job, desk)
         if request.save_samples:
             saving.save_samples(desk.workspace.patient_store, job, request.save_samples)
@@ -45,8 +48,19 @@ def submit_request(request: Request) -> str:
         )
     with open_desk(vars(request), request.progress) as desk:
         desk.workspace.check_broker()
-        job = plan_job(request, desk)
+        job = _plan(request, desk)
         start_job(job, desk)
         if not desk.workspace.broker.has_dispatcher():
             desk.progress.note("Nothing is dispatching. The job waits for `fidfleet orchestrator`.")
         return job.id
+
+
+def _plan(request: Request, desk: Desk) -> Job:
+    job = plan_job(request, desk)
+    if request.recompute:
+        # The images of a named reference may be on S3 no longer, so its features are kept.
+        is_named = isinstance(request.reference, str) and find_reference(
+            desk.workspace.store, request.reference
+        )
+        discard(job, [job.samples, *[job.reference] * (not is_named)], desk)
+    return job

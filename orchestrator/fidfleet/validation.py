@@ -35,6 +35,10 @@ Names = Annotated[
     AfterValidator(lambda names: tuple(dict.fromkeys(names))),
     Field(min_length=1),
 ]
+Patterns = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...],
+    BeforeValidator(lambda v: [v] if isinstance(v, str) else v or ()),
+]
 Range = Annotated[tuple[FiniteFloat, FiniteFloat], BeforeValidator(_split), AfterValidator(_rising)]
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from fidfleet.settings import Settings, load_settings
 from fidfleet_storage.cache import Cache
-from fidfleet_storage.errors import BadInput, Unavailable, Unfit
+from fidfleet_storage.errors import BadInput, Damaged, Unavailable, Unfit
 from fidfleet_storage.joblog import JobLog
 from fidfleet_storage.patient import Patience, PatientStore
 from fidfleet_storage.store import Store, open_store
@@ -35,6 +35,8 @@ class Workspace:
             _ = workspace.store_id
         except Unavailable as error:
             raise Unfit(str(error)) from error
+        except Damaged as error:  # only a fleet needs the id
+            log.warning("%s", error)
         return workspace
 
     def check_broker(self) -> None:

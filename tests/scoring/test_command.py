@@ -181,7 +181,7 @@ def test_ctrl_c_keeps_finished_shards_and_the_same_command_resumes(
     assert (process.returncode, "resumes" in said, "Traceback" in said) == (130, True, False)
     (tmp_path / "hold-20").unlink()
     resumed = json.loads(command(*arguments).stdout)
-    assert resumed["shards"] == {"computed": 4, "reused": 2}
+    assert resumed["shards"] == {"computed": 1, "reused": 5}
     fresh = json.loads(command(*arguments, "--store", "fresh").stdout)
     assert resumed["metrics"] == fresh["metrics"]
 

@@ -4,8 +4,10 @@ import importlib
 import itertools
 import json
 import os
+import subprocess
 import sys
 import textwrap
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -235,14 +237,58 @@ def test_the_callers_own_imports_are_left_as_they_were():
     assert sys.modules["scripted"] is scripted
 
 
-def test_a_module_imported_by_a_computed_name_is_refused_unless_it_is_shipped(
-    tmp_path, monkeypatch
+@pytest.mark.parametrize("code", [None, "."])
+def test_a_module_imported_by_a_computed_name_is_scored_and_never_stale(
+    tmp_path, monkeypatch, code
 ):
     hidden = "import importlib\ndef level(): return importlib.import_module('kno' + 'bs').LEVEL\n"
-    monkeypatch.chdir(write_files(tmp_path / "work", PACKAGE | {"proj/parts.py": hidden}))
-    with pytest.raises(BadInput, match="import knobs"):
-        score("proj.gen:load")
-    assert samples_of("proj.gen:load", code=".")[0, 0, 0, 0] == 10
+    unrelated = {"old/script.py": "print 'Python 2'", "runs/2030-01-01/copy.py": ""}
+    work = write_files(tmp_path / "work", PACKAGE | unrelated | {"proj/parts.py": hidden})
+    monkeypatch.chdir(work)
+    for level in (10, 20):
+        write_files(work, {"knobs.py": f"LEVEL = {level}"})
+        assert samples_of("proj.gen:load", code=code)[0, 0, 0, 0] == level
+
+
+FROM_CONFIG = """import importlib, json, torch
+def load(checkpoint, device):
+    module, name = json.load(open("model.json"))["target"].rsplit(".", 1)
+    level = getattr(importlib.import_module(module), name)
+    return lambda batch: torch.full((len(batch), 3, 8, 8), level, dtype=torch.uint8)
+"""
+
+
+def test_a_model_built_from_a_config_follows_the_config_and_its_modules(tmp_path):
+    write_files(tmp_path, {"mine.py": FROM_CONFIG})
+    for target, source, level in (
+        ("A", "A = 1\nB = 2", 1),
+        ("B", "A = 1\nB = 2", 2),
+        ("B", "B = 3", 3),
+    ):
+        config = json.dumps({"target": f"ldm.models.net.{target}"})
+        write_files(tmp_path, {"model.json": config, "ldm/models/net.py": source})
+        assert samples_of("mine:load")[0, 0, 0, 0] == level
+    first = score("mine:load")
+    write_files(tmp_path, {"runs/2030-01-01/copy.py": "", "env/pyvenv.cfg": "", "env/tool.py": ""})
+    assert score("mine:load").job == first.job
+
+
+def test_a_library_installed_into_a_folder_is_not_the_users_code(tmp_path, monkeypatch):
+    files = {"nets/__init__.py": "import importlib\nS = importlib.import_module(__name__ + '.s').S"}
+    files |= {
+        "nets/s.py": "S = 0",
+        "nets-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: nets\nVersion: 1",
+    }
+    files["nets-1.dist-info/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any"
+    with zipfile.ZipFile("nets-1-py3-none-any.whl", "w") as wheel:
+        for name, text in (files | {"nets-1.dist-info/RECORD": ""}).items():
+            wheel.writestr(name, text)
+    install = "-m pip install --quiet --no-index --target libs nets-1-py3-none-any.whl"
+    subprocess.run([sys.executable, *install.split()], check=True)
+    monkeypatch.syspath_prepend(tmp_path / "libs")
+    Path("mine.py").write_text(f"import nets\n{SHIFTED}")
+    assert score("mine:load").samples.generator.code.keys() == {"mine"}
+    del sys.modules["nets"], sys.modules["nets.s"]
 
 
 SHIFTED = "def load(checkpoint, device):\n    return lambda b: (b.noise(3, 8, 8) + nets.S).tanh()\n"
@@ -281,15 +327,16 @@ def test_a_module_on_a_computed_path_is_refused(tmp_path, monkeypatch, namesake)
         score_with_shift(0, tmp_path / "repo")
 
 
-def test_a_computed_name_is_refused_though_the_caller_has_imported_it(tmp_path, monkeypatch):
+def test_a_computed_name_is_imported_afresh_though_the_caller_has_it(tmp_path, monkeypatch):
     write_files(tmp_path, {"nets.py": "S = 0"})
     Path("mine.py").write_text(
         f"import importlib\nnets = importlib.import_module('ne' + 'ts')\n{SHIFTED}"
     )
     monkeypatch.syspath_prepend(tmp_path)
     callers = importlib.import_module("nets")
-    with pytest.raises(BadInput, match="imports nets"):
-        score_with_shift(0, tmp_path)
+    assert score_with_shift(1, tmp_path) == pytest.approx(
+        score("scripted:load", options={"shift": 1}).fid
+    )
     assert sys.modules.pop("nets") is callers
 
 

@@ -25,34 +25,18 @@ from fidfleet_workers.sources.catalogue import catalogue
 from fidfleet_workers.sources.container import ReadOptions
 from fidfleet_workers.sources.decode import decode
 from making import encoded, named_files, pictures, write_files, write_folder, write_tar
-from oracles import tiny_fid
+from scoring import (
+    FILES,
+    GREY,
+    REFERENCE,
+    SAMPLES,
+    as_rgb,
+    assert_refused,
+    assert_scores_as,
+    write_zip,
+)
 
-SAMPLES, REFERENCE = pictures(21), pictures(30, seed=1)
-FILES = named_files(SAMPLES)
-GREY = SAMPLES[..., 0]
 LABELS = np.arange(21)
-
-
-def assert_scores_as(source, clean, **options):
-    result = fidfleet.score(source, reference=REFERENCE, shard_size=8, **options)
-    assert result.samples.count == len(clean)
-    assert result.fid == pytest.approx(tiny_fid(clean, REFERENCE), rel=1e-5)
-    return result
-
-
-def assert_refused(source, message, **options):
-    with pytest.raises(BadInput, match=message):
-        fidfleet.score(source, reference=REFERENCE, **options)
-
-
-def as_rgb(grey):
-    return np.repeat(grey[..., None], 3, axis=-1)
-
-
-def write_zip(path, files):
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
 
 
 def write_hdf5(path):

@@ -53,13 +53,13 @@ def test_a_deleted_object_is_missing_and_can_be_written_again(store):
     assert store.create("k", b"new")
 
 
-def test_an_altered_record_is_found_and_deleted(store):
+def test_an_altered_record_is_found_and_kept(store):
     documents.write(store, "r", Round("job", 7))
     assert documents.read(store, "r", Round) == Round("job", 7)
     store.create("altered", store.get("r").replace(b":7", b":8"))
     with pytest.raises(Damaged):
         documents.read(store, "altered", Round)
-    assert not store.exists("altered")
+    assert b":8" in store.get("altered")
 
 
 def test_a_folder_crosses_the_store_in_chunks_and_keeps_its_names(store, tmp_path, monkeypatch):

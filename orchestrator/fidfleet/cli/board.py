@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option, Typer
 
 from fidfleet.cli import options as o
 from fidfleet.cli.output import plain, print_json, print_paragraph, print_rows
-from fidfleet_storage.errors import BadInput
+from fidfleet_storage.errors import BadInput, Unreadable
 
 if TYPE_CHECKING:
     from fidfleet.leaderboard.board import Board
@@ -41,9 +41,13 @@ def create(
     classes: o.Classes = None,
     labels: o.Labels = None,
     prompts: o.Prompts = None,
+    prompts_column: o.PromptsColumn = None,
     prepare: o.Prepare = None,
     reference_prepare: o.Prepare = None,
     reference_count: Annotated[int | None, o.option(o.SETS, "N", "Take a seeded draw.")] = None,
+    reference_value_range: o.ValueRange = None,
+    reference_column: o.Column = None,
+    reference_exclude: o.Exclude = None,
     protocol: o.Protocol = None,
     weights: o.Weights = None,
     precision: o.Precision = None,
@@ -64,10 +68,16 @@ def create(
         classes=classes,
         labels=labels,
         prompts=prompts,
+        prompts_column=prompts_column,
         prepare=prepare,
     )
     real = dict(
-        reference=reference, reference_prepare=reference_prepare, reference_count=reference_count
+        reference=reference,
+        reference_prepare=reference_prepare,
+        reference_count=reference_count,
+        reference_value_range=reference_value_range,
+        reference_column=reference_column,
+        reference_exclude=reference_exclude,
     )
     network = dict(protocol=protocol, weights=weights, precision=precision, metrics=metrics)
     request = parse_request(
@@ -88,6 +98,10 @@ def submit(
     manifest: Annotated[
         Path | None, Option(metavar="FILE", help="Many entries, as CSV or TOML.")
     ] = None,
+    allow_source: Annotated[
+        list[str] | None,
+        Option(metavar="PLACE", help="A further folder, S3 prefix or hf://OWNER that it may read."),
+    ] = None,
     team: Annotated[str | None, Option(metavar="TEXT")] = None,
     link: Annotated[str | None, Option(metavar="URL")] = None,
     notes: Annotated[str | None, Option(metavar="TEXT")] = None,
@@ -98,10 +112,13 @@ def submit(
     value_range: o.ValueRange = None,
     column: o.Column = None,
     layout: o.Layout = None,
+    exclude: o.Exclude = None,
+    mixed_sizes: o.MixedSizes = False,
     device: o.Device = None,
     batch_size: o.BatchSize = None,
     store: o.Store = None,
     broker: o.Broker = None,
+    recompute: o.Recompute = False,
     detach: o.Detach = False,
     as_json: o.Json = False,
 ) -> None:
@@ -113,9 +130,17 @@ def submit(
     from fidfleet.scoring import open_desk
     from fidfleet.validation import as_option, validating
     from fidfleet_storage.documents import from_json
+    from fidfleet_workers.sources.places import Places
 
     about = dict(name=name, team=team, link=link, notes=notes)
-    files = dict(samples=samples, value_range=value_range, column=column, layout=layout)
+    files = dict(
+        samples=samples,
+        value_range=value_range,
+        column=column,
+        layout=layout,
+        exclude=exclude,
+        mixed_sizes=mixed_sizes,
+    )
     model = dict(
         generator=generator,
         checkpoint=checkpoint,
@@ -127,18 +152,20 @@ def submit(
         raise BadInput("A manifest describes its entries itself. Leave out the other options.")
     with validating(as_option):
         entries, refusals = read_manifest(manifest) if manifest else ([from_json(Entry, given)], {})
+    own = (str(manifest.absolute().parent),) if manifest else entries[0].own_places()
+    allowed = Places((*own, *(allow_source or ())))
     place = dict(device=device, batch_size=batch_size, store=store, broker=broker)
     with open_desk(place) as desk, redirect_stdout(sys.stderr):
         if detach:
             desk.workspace.check_broker()
         board = Board.open(desk.workspace.patient_store, board_name)
-        refusals |= submit_entries(board, entries, not detach, desk)
+        refusals |= submit_entries(board, entries, allowed, not detach, recompute, desk)
     if refusals and not manifest:
         raise next(iter(refusals.values()))
     accepted = {entry_id(entry.name) for entry in entries if entry.name not in refusals}
     shown = [entry for entry in standings(board) if entry_id(entry.name) in accepted]
     _show(board, shown, as_json, {place: str(error) for place, error in refusals.items()})
-    raise Exit(1 if refusals or any(entry.state == "failed" for entry in shown) else 0)
+    raise Exit(1 if refusals or any(e.state not in ("scored", "running") for e in shown) else 0)
 
 
 @app.command()
@@ -147,7 +174,9 @@ def show(name: Name, store: o.Store = None, as_json: o.Json = False) -> None:
     from fidfleet.leaderboard.standings import standings
 
     board = _open(name, store)
-    _show(board, [entry for entry in standings(board) if entry.state != "withdrawn"], as_json)
+    entries = [entry for entry in standings(board) if entry.state != "withdrawn"]
+    _show(board, entries, as_json)
+    raise Exit(int(any(entry.state == "unreadable" for entry in entries)))
 
 
 @app.command()
@@ -162,7 +191,13 @@ def withdraw(name: Name, entry: EntryName, store: o.Store = None) -> None:
 def history(name: Name, store: o.Store = None, as_json: o.Json = False) -> None:
     """Show every submission, refusal and withdrawal."""
     board = _open(name, store)
-    events = sorted(map(board.event, board.history()), key=lambda event: event.time)
+    events, unreadable = [], []
+    for key in board.history():
+        try:
+            events.append(board.event(key))
+        except Unreadable as error:
+            unreadable.append(str(error))
+    events.sort(key=lambda event: event.time)
     if as_json:
         print_json({"name": name, "events": events})
     else:
@@ -176,6 +211,8 @@ def history(name: Name, store: o.Store = None, as_json: o.Json = False) -> None:
             )
             for e in events
         )
+    if unreadable:
+        raise Unreadable(" ".join(unreadable))
 
 
 @app.command()

@@ -16,6 +16,7 @@ from fidfleet.cli import (
     reference,
     score,
     services,
+    store,
     weights,
 )
 from fidfleet.cli.output import plain
@@ -58,6 +59,7 @@ for _panel, _commands in _COMMANDS.items():
 app.add_typer(reference.app, name="reference", rich_help_panel=_SCORING)
 app.add_typer(board.app, name="board", rich_help_panel=_SCORING)
 app.add_typer(nightly.app, name="nightly", rich_help_panel=_SCORING)
+app.add_typer(store.app, name="store", rich_help_panel=_FLEET)
 app.add_typer(weights.app, name="weights", rich_help_panel=_FLEET)
 
 

@@ -94,11 +94,13 @@ def gc(
     )
     sizes = {
         kind: {"objects": len(found), "bytes": sum(each.size for each in found)}
-        for kind, found in garbage.items()
+        for kind, found in garbage.by_kind.items()
     }
     total = sum(each["bytes"] for each in sizes.values())
     if as_json:
-        print_json({"deleted": delete, "bytes": total, "kinds": sizes})
+        print_json(
+            {"deleted": delete, "bytes": total, "kinds": sizes, "unreadable": garbage.unreadable}
+        )
         return
     print_rows(
         (kind, f"{n['objects']:,} objects", f"{n['bytes'] / 1e6:,.1f} MB")
@@ -108,3 +110,5 @@ def gc(
     print(
         f"Freed {total / 1e6:,.1f} MB." if delete else f"--delete would free {total / 1e6:,.1f} MB."
     )
+    for reason in garbage.unreadable:
+        print_paragraph(f"Note: whatever this record might need is kept. {reason}")

@@ -38,14 +38,16 @@ Metrics = Annotated[
     option(
         PROTOCOL,
         "NAMES",
-        "Beside fid: sfid, is, kid, precision, recall, density, coverage, fid-inf, copies.",
+        "Beside fid: sfid, is, is-adm, kid, precision, recall, density, coverage, fid-inf, copies.",
     ),
 ]
 ShardSize = Annotated[int | None, option(WHERE, "N", "Images in a shard. Default: 1000.")]
 BatchSize = Annotated[int | None, option(WHERE, "N", "Images in a batch. Default: by device.")]
 Prepare = Annotated[str | None, option(SETS, "PRESET", "Crop and resize: adm:SIZE or course.")]
-ValueRange = Annotated[str | None, option(SETS, "LOW,HIGH", "The range of float pixels.")]
-Column = Annotated[str | None, option(SETS, "NAME", "Which array or column holds the images.")]
+ValueRange = Annotated[str | None, option(SETS, "LOW,HIGH", "The range of float or 16-bit pixels.")]
+Column = Annotated[
+    str | None, option(SETS, "NAME", "Which array, column or file ending holds the images.")
+]
 Layout = Annotated[str | None, option(SETS, "AXES", "NHWC, NCHW or NHW, if the shape is unclear.")]
 Generator = Annotated[str | None, option(GENERATOR, "NAME", "dcgan, diffusers or MODULE:FUNCTION.")]
 Checkpoint = Annotated[
@@ -62,7 +64,21 @@ Assets = Annotated[
 ]
 Classes = Annotated[int | None, option(GENERATOR, "N", "The number of class labels.")]
 Labels = Annotated[str | None, option(GENERATOR, "HOW", "balanced (default) or random.")]
-Prompts = Annotated[str | None, option(GENERATOR, "FILE", "One prompt on each line.")]
+Prompts = Annotated[
+    str | None, option(GENERATOR, "FILE", "Captions: text lines, JSON, JSONL, CSV, TSV or Parquet.")
+]
+PromptsColumn = Annotated[str | None, option(GENERATOR, "NAME", "Which column holds the captions.")]
+Exclude = Annotated[list[str] | None, option(SETS, "PATTERN", "Leave out these files. Repeatable.")]
+MixedSizes = Annotated[
+    bool,
+    Option(
+        "--mixed-sizes", help="A few far larger images belong to the set.", rich_help_panel=SETS
+    ),
+]
+Recompute = Annotated[
+    bool,
+    Option("--recompute", help="Compute again what the store already has.", rich_help_panel=WHERE),
+]
 Detach = Annotated[
     bool, Option("--detach", help="Submit it to the fleet and return.", rich_help_panel=WHERE)
 ]

@@ -8,7 +8,7 @@ from typer import Argument, Option, Typer
 
 from fidfleet.cli import options as o
 from fidfleet.cli.output import print_json, print_rows
-from fidfleet_storage.errors import BadInput
+from fidfleet_storage.errors import BadInput, Unreadable
 from fidfleet_storage.records.sets import ImageSet
 
 app = Typer(
@@ -28,6 +28,8 @@ def add(
     value_range: o.ValueRange = None,
     column: o.Column = None,
     layout: o.Layout = None,
+    exclude: o.Exclude = None,
+    mixed_sizes: o.MixedSizes = False,
     protocol: o.Protocol = None,
     weights: o.Weights = None,
     precision: o.Precision = None,
@@ -53,11 +55,15 @@ def add(
         value_range=value_range,
         column=column,
         layout=layout,
+        exclude=exclude,
     )
     with validating(lambda field: as_option(field.removeprefix("reference_"))):
         fields = {f"reference_{field}": value for field, value in of_set.items()}
         wanted = reference_files(
-            from_json(Request, fields | {"samples": images, "reference": images})
+            from_json(
+                Request,
+                fields | {"samples": images, "reference": images, "mixed_sizes": mixed_sizes},
+            )
         )
     network = dict(protocol=protocol, weights=weights, precision=precision, device=device)
     place = dict(shard_size=shard_size, batch_size=batch_size, store=store, broker=broker)
@@ -83,7 +89,8 @@ def import_(
 
     if read_statistics_file(file) is None:
         raise BadInput(
-            f"{file} is not an npz with mu and sigma. For images: fidfleet reference add"
+            f"{file} is not an npz with mu and sigma (or ref_mu and ref_sigma, mean and cov, or m "
+            "and s). For images: fidfleet reference add"
         )
     with open_desk(
         {"protocol": protocol, "weights": weights, "store": store}, check_broker=False
@@ -123,7 +130,15 @@ def list_(store: o.Store = None, as_json: o.Json = False) -> None:
     from fidfleet.workspace import Workspace
 
     opened = Workspace.connect({"store": store}).store
-    _show([get_reference(opened, name) for name in reference_names(opened)], as_json)
+    sets, unreadable = [], []
+    for name in reference_names(opened):
+        try:
+            sets.append(get_reference(opened, name))
+        except Unreadable as error:
+            unreadable.append(str(error))
+    _show(sets, as_json)
+    if unreadable:
+        raise Unreadable(" ".join(unreadable))
 
 
 @app.command()

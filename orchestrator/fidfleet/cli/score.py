@@ -13,7 +13,8 @@ from fidfleet.cli.output import print_json, print_result
 
 def score(
     samples: Annotated[
-        str | None, Argument(help="A folder, archive, array file or S3 URL.", show_default=False)
+        str | None,
+        Argument(help="A folder, archive, array file, pattern or S3 URL.", show_default=False),
     ] = None,
     reference: Annotated[
         str | None, Option(metavar="REF", help="The real images, their statistics, or a name.")
@@ -30,6 +31,7 @@ def score(
     classes: o.Classes = None,
     labels: o.Labels = None,
     prompts: o.Prompts = None,
+    prompts_column: o.PromptsColumn = None,
     save_samples: Annotated[
         str | None, option(GENERATOR, "PATH", "Keep the samples, as FILE.npz or a folder of PNGs.")
     ] = None,
@@ -37,12 +39,15 @@ def score(
     value_range: o.ValueRange = None,
     column: o.Column = None,
     layout: o.Layout = None,
+    exclude: o.Exclude = None,
     reference_count: Annotated[int | None, option(SETS, "N", "Take a seeded draw.")] = None,
     reference_seed: Annotated[int, option(SETS, "N", "The seed of that draw. Default: 0.")] = 0,
     reference_prepare: o.Prepare = None,
     reference_value_range: o.ValueRange = None,
     reference_column: o.Column = None,
     reference_layout: o.Layout = None,
+    reference_exclude: o.Exclude = None,
+    mixed_sizes: o.MixedSizes = False,
     no_thumbnails: Annotated[
         bool, Option("--no-thumbnails", help="Keep no small copies.", rich_help_panel=SETS)
     ] = False,
@@ -60,6 +65,7 @@ def score(
     time_limit: Annotated[
         float | None, option(WHERE, "SECONDS", "For one shard on a worker. Default: 3 hours.")
     ] = None,
+    recompute: o.Recompute = False,
     detach: o.Detach = False,
     as_json: o.Json = False,
 ) -> None:
@@ -80,17 +86,22 @@ def score(
         classes=classes,
         labels=labels,
         prompts=prompts,
+        prompts_column=prompts_column,
         save_samples=save_samples,
         prepare=prepare,
         value_range=value_range,
         column=column,
         layout=layout,
+        exclude=exclude,
         reference_count=reference_count,
         reference_seed=reference_seed,
         reference_prepare=reference_prepare,
         reference_value_range=reference_value_range,
         reference_column=reference_column,
         reference_layout=reference_layout,
+        reference_exclude=reference_exclude,
+        mixed_sizes=mixed_sizes,
+        recompute=recompute,
         thumbnails=not no_thumbnails,
         protocol=protocol,
         weights=weights,

@@ -1,15 +1,16 @@
 """The loop that drives every open job. Any number may run; they take turns through Redis."""
 
 import logging
+import math
 import time
 import uuid
 from contextlib import suppress
 from typing import NoReturn
 
 from fidfleet.dispatch import policy
-from fidfleet.dispatch.view import JobView
+from fidfleet.dispatch.view import JobView, unreadable_job
 from fidfleet.workspace import Workspace
-from fidfleet_storage.errors import FidfleetError, Missing, Unavailable, Unfit
+from fidfleet_storage.errors import FidfleetError, Missing, Unavailable, Unfit, Unreadable
 from fidfleet_storage.records.job import Round
 from fidfleet_workers.fleet.app import celery_app, send
 from fidfleet_workers.fleet.state import Fleet
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.2
 OUTAGE_PAUSE_SECONDS = 1.0
 _LIST_SECONDS = 1.0  # between listings of the open jobs
+_REREAD_SECONDS = 5.0  # between tries at a job that cannot be read
 _RECHECK_SECONDS = 30.0  # between looks at a job to which nothing seems to be happening
 
 
@@ -30,6 +32,7 @@ class Dispatcher:
         self._name = uuid.uuid4().hex
         self._views: dict[Round, JobView] = {}
         self._checked: dict[Round, float] = {}
+        self._unreadable: dict[Round, float] = {}  # each with the time of the last try
         self._listed = -_LIST_SECONDS
 
     def tick(self) -> Fleet:
@@ -76,12 +79,26 @@ class Dispatcher:
         for each in rounds:
             if each != latest[each.job]:
                 self._close(each)
-            elif each not in self._views:
+            elif each not in self._views and self._is_due(each):
                 try:
                     self._views[each] = JobView(self._log, each)
                 except Missing as error:
                     self._log.record(each, "failed", f"{error} Submit the job again.")
+                except Unreadable as error:
+                    self._leave_waiting(each, error)
+        self._unreadable = {each: at for each, at in self._unreadable.items() if each in rounds}
         self._listed = time.monotonic()
+
+    def _is_due(self, of: Round) -> bool:
+        return time.monotonic() - self._unreadable.get(of, -math.inf) > _REREAD_SECONDS
+
+    def _leave_waiting(self, of: Round, error: Unreadable) -> None:
+        """It stays open, for a newer dispatcher or until its record is repaired."""
+        if of not in self._unreadable:
+            with log_context({"job": of.job}):
+                log.warning("%s", unreadable_job(of.job, error))
+        self._unreadable[of] = time.monotonic()
+        self._views.pop(of, None)
 
     def _dispatch(self, fleet: Fleet) -> None:
         horizon = len(fleet.busy) + 2 * len(fleet.workers) + 1
@@ -91,7 +108,11 @@ class Dispatcher:
                 view.has_news(fleet.busy)
                 or time.monotonic() - self._checked[each] > _RECHECK_SECONDS
             ):
-                view.refresh(fleet.busy)
+                try:
+                    view.refresh(fleet.busy)
+                except Unreadable as error:
+                    self._leave_waiting(each, error)
+                    continue
                 self._checked[each] = time.monotonic()
             state = view.state(horizon)
             if view.finished or view.ending:

@@ -84,8 +84,6 @@ class _Follower:
             self._done, self._moved = done, time.monotonic()
         hindrance = policy.hindrance(state, fleet, time.time())
         if time.monotonic() - self._moved > self._grace:  # time for a starting worker to appear
-            raise NoFitWorker(
-                f"{hindrance} Job {view.round.job} stays open for a worker that can do it."
-            )
+            raise NoFitWorker(view.round.job, str(hindrance))
         self._progress.advance_to(done)
         self._progress.note(hindrance)

@@ -30,6 +30,7 @@ class JobState:
     pending: tuple[str, ...]  # the first unfinished tasks, in order
     remaining_images: int
     events: tuple[Event, ...] = ()  # oldest first
+    is_newer: bool = False  # it sets a field that release 0.1.0 would pass over, and score wrongly
 
     @cached_property
     def crashes(self) -> Counter[tuple[str | None, str | None]]:
@@ -117,7 +118,8 @@ def hindrance(job: JobState, fleet: Fleet, now: float) -> str | None:
     queue = job.submission.queue
     if any(queue in worker.presence.queues for worker in fleet.workers):
         return (
-            f"The workers on queue {queue!r} use another storage format than {FORMAT}. Update them."
+            f"The workers on queue {queue!r} use another storage format than {FORMAT}, "
+            "or a release that is too old for this job. Update them."
         )
     option = "" if queue == "default" else f" --queue {queue}"
     return (
@@ -127,7 +129,9 @@ def hindrance(job: JobState, fleet: Fleet, now: float) -> str | None:
 
 
 def _listens(worker: Worker, job: JobState) -> bool:
-    return job.submission.queue in worker.presence.queues and worker.presence.format == FORMAT
+    presence = worker.presence
+    understands = presence.format == FORMAT and not (job.is_newer and presence.version == "0.1.0")
+    return understands and job.submission.queue in presence.queues
 
 
 def _can_serve(worker: Worker, job: JobState, now: float) -> bool:

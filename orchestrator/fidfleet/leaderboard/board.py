@@ -7,7 +7,8 @@ from typing import Self
 from fidfleet.references import check_name
 from fidfleet_storage import documents, keys
 from fidfleet_storage.digest import make_id
-from fidfleet_storage.errors import BadInput, Damaged, Missing, unknown
+from fidfleet_storage.errors import BadInput, Missing, unknown
+from fidfleet_storage.layout import listed
 from fidfleet_storage.records.boards import EntryEvent, Rules
 from fidfleet_storage.store import Store
 
@@ -19,7 +20,7 @@ def entry_id(name: str) -> str:
 
 def board_names(store: Store) -> list[str]:
     prefix = f"{keys.BOARDS}rules/"
-    return [key[len(prefix) : -len(".json")] for key in store.keys(prefix)]
+    return [key[len(prefix) : -len(".json")] for key in listed(store, prefix)]
 
 
 def _rules_key(name: str) -> str:
@@ -47,14 +48,12 @@ class Board:
     def open(cls, store: Store, name: str) -> Self:
         try:
             return cls(store, documents.read(store, _rules_key(name), Rules))
-        except Damaged:
-            raise
         except Missing:
             raise unknown("board", name, board_names(store) or ["(there are none)"]) from None
 
     def history(self, entry: str | None = None) -> list[str]:
         """The keys of one entry's events, or of all; in order within each entry."""
-        return self.store.keys(self._prefix + (f"{entry_id(entry)}/" if entry else ""))
+        return listed(self.store, self._prefix + (f"{entry_id(entry)}/" if entry else ""))
 
     def latest_keys(self) -> list[str]:
         return list({key.rpartition("/")[0]: key for key in self.history()}.values())

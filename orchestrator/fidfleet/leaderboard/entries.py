@@ -1,7 +1,8 @@
 """Submits and withdraws entries."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import field, replace
 from typing import Annotated
 
@@ -13,15 +14,27 @@ from fidfleet.leaderboard.board import Board
 from fidfleet.leaderboard.standings import Standing, standing_of
 from fidfleet.metrics.catalogue import find_metrics
 from fidfleet.plan.desk import Desk
-from fidfleet.plan.generated import varied
+from fidfleet.plan.generated import plan_generator, with_checkpoint, with_prompts
 from fidfleet.plan.job import assemble_job, plan_samples
 from fidfleet.request import Request
+from fidfleet.reuse import discard
 from fidfleet.run import record_job, start_job
+from fidfleet.superseding import LINES_AS_PROMPTS, has_json_as_prompts
 from fidfleet.validation import as_option, validating
 from fidfleet_storage.documents import from_json
-from fidfleet_storage.errors import BadInput, JobFailed, NoFitWorker, Unfit
+from fidfleet_storage.errors import (
+    BadInput,
+    FidfleetError,
+    JobFailed,
+    NoFitWorker,
+    Unavailable,
+    Unreadable,
+    describe,
+)
+from fidfleet_storage.joblog import JobLog
 from fidfleet_storage.records.boards import EntryEvent, Rules
 from fidfleet_storage.records.job import Job
+from fidfleet_workers.sources.places import Places, place_named_by
 
 
 def _one_line(text: str) -> str:
@@ -54,6 +67,8 @@ class Entry:
     value_range: str | list[float] | None = None
     column: str | None = None
     layout: str | None = None
+    exclude: str | list[str] | None = None
+    mixed_sizes: bool = False
     team: Name | None = None
     link: Annotated[str, Field(max_length=2000), AfterValidator(_web_address)] | None = None
     notes: Annotated[str, Field(max_length=2000)] | None = None
@@ -62,24 +77,35 @@ class Entry:
         if (self.samples is None) == (self.generator is None):
             raise ValueError("give either its samples or a generator, and not both")
 
+    def own_places(self) -> tuple[str, ...]:
+        """For an entry that the operator typed: the files and folders that it names."""
+        named = filter(None, [self.samples, self.checkpoint, *self.assets.values()])
+        return tuple(map(place_named_by, named))
+
 
 def submit_entries(
-    board: Board, entries: Sequence[Entry], wait: bool, desk: Desk
+    board: Board, entries: Sequence[Entry], allowed: Places, wait: bool, recompute: bool, desk: Desk
 ) -> dict[str, BadInput]:
-    """One bad entry does not stop the rest. Returns the refusals, by the entry's name."""
-    refusals, jobs = {}, []
+    """Nothing is read for an entry from outside the `allowed` places.
+
+    One bad entry does not stop the rest. Returns the refusals, by the entry's name.
+    """
+    refusals, started = {}, []
     for entry in entries:
         try:
-            with desk.aside() as own:
-                jobs.append(_submit(board, entry, own))
+            with desk.aside(allowed) as own:
+                started.append(_submit(board, entry, recompute, own))
         except BadInput as error:
             refusals[entry.name] = error
-    for job in jobs if wait else ():
+    log = JobLog(board.store)
+    for event in started if wait else ():
+        assert event.job
         try:
-            wait_for(desk.workspace, job.id, desk.progress)
-        except NoFitWorker:
-            raise
-        except JobFailed:
+            wait_for(desk.workspace, event.job, desk.progress)
+        except NoFitWorker as error:
+            if latest := log.latest_round(event.job):
+                log.record(latest, "failed", error.cause)
+        except (JobFailed, Unreadable):
             continue  # its standing says why
     return refusals
 
@@ -94,30 +120,45 @@ def withdraw_entry(board: Board, name: str) -> None:
             return
 
 
-def _submit(board: Board, entry: Entry, desk: Desk) -> Job:
+def _submit(board: Board, entry: Entry, recompute: bool, desk: Desk) -> EntryEvent:
     source = entry.samples or f"{entry.generator} {entry.checkpoint or ''}".strip()
     event = EntryEvent(
         "submitted", entry.name, time.time(), None, entry.team, entry.link, entry.notes, source
     )
-    try:
+    with _failing_alone(board, event):
         job = _plan(board.rules, entry, desk)
         desk.pin(job)
-        desk.stage()  # in one process too, because `verify` reads the inputs again
-    except (BadInput, Unfit) as error:  # such as an entrant's bucket that is closed to us
-        _record(board, replace(event, kind="failed", message=str(error)))
-        raise BadInput(str(error)) from error
+        # In one process too, because `verify` reads the inputs again.
+        desk.stage()
+        desk.copy_from_s3(job.samples)
     record_job(board.store, job)
-    if not _record(board, event := replace(event, job=job.id)):
+    with _failing_alone(board, None):
+        is_free = _record(board, event := replace(event, job=job.id))
+    if not is_free:
         raise BadInput(
             f"The name {entry.name!r} is taken on board {board.rules.name}. "
             "Choose another, or withdraw that entry first."
         )
-    try:
+    with _failing_alone(board, event):
+        if recompute:
+            discard(job, [job.samples], desk)
         start_job(job, desk)
-    except BadInput as error:
-        _record(board, replace(event, kind="failed", message=str(error)))
-        raise
-    return job
+    return event
+
+
+@contextmanager
+def _failing_alone(board: Board, event: EntryEvent | None) -> Iterator[None]:
+    """Whatever goes wrong becomes this entry's refusal, and is logged as the failure of `event`."""
+    try:
+        yield
+    except Unavailable:
+        raise  # an outage is no fault of the entry's, and the next would meet it too
+    except Exception as error:
+        message = str(error) if isinstance(error, FidfleetError) else f"{describe(error)}."
+        with suppress(Unreadable):
+            if event:
+                _record(board, replace(event, kind="failed", message=message))
+        raise BadInput(message) from error
 
 
 def _record(board: Board, event: EntryEvent) -> bool:
@@ -127,7 +168,11 @@ def _record(board: Board, event: EntryEvent) -> bool:
         if latest and replace(latest, time=event.time) == event:
             return True
         holder: Standing | None = standing_of(board, latest) if latest else None
-        if holder and holder.state in ("scored", "running") and holder.job != event.job:
+        if (
+            holder
+            and holder.state in ("scored", "running", "unreadable")
+            and holder.job != event.job
+        ):
             return False
         if board.append(number, event):
             return True
@@ -144,8 +189,14 @@ def _plan(rules: Rules, entry: Entry, desk: Desk) -> Job:
     conditions = {"classes": rules.classes, "labels": rules.labels} if entry.generator else {}
     with validating(as_option):
         request = from_json(Request, chosen | fixed | conditions)
-    samples = plan_samples(request, rules.shard_size, desk)
-    if samples.generator:
-        samples = varied(samples, prompts=rules.prompts)
+    if not entry.generator:
+        samples = plan_samples(request, rules.shard_size, desk)
+    elif rules.prompts and has_json_as_prompts(desk.workspace.patient_store, rules.prompts):
+        raise BadInput(
+            f"The board {rules.name} has wrong prompts. {LINES_AS_PROMPTS} Create another."
+        )
+    else:
+        template = with_prompts(plan_generator(request, rules.shard_size, desk), rules.prompts)
+        samples = with_checkpoint(template, request.checkpoint, desk)
     metrics = find_metrics(rules.metrics)
     return assemble_job([rules.protocol], metrics, samples, rules.reference, [], exhibits=True)

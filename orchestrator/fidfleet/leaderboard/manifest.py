@@ -1,7 +1,5 @@
 """Many entries from one CSV or TOML file."""
 
-import csv
-import io
 import logging
 import os
 import re
@@ -11,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fidfleet.leaderboard.entries import Entry
-from fidfleet.validation import read_text, read_toml, typed_value, validating
+from fidfleet.plan.generated import is_hub_name
+from fidfleet.spreadsheets import read_sheet
+from fidfleet.validation import read_toml, typed_value, validating
 from fidfleet_storage.documents import from_json
 from fidfleet_storage.errors import BadInput, unknown
 
@@ -21,8 +21,10 @@ MAX_ENTRIES = 10_000
 _ALL = tuple(Entry.__annotations__)
 _GROUPS = ("options.", "assets.")
 # Ignoring a misspelling of one of these would change a score.
-_SCORED = ("checkpoint", "options", "assets", "value_range", "column", "layout")
+_SCORED = ("checkpoint", "options", "assets", "value_range", "column", "layout", "exclude")
 _COLUMNS = tuple(name for name in _ALL if f"{name}." not in _GROUPS)
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,' \u00a0\u202f\u2019]\d{3})+([.,]\d+)?")  # in thousands
 
 
 def read_manifest(path: Path) -> tuple[list[Entry], dict[str, BadInput]]:
@@ -33,6 +35,8 @@ def read_manifest(path: Path) -> tuple[list[Entry], dict[str, BadInput]]:
     entries, malformed = [], {}
     for place, row in rows:
         try:
+            if isinstance(row, BadInput):
+                raise row
             with validating(lambda field: f"{field or 'The entry'} in {place}"):  # noqa: B023
                 entries.append(from_json(Entry, _beside(path, row)))
         except BadInput as error:
@@ -47,15 +51,18 @@ def _beside(manifest: Path, row: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(value, str) or "://" in value:
             return value
         path = manifest.parent / os.path.expanduser(value)
-        return value if may_be_a_hub_name and not path.exists() else str(path)
+        return (
+            value if may_be_a_hub_name and is_hub_name(value) and not path.exists() else str(path)
+        )
 
+    is_diffusers = row.get("generator") == "diffusers"
     found: dict[str, object] = {
-        name: located(row[name], name == "checkpoint" and row.get("generator") == "diffusers")
+        name: located(row[name], name == "checkpoint" and is_diffusers)
         for name in ("samples", "checkpoint")
         if name in row
     }
     if isinstance(row.get("assets"), dict):
-        found["assets"] = {name: located(value) for name, value in row["assets"].items()}
+        found["assets"] = {name: located(v, is_diffusers) for name, v in row["assets"].items()}
     return row | found
 
 
@@ -67,26 +74,22 @@ def _toml_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     return ((f"{path} entry {number}", row) for number, row in enumerate(rows, start=1))
 
 
-def _csv_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The header is the first row with a `name` cell, whichever separator the spreadsheet used."""
-    text = read_text(path)
-    for separator in ",;\t|":
-        reader = csv.reader(
-            io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=False
-        )
+def _csv_rows(path: Path) -> Iterator[tuple[str, dict[str, Any] | BadInput]]:
+    """The header is the first row with a `name` cell."""
+    sheet = read_sheet(path, lambda cells: len(cells) > 1 and "name" in map(str.lower, cells))
+    if sheet is None:
+        raise BadInput(f"{path} has no header row. Start it with one such as: name,samples,team")
+    columns, foreign = _columns(path, sheet.header)
+    for line, cells in sheet.rows:
         try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        except csv.Error as error:
-            raise BadInput(f"{path} line {reader.line_num} is not valid CSV: {error}.") from error
-        for index, (_, cells) in enumerate(rows):
-            if len(cells) > 1 and "name" in (cell.lower() for cell in cells):
-                return _under_header(path, cells, rows[index + 1 :])
-    raise BadInput(f"{path} has no header row. Start it with one such as: name,samples,team")
+            row: dict[str, Any] | BadInput = _row(cells, columns, foreign, sheet.separator)
+        except ValueError as error:
+            row = BadInput(f"{error} in {path} line {line}. Write it as 7.5 or 1000.")
+        yield f"{path} line {line}", row
 
 
-def _under_header(
-    path: Path, header: list[str], rows: list[tuple[int, list[str]]]
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def _columns(path: Path, header: list[str]) -> tuple[list[str], list[str]]:
+    """The columns as `Entry` spells them, and those of them that it does not have."""
     parts = (cell.partition(".") for cell in header)  # a key is the generator's own spelling
     columns = [re.sub("[ -]", "_", group.lower()) + dot + key for group, dot, key in parts]
     absent = [name for name in _SCORED if name not in columns]
@@ -98,17 +101,31 @@ def _under_header(
             raise unknown(f"column in {path}", column, [*_COLUMNS, *(f"{g}KEY" for g in _GROUPS)])
     if foreign:
         log.warning("Ignoring these columns of %s: %s", path, ", ".join(foreign))
-    for line, cells in rows:
-        if not any(cells) or cells == header:
+    return columns, foreign
+
+
+def _row(
+    cells: list[str], columns: list[str], foreign: list[str], separator: str
+) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for index, cell in enumerate(cells):
+        column = (index < len(columns) and columns[index]) or "a cell with no heading"
+        group, dot, key = column.partition(".")
+        if column in foreign or not cell:
             continue
-        row: dict[str, Any] = {}
-        for index, cell in enumerate(cells):
-            column = (index < len(columns) and columns[index]) or "a cell with no heading"
-            group, dot, key = column.partition(".")
-            if column in foreign:
-                continue
-            if cell and dot:
-                row.setdefault(group, {})[key] = typed_value(cell) if group == "options" else cell
-            elif cell:
-                row[column] = cell
-        yield f"{path} line {line}", row
+        if dot:
+            value = _option(column, cell, separator) if group == "options" else cell
+            row.setdefault(group, {})[key] = value
+        else:
+            row[column] = cell
+    return row
+
+
+def _option(column: str, cell: str, separator: str) -> Any:
+    """A spreadsheet that separates with semicolons writes 7,5 for 7.5, and 1.000 for 1000."""
+    if _DECIMAL_COMMA.fullmatch(cell) and separator == ";" and not _GROUPED.fullmatch(cell):
+        return float(cell.replace(",", "."))
+    is_plain = separator == "," and re.fullmatch(r"-?\d+\.\d+", cell)
+    if (_DECIMAL_COMMA.fullmatch(cell) or _GROUPED.fullmatch(cell)) and not is_plain:
+        raise ValueError(f"The number {cell!r} could be read in two ways, as {column}")
+    return typed_value(cell)

@@ -42,7 +42,8 @@ def create_board(
     )
     any_entry = ImageSet("", "an entry", "files", (Shard("", 0, request.n),))
     check_possible(metrics, [protocol], any_entry, reference)
-    prompts = attach_prompts(request.prompts, desk)
+    prompts, _ = attach_prompts(request, desk)
+    desk.copy_from_s3(reference)
     desk.stage()
     rules = Rules(
         name=name,

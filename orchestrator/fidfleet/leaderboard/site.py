@@ -15,7 +15,7 @@ from fidfleet.pages import render
 from fidfleet.saving import replacing
 from fidfleet_storage import documents, keys
 from fidfleet_storage.ahead import map_ahead
-from fidfleet_storage.errors import BadInput, Missing
+from fidfleet_storage.errors import BadInput, Missing, Unreadable
 from fidfleet_storage.records.exhibits import Exhibits
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.s3 import S3Store
@@ -60,6 +60,9 @@ def publish(board: Board, location: str, disclosure: Disclosure) -> int:
 def _files(board: Board, disclosure: Disclosure) -> Iterator[tuple[str, str]]:
     rules = board.rules
     entries = [entry for entry in standings(board) if entry.state != "withdrawn"]
+    for entry in entries:
+        if entry.state == "unreadable":  # the ranks of the others would shift without it
+            raise Unreadable(f"Nothing was published, because of {entry.name}. {entry.message}")
     if not disclosure.sources:
         entries = [replace(e, source=None, message=e.message if e.flags else None) for e in entries]
     scored = [entry for entry in entries if entry.state == "scored"]

@@ -1,23 +1,29 @@
 """Ranks a board's entries. It reads two small records for each, and no partials."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
 from fidfleet.leaderboard.board import Board
 from fidfleet.metrics.influence import is_noise
-from fidfleet.run import stored_result
+from fidfleet.results import stored_result
+from fidfleet_storage.errors import Unreadable
 from fidfleet_storage.joblog import JobLog
+from fidfleet_storage.layout import listed
 from fidfleet_storage.records.boards import EntryEvent
 from fidfleet_storage.records.result import Metric
+
+State = Literal["scored", "unreadable", "superseded", "running", "failed", "withdrawn"]
+"""In the order in which they are shown."""
 
 
 @dataclass(frozen=True)
 class Standing:
     name: str
-    state: Literal["scored", "running", "failed", "withdrawn"]
+    state: State
     team: str | None
     link: str | None
     notes: str | None
@@ -35,12 +41,10 @@ class Standing:
 def standings(board: Board) -> list[Standing]:
     """The ranked entries in order, and then the others."""
     with ThreadPoolExecutor(8) as pool:
-        entries = list(
-            pool.map(lambda key: standing_of(board, board.event(key)), board.latest_keys())
-        )
+        entries = list(pool.map(lambda key: _standing_at(board, key), board.latest_keys()))
     eligible = [entry for entry in entries if entry.state == "scored" and not entry.flags]
     others = [entry for entry in entries if entry.state != "scored" or entry.flags]
-    order = ("scored", "running", "failed", "withdrawn")
+    order = get_args(State)
     return [*rank(eligible), *sorted(others, key=lambda e: (order.index(e.state), e.name))]
 
 
@@ -65,6 +69,19 @@ def rank(entries: list[Standing]) -> list[Standing]:
     return ranked
 
 
+def _standing_at(board: Board, key: str) -> Standing:
+    """An entry whose latest event cannot be read is shown as such, and never as it was before."""
+    try:
+        return standing_of(board, board.event(key))
+    except Unreadable as error:
+        folder = key.rpartition("/")[0]
+        name = f"(entry {folder.rpartition('/')[2]})"
+        for earlier in listed(board.store, f"{folder}/"):
+            with suppress(Unreadable):
+                name = board.event(earlier).name
+        return Standing(name, "unreadable", None, None, None, 0, None, None, str(error))
+
+
 def standing_of(board: Board, event: EntryEvent) -> Standing:
     """An entry as its latest event leaves it, not yet ranked."""
     state = "running" if event.kind == "submitted" else event.kind
@@ -81,12 +98,23 @@ def standing_of(board: Board, event: EntryEvent) -> Standing:
     )
     if event.kind != "submitted" or event.job is None:
         return entry
-    result, rules = stored_result(board.store, event.job), board.rules
+    try:
+        return _with_outcome(board, entry, event.job)
+    except Unreadable as error:
+        return replace(entry, state="unreadable", message=str(error))
+
+
+def _with_outcome(board: Board, entry: Standing, job: str) -> Standing:
+    result, rules = stored_result(board.store, job), board.rules
     if result is None:
         log = JobLog(board.store)
-        latest = log.latest_round(event.job)
+        latest = log.latest_round(job)
         ending = log.ending(latest) if latest else None
         return replace(entry, state="failed", message=ending.message) if ending else entry
+    if result.superseded:
+        return replace(
+            entry, state="superseded", message=f"{result.superseded.reason} Submit it again."
+        )
     if rules.resolution not in (None, result.samples.resolution):
         message = (
             f"Its images are {result.samples.resolution}, and this board takes {rules.resolution}."

@@ -5,10 +5,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import reduce
 
-import numpy as np
-
 from fidfleet.evidence import StoredSet
 from fidfleet.finished import finished_job, outputs_required
+from fidfleet.jobs import superseded_message
 from fidfleet.leaderboard.board import Board
 from fidfleet.metrics.frechet import Factored, distance
 from fidfleet.plan.desk import Desk
@@ -17,10 +16,10 @@ from fidfleet_storage.moments import Moments
 from fidfleet_storage.outputs import read_output
 from fidfleet_storage.records.job import Work
 from fidfleet_storage.records.sets import Output
+from fidfleet_workers.earlier_samples import FEATURE_TOLERANCE, relative_error
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.shard import ShardRunner
 
-FEATURE_TOLERANCE = 1e-2  # another device rounds a few generated pixels the other way
 SCORE_TOLERANCE = 1e-6
 LIMIT = (
     "This checks that the score follows from the stored inputs. "
@@ -44,6 +43,8 @@ def verify_entry(board: Board, name: str, shards: int, desk: Desk) -> list[Check
             f"The board {board.rules.name} has no scored entry {name!r}. Check the name."
         )
     job, result, evidence = finished_job(desk.weights, event.job)
+    if result.superseded:
+        raise BadInput(superseded_message(result))
     desk.pin(job)
     partial, checks = Output("partial", job.protocols[0].id), []
     policy = CodePolicy(tuple(each.partition(":")[0] for each in board.rules.generators), False)
@@ -58,11 +59,9 @@ def verify_entry(board: Board, name: str, shards: int, desk: Desk) -> list[Check
             with desk.progress.stage("Recomputing", shard.count):
                 batch_size = stored.provenance.noise_batch_size
                 again = runner.compute(work, job.protocols, batch_size, desk.progress.advance_to)
-            error = np.linalg.norm(again.arrays[partial] - stored.features) / np.linalg.norm(
-                again.arrays[partial]
-            )
+            error = relative_error(again.arrays[partial], stored.features)
             what = f"Features of samples {shard.start} to {shard.start + shard.count - 1}"
-            checks.append(_check(what, float(error), FEATURE_TOLERANCE))
+            checks.append(_check(what, error, FEATURE_TOLERANCE))
         score = distance(_from_features(evidence.samples), _from_features(evidence.reference)).value
     gap = abs(score - result.fid) / max(score, 1)
     return [*checks, _check("FID, from all the stored features", gap, SCORE_TOLERANCE)]

@@ -20,6 +20,7 @@ class MetricKind:
     inception: bool = False
     fewest: int = 2
     most: int | None = None
+    revision: int = 1  # raise it when the metric would give another value for the same features
 
     @property
     def function(self) -> str:
@@ -35,6 +36,7 @@ METRICS = {
         MetricKind("fid-inf", "extrapolation", fewest=20, most=_IN_MEMORY),
         MetricKind("sfid", "spatial", output="spatial", inception=True),
         MetricKind("is", "inception_score", inception=True, fewest=10),
+        MetricKind("is-adm", "inception_score", inception=True),
         MetricKind("kid", "kid", reference_images=True, most=_IN_MEMORY),
         *(
             MetricKind(name, "manifolds", reference_images=True, fewest=6, most=_IN_MEMORY)

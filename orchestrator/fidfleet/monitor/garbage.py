@@ -6,21 +6,19 @@ Records of jobs and their results are small, and always stay.
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from fidfleet.leaderboard.board import Board, board_names
-from fidfleet.references import get_reference, reference_names
 from fidfleet_storage import documents, keys
 from fidfleet_storage.ahead import map_ahead
-from fidfleet_storage.bundles import Manifest
-from fidfleet_storage.errors import Missing
+from fidfleet_storage.errors import Missing, Unreadable
 from fidfleet_storage.joblog import JobLog
+from fidfleet_storage.layout import content_of
 from fidfleet_storage.pins import PIN_SECONDS, collecting
+from fidfleet_storage.records.boards import EntryEvent, Rules
 from fidfleet_storage.records.job import Job, Pin
 from fidfleet_storage.records.nightly import Point, Sighting
-from fidfleet_storage.records.objects import StoredObject
+from fidfleet_storage.records.objects import Manifest, StoredObject
 from fidfleet_storage.records.sets import Attachment, ImageSet
 from fidfleet_storage.store import Store
 
@@ -28,10 +26,35 @@ T = TypeVar("T")
 
 
 @dataclass
+class Garbage:
+    by_kind: dict[str, list[StoredObject]]
+    unreadable: list[str]  # why features and inputs are all being kept, if they are
+
+
+@dataclass
 class _Needed:
+    store: Store
     shards: set[str] = field(default_factory=set)
     bundles: set[str | None] = field(default_factory=set)
     uploading: bool = False
+    unreadable: list[str] = field(default_factory=list)
+
+    def read_all(self, names: Iterable[str], kind: type[T]) -> Iterator[T]:
+        """A record that cannot be read could name anything, and is noted in `unreadable`."""
+
+        def read(key: str) -> T | None:
+            try:
+                return documents.read(self.store, key, kind)
+            except Missing:
+                return None
+            except Unreadable as error:
+                self.unreadable.append(str(error))
+                return None
+
+        return filter(None, map_ahead(read, names, 8))
+
+    def read_under(self, prefix: str, kind: type[T]) -> Iterator[T]:
+        return self.read_all((k for k in self.store.keys(prefix) if content_of(k) is kind), kind)
 
     def add_set(self, images: ImageSet) -> None:
         self.shards.update(shard.id for shard in images.shards)
@@ -51,82 +74,76 @@ class _Needed:
         self.bundles.update(protocol.weights_sha256 for protocol in job.protocols)
 
 
-def collect(store: Store, older_than: float, delete: bool) -> dict[str, list[StoredObject]]:
-    """By kind, what is unneeded and at least `older_than` seconds old."""
-    with collecting(store) if delete else nullcontext():
+def collect(store: Store, older_than: float, delete: bool) -> Garbage:
+    """What is unneeded and at least `older_than` seconds old."""
+    if not delete:
+        return _find(store, time.time() - older_than)
+    with collecting(store) as lock, ThreadPoolExecutor(8) as pool:
         garbage = _find(store, time.time() - older_than)
-        with ThreadPoolExecutor(8) as pool:
-            for objects in garbage.values() if delete else ():  # manifests before their chunks
-                list(pool.map(store.delete, (each.key for each in objects)))
+
+        def remove(found: StoredObject) -> None:
+            lock.check()  # without the lock, a command may have begun that needs this again
+            store.delete(found.key)
+
+        for objects in garbage.by_kind.values():  # manifests before their chunks
+            list(pool.map(remove, objects))
     return garbage
 
 
-def _find(store: Store, before: float) -> dict[str, list[StoredObject]]:
+def _find(store: Store, before: float) -> Garbage:
     needed, garbage = _needed(store, before), {}
 
-    def old(prefix: str) -> Iterator[tuple[str, StoredObject]]:
-        found = (each for each in store.objects(prefix) if each.modified < before)
-        return ((each.key.removeprefix(prefix), each) for each in found)
+    def old(prefix: str, limit: float = before) -> Iterator[tuple[str, StoredObject]]:
+        found = (each for each in store.objects(prefix) if each.modified < limit)
+        return ((each.key.removeprefix(prefix), each) for each in found if content_of(each.key))
 
-    garbage["features and pictures"] = [
-        o for name, o in old(keys.SHARDS) if name.partition("/")[0] not in needed.shards
-    ]
     garbage["cached factors"] = [o for _, o in old(keys.FACTORS)]
     garbage["failure listings"] = [
-        o for _, o in old(keys.FAILURES) if o.modified < time.time() - 2 * 86_400
+        o for _, o in old(keys.FAILURES, min(before, time.time() - 2 * 86_400))
     ]
-    garbage["pins of killed commands"] = [
-        o for o in store.objects(keys.PINS) if o.modified < time.time() - PIN_SECONDS
-    ]
-    if not needed.uploading:  # an upload in progress counts on chunks that no manifest names yet
-        dropped = [
-            o for name, o in old(keys.BUNDLES) if name.removesuffix(".json") not in needed.bundles
+    garbage["pins of killed commands"] = [o for _, o in old(keys.PINS, time.time() - PIN_SECONDS)]
+    if not needed.unreadable:
+        garbage["features and pictures"] = [
+            o for name, o in old(keys.SHARDS) if name.partition("/")[0] not in needed.shards
         ]
-        kept = set(store.keys(keys.BUNDLES)) - {each.key for each in dropped}
-        chunks = {
-            chunk for manifest in _read_all(store, kept, Manifest) for chunk in manifest.chunks
-        }
-        garbage["lists of uploaded inputs"] = dropped
-        garbage["uploaded inputs"] = [o for name, o in old(keys.CHUNKS) if name not in chunks]
-    return garbage
+    # An upload in progress counts on chunks that no manifest names yet.
+    if not (needed.uploading or needed.unreadable):
+        dropped = [
+            o for name, o in old(keys.BUNDLES) if name.partition(".")[0] not in needed.bundles
+        ]
+        manifests = {key for key in store.keys(keys.BUNDLES) if content_of(key) is Manifest}
+        kept = needed.read_all(manifests - {each.key for each in dropped}, Manifest)
+        chunks = {chunk for manifest in kept for chunk in manifest.chunks}
+        if not needed.unreadable:
+            garbage["lists of uploaded inputs"] = dropped
+            garbage["uploaded inputs"] = [o for name, o in old(keys.CHUNKS) if name not in chunks]
+    return Garbage(garbage, sorted(needed.unreadable))
 
 
 def _needed(store: Store, before: float) -> _Needed:
     """Pins are read first: a command removes its pin only once what follows it has been written."""
-    needed = _Needed()
-    live = [
-        each.key for each in store.objects(keys.PINS) if each.modified > time.time() - PIN_SECONDS
-    ]
-    for pin in _read_all(store, live, Pin):
+    needed = _Needed(store)
+    live = (each for each in store.objects(keys.PINS) if each.modified > time.time() - PIN_SECONDS)
+    for pin in needed.read_all([each.key for each in live if content_of(each.key)], Pin):
         needed.uploading |= pin.job is None
         if pin.job:
             needed.add_job(pin.job)
     jobs: set[str | None] = {each.job for each in JobLog(store).open_rounds()}
     jobs.update(
-        each.key.split("/")[2] for each in store.objects(keys.JOBS) if each.modified >= before
+        each.key.split("/")[2]
+        for each in store.objects(keys.JOBS)
+        if each.modified >= before and content_of(each.key)
     )
-    for name in reference_names(store):
-        needed.add_set(get_reference(store, name))
-    for name in board_names(store):
-        board = Board.open(store, name)
-        needed.add_set(board.rules.reference)
-        needed.bundles.add(board.rules.protocol.weights_sha256)
-        needed.bundles.add(board.rules.prompts.sha256 if board.rules.prompts else None)
-        jobs.update(board.event(key).job for key in board.history())
-    series = store.keys(keys.SERIES)
-    points, seen = ([key for key in series if key.split("/")[4] == k] for k in ("points", "seen"))
-    jobs.update(point.job for point in _read_all(store, points, Point))
-    jobs.update(sighting.job for sighting in _read_all(store, seen, Sighting))
-    for job in _read_all(store, [keys.job(job) for job in jobs if job], Job):
+    for reference in needed.read_under(keys.REFERENCES, ImageSet):
+        needed.add_set(reference)
+    for rules in needed.read_under(keys.BOARDS, Rules):
+        needed.add_set(rules.reference)
+        needed.bundles.add(rules.protocol.weights_sha256)
+        needed.bundles.add(rules.prompts.sha256 if rules.prompts else None)
+    jobs.update(event.job for event in needed.read_under(keys.BOARDS, EntryEvent))
+    jobs.update(point.job for point in needed.read_under(keys.SERIES, Point))
+    jobs.update(sighting.job for sighting in needed.read_under(keys.SERIES, Sighting))
+    for job in needed.read_all([keys.job(job) for job in jobs if job], Job):
         needed.add_job(job)
     needed.bundles.update(key.removeprefix(keys.WEIGHTS) for key in store.keys(keys.WEIGHTS))
     return needed
-
-
-def _read_all(store: Store, names: Iterable[str], kind: type[T]) -> Iterator[T]:
-    def read(key: str) -> T | None:
-        with suppress(Missing):
-            return documents.read(store, key, kind)
-        return None
-
-    return filter(None, map_ahead(read, names, 8))

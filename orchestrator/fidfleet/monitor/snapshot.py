@@ -2,15 +2,16 @@
 
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from fidfleet.dispatch import policy
-from fidfleet.dispatch.view import JobView
+from fidfleet.dispatch.view import JobView, unreadable_job
 from fidfleet.nightly.series import last_passes
 from fidfleet.workspace import Workspace
 from fidfleet_storage import documents
-from fidfleet_storage.errors import FidfleetError, Missing
+from fidfleet_storage.errors import FidfleetError, Missing, Unreadable
 from fidfleet_storage.records.job import Failure, Round
 from fidfleet_storage.records.nightly import Pass
 from fidfleet_workers.fleet.state import Fleet, Totals, Worker
@@ -87,12 +88,14 @@ class Observer:
     def snapshot(self) -> Snapshot:
         now, fleet = Snapshot(time.time()), None
         try:
-            _ = self._workspace.store_id  # the broker's keys carry it
+            with _reporting_unreadable(now):
+                _ = self._workspace.store_id  # the broker's keys carry it
             fleet = self._ask_broker(now)
             self._ask_store(now, fleet)
         except FidfleetError as error:
             now.store_up = False
             now.problems.append(str(error))
+        now.problems = list(dict.fromkeys(now.problems))
         return now
 
     def _ask_broker(self, now: Snapshot) -> Fleet | None:
@@ -115,9 +118,14 @@ class Observer:
     def _ask_store(self, now: Snapshot, fleet: Fleet | None) -> None:
         log, views = self._workspace.log, {}
         for each in log.open_rounds():
-            with suppress(Missing):  # a dispatcher will end it
-                views[each] = view = self._views.get(each) or JobView(log, each)
+            try:
+                view = self._views.get(each) or JobView(log, each)
                 view.refresh(fleet.busy if fleet else frozenset())
+                views[each] = view
+            except Missing:
+                continue  # a dispatcher will end it
+            except Unreadable as error:
+                now.problems.append(unreadable_job(each.job, error))
         self._views = views
         active = [view for view in views.values() if not (view.finished or view.ending)]
         now.jobs = [_job_row(view, fleet, now.workers) for view in active]
@@ -130,7 +138,7 @@ class Observer:
         if active and (silence is None or silence > _DISPATCH_SILENCE_SECONDS):
             now.problems.append("Nothing is dispatching. Start `fidfleet orchestrator`.")
         self._read_failures(now)
-        for last, good in last_passes(log.store).values():
+        for last, good in last_passes(log.store, now.problems.append).values():
             now.nightly.append(WatchRow(last, good.time if good else None))
 
     def _read_failures(self, now: Snapshot) -> None:
@@ -139,11 +147,19 @@ class Observer:
         self._counted, now.failure_counts = set(names), dict(self._counts)
         known, self._failures = self._failures, {}
         for key in names[: -_FAILURES_SHOWN - 1 : -1]:
-            with suppress(Missing):
+            with suppress(Missing), _reporting_unreadable(now):
                 self._failures[key] = known.get(key) or documents.read(
                     self._workspace.store, key, Failure
                 )
         now.failures = list(self._failures.values())
+
+
+@contextmanager
+def _reporting_unreadable(now: Snapshot) -> Iterator[None]:
+    try:
+        yield
+    except Unreadable as error:
+        now.problems.append(str(error))
 
 
 def _vanished(holders: dict[str, str], fleet: Fleet, active: list[JobView]) -> list[str]:

@@ -23,6 +23,9 @@ _ONE_WILDCARD = re.compile(r"([^*?\[]*[^*?\[\d]|)\*([-_.][^*?\[]*|)")
 _THOUSANDS_SEPARATOR = re.compile(r"[_,](?=\d{3}(?!\d))")
 _NO_STEP = re.compile(r"(?:fp|bf|float)\d\d|\d+x\d+|\d+px|(?<![a-z])v\d+|\.[a-z]\w*$")
 
+# Raising this has every checkpoint planned once more, which finds the scores that are superseded.
+_STAMP_REVISION = 2
+
 _Files = dict[str, tuple[float, object]]
 """By name within the checkpoint ("" for a single file): the time, and what any write changes."""
 
@@ -47,7 +50,7 @@ def find_checkpoints(pattern: str, marker: str | None) -> list[Candidate]:
             location,
             step_of("/".join(location.split("/")[-depth:]), pattern.rpartition("/")[2]),
             max(modified for modified, _ in files.values()),
-            make_id(location, files),
+            make_id(location, files, _STAMP_REVISION),
             complete=marker is None or marker in files or "" in files,
         )
         for location, files in found

@@ -23,7 +23,7 @@ def find_series(store: Store, watch: str, series: str | None) -> Series:
     latest, good = passes[watch]
     series = series or latest.series or (good.series if good else None)
     if series is None:
-        raise BadInput(f"The watch {watch} has scored nothing yet. {latest.error}")
+        raise BadInput(f"The watch {watch} has no series to show. {latest.error}")
     return Series(store, watch, series)
 
 
@@ -44,7 +44,7 @@ def for_people(points: Sequence[Point], bands: bool) -> list[list[str]]:
             band = " " * low + "-" * (at - low) + "*" + "-" * (high - at)
             figures = [f"{span[1]:.3f}", f"{span[0]:.3f} to {span[2]:.3f}", band]
         regression = f"regression of {point.worse_by:.3f}" if point.worse_by else ""
-        remark = "best" if point is best else point.error or regression
+        remark = "best" if point is best else _trouble(point) or regression
         step = "–" if point.step is None else str(point.step)
         rows.append([step, *figures[: 2 + bands], point.checkpoint, remark])
     return rows
@@ -53,7 +53,7 @@ def for_people(points: Sequence[Point], bands: bool) -> list[list[str]]:
 def csv_table(points: Sequence[Point]) -> str:
     header = ["step", "fid_low", "fid", "fid_high", "checkpoint", "job", "worse_by", "error"]
     rows = (
-        [p.step, *(_span(p) or [None] * 3), p.checkpoint, p.job, p.worse_by, p.error]
+        [p.step, *(_span(p) or [None] * 3), p.checkpoint, p.job, p.worse_by, _trouble(p)]
         for p in points
     )
     return as_csv([header, *rows])
@@ -111,6 +111,10 @@ def write_tensorboard(folder: Path, points: Sequence[Point]) -> None:
             writer.write(
                 Event(wall_time=point.time, step=step, summary=summary).SerializeToString()
             )
+
+
+def _trouble(point: Point) -> str | None:
+    return f"superseded: {point.superseded}" if point.superseded else point.error
 
 
 def _span(point: Point) -> tuple[float, float, float] | None:

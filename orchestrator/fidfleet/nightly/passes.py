@@ -12,9 +12,11 @@ from fidfleet.nightly.series import Series, record_pass
 from fidfleet.nightly.watch import Watch
 from fidfleet.nightly.webhook import Messenger
 from fidfleet.plan.desk import Desk
-from fidfleet.plan.generated import attach_checkpoint, plan_generator, varied
+from fidfleet.plan.generated import plan_generator, with_checkpoint
 from fidfleet.plan.job import assemble_job, pin_protocols, plan_reference_of
-from fidfleet.run import start_job, stored_result
+from fidfleet.results import stored_result
+from fidfleet.reuse import take_stock
+from fidfleet.run import start_job
 from fidfleet.scoring import open_desk
 from fidfleet_storage.errors import BadInput, FidfleetError, JobFailed, NoFitWorker
 from fidfleet_storage.lock import locked
@@ -77,6 +79,7 @@ class _Pass:
         outcome.series = self._job(self._template).id[:12]
         self._series = Series(self._store, watch.routine.name, outcome.series)
         self._points = {point.digest: point for point in self._series.points()}
+        self._planned = False
 
     def run(self, messenger: Messenger, retry: bool) -> None:
         routine, now = self._watch.routine, time.time()
@@ -96,6 +99,8 @@ class _Pass:
                     seen[candidate.stamp] = sighting
         for stamp in left:
             self._restart(seen[stamp])
+        if self._planned:  # which may have found that some earlier scores are wrong
+            self._points |= {p.digest: p for p in self._series.points() if p.superseded}
         # A fleet has been working on them all at once.
         for sighting in sorted(seen.values(), key=lambda s: (s.step is None, s.step, s.modified)):
             if sighting.digest in self._points:  # as latest.pt is, beside its numbered twin
@@ -123,15 +128,15 @@ class _Pass:
         digest, job_id = candidate.stamp, None  # what stands for a file that cannot be read
         if digest in self._points:
             return None
+        self._planned = True
         with self._desk.aside() as desk:
             try:
-                checkpoint = attach_checkpoint(
-                    self._watch.request.generator, candidate.location, desk
-                )
-                job = self._job(varied(self._template, candidate.location, checkpoint=checkpoint))
+                job = self._job(with_checkpoint(self._template, candidate.location, desk))
                 digest, job_id = job.samples.id, job.id
                 if digest not in self._points:
                     start_job(job, desk)
+                elif self._points[digest].fid:
+                    take_stock(job, desk)  # which refuses a score that is known to be wrong
             except BadInput as error:
                 point = Point(digest, candidate.location, candidate.step, time.time(), job_id)
                 self._add(replace(point, error=str(error)))
@@ -150,7 +155,7 @@ class _Pass:
                 self._add(replace(_point(sighting), error=str(error)))
 
     def _number(self, point: Point, twin: Sighting) -> None:
-        if point.step is None and twin.step is not None:
+        if point.step is None and twin.step is not None and not point.superseded:
             self._series.remove(point)
             self._points[point.digest] = replace(point, checkpoint=twin.checkpoint, step=twin.step)
             self._series.add(self._points[point.digest])

@@ -1,15 +1,22 @@
 """What the store remembers of watches."""
 
+import logging
 import uuid
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import TypeVar
 
+from fidfleet.results import stored_result
 from fidfleet_storage import documents, keys
 from fidfleet_storage.ahead import map_ahead
 from fidfleet_storage.digest import make_id
+from fidfleet_storage.errors import Unreadable
+from fidfleet_storage.layout import listed
 from fidfleet_storage.records.nightly import Pass, Point, Sighting
 from fidfleet_storage.store import Store
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -26,7 +33,7 @@ class Series:
 
     def points(self) -> list[Point]:
         """In order of step, and then of time."""
-        points = self._read_all("points/", Point).values()
+        points = map_ahead(self._reviewed, self._read_all("points/", Point).values(), 8)
         return sorted(points, key=lambda p: (p.step is None, p.step, p.time))
 
     def add(self, point: Point) -> None:
@@ -42,8 +49,16 @@ class Series:
     def note(self, stamp: str, sighting: Sighting) -> None:
         documents.write(self.store, self._key(f"seen/{stamp}.json"), sighting)
 
+    def _reviewed(self, point: Point) -> Point:
+        """A score that is known to be wrong keeps its row, and loses its place on the curve."""
+        result = stored_result(self.store, point.job) if point.job and point.fid else None
+        if result is None or result.superseded is None:
+            return point
+        reason = f"{result.superseded.reason} Its FID was {result.fid:.3f}."
+        return replace(point, fid=None, worse_than=None, worse_by=None, superseded=reason)
+
     def _read_all(self, folder: str, kind: type[T]) -> dict[str, T]:
-        names = self.store.keys(self._key(folder))
+        names = listed(self.store, self._key(folder))
         records = map_ahead(lambda key: documents.read(self.store, key, kind), names, 8)
         return {PurePosixPath(key).stem: r for key, r in zip(names, records, strict=True)}
 
@@ -57,7 +72,7 @@ def told_key(watch: str, news: object) -> str:
 
 def series_ids(store: Store, watch: str) -> list[str]:
     prefix = f"{keys.SERIES}{watch}/"
-    names = (key.removeprefix(prefix).split("/") for key in store.keys(prefix))
+    names = (key.removeprefix(prefix).split("/") for key in listed(store, prefix))
     return sorted({parts[0] for parts in names if parts[1] == "points"})
 
 
@@ -65,15 +80,27 @@ def record_pass(store: Store, done: Pass) -> None:
     """Only the last few are kept, and the last that succeeded."""
     prefix, outcome = f"{keys.PASSES}{done.watch}/", "failed" if done.error else "ok"
     documents.write(store, f"{prefix}{done.time:017.6f}-{uuid.uuid4().hex[:6]}.{outcome}", done)
-    names = store.keys(prefix)
+    names = listed(store, prefix)
     for key in set(names[:-_PASSES_KEPT]) - {*[key for key in names if key.endswith(".ok")][-1:]}:
         store.delete(key)
 
 
-def last_passes(store: Store) -> dict[str, tuple[Pass, Pass | None]]:
-    """By watch: its latest pass, and the latest that succeeded."""
-    names = store.keys(keys.PASSES)
+def last_passes(
+    store: Store, report: Callable[[str], None] = log.warning
+) -> dict[str, tuple[Pass, Pass | None]]:
+    """By watch: its latest pass, and the latest that succeeded.
+
+    A pass that cannot be read is reported, and counts as one that failed for that reason.
+    """
+    names = listed(store, keys.PASSES)
     latest = {key.split("/")[2]: key for key in names}
     good = {key.split("/")[2]: key for key in names if key.endswith(".ok")}
-    passes = {key: documents.read(store, key, Pass) for key in {*latest.values(), *good.values()}}
+    passes = {}
+    for key in {*latest.values(), *good.values()}:
+        try:
+            passes[key] = documents.read(store, key, Pass)
+        except Unreadable as error:
+            report(str(error))
+            _, _, watch, name = key.split("/")
+            passes[key] = Pass(watch, float(name.partition("-")[0]), error=str(error))
     return {watch: (passes[key], passes.get(good.get(watch, ""))) for watch, key in latest.items()}

@@ -15,7 +15,12 @@ from fidfleet_storage.documents import from_json
 from fidfleet_storage.errors import BadInput, unknown
 
 NotNegative = Annotated[float, Field(ge=0)]
-_SCORE_KEYS = {each.name for each in fields(Request)} - {"checkpoint", "save_samples", "progress"}
+_SCORE_KEYS = {each.name for each in fields(Request)} - {
+    "checkpoint",
+    "save_samples",
+    "recompute",
+    "progress",
+}
 
 
 class Routine(BaseModel):

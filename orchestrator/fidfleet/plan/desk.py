@@ -16,10 +16,11 @@ from fidfleet_storage.bundles import Files, write_bundle
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.pins import pinned
 from fidfleet_storage.records.job import Job
-from fidfleet_storage.records.sets import Attachment
+from fidfleet_storage.records.sets import Attachment, ImageSet
 from fidfleet_workers.inputs import Inputs
 from fidfleet_workers.sources import names
 from fidfleet_workers.sources.locations import File, find, open_file
+from fidfleet_workers.sources.places import Places
 from fidfleet_workers.weights import WeightsFinder
 
 
@@ -31,6 +32,9 @@ class Desk:
     progress: Progress
     lifetime: ExitStack
     local: dict[str, Callable[[], Files]] = field(default_factory=dict)
+    allowed: Places | None = None  # where an outsider's inputs may be; None allows any place
+    # For a table of captions, by its digest: its bare lines, which release 0.1.0 took instead.
+    prompt_lines: dict[str, Attachment] = field(default_factory=dict)
 
     @cached_property
     def scratch(self) -> Path:
@@ -60,10 +64,10 @@ class Desk:
         return self._add(attach_file(path))
 
     @contextmanager
-    def aside(self) -> Iterator["Desk"]:
+    def aside(self, allowed: Places | None = None) -> Iterator["Desk"]:
         """A desk that knows this one's inputs, and whose own are let go when the block ends."""
         with ExitStack() as lifetime:
-            yield Desk(self.workspace, self.progress, lifetime, dict(self.local))
+            yield replace(self, lifetime=lifetime, local=dict(self.local), allowed=allowed)
 
     def pin(self, job: Job | None) -> None:
         """Keep gc from a job's objects, or with None from all uploads, until `lifetime` closes."""
@@ -75,14 +79,28 @@ class Desk:
         for digest, files in self.local.items():
             write_bundle(self.workspace.patient_store, digest, files())
 
+    def copy_from_s3(self, images: ImageSet) -> None:
+        """Put a set that is on S3 into the store, so that its owner may change or delete it."""
+        self.pin(None)
+        inputs = self.weights.inputs
+        for shard in images.shards if images.kind == "s3" else ():
+            assert shard.content
+            files = ((file.name, [file.data]) for file in inputs.images_on_s3(images, shard))
+            write_bundle(inputs.store, shard.content, files)
+
     def _hash(self, location: str, keep: Callable[[str], bool]) -> LocalAttachment:
-        single, files = find(location)
+        found = find(location, self.allowed)
+        single, files = found.single, found.files
+        if found.by_pattern:
+            raise BadInput(f"{location} is a pattern. Give one file or folder.")
         name = names.printable(
             Path(location).resolve().name if single is None else Path(location).name
         )
         if single is not None:
             return attach_file(self._local_copy(single, name))
-        kept = sorted(inner for inner in files if not names.is_hidden(inner) and keep(inner))
+        # A distributed checkpoint of torch's keeps its index in a hidden file.
+        indexes = {f"{n[: n.rfind('/') + 1]}.metadata" for n in files if n.endswith(".distcp")}
+        kept = sorted(n for n in files if (n in indexes or not names.is_hidden(n)) and keep(n))
         if not kept:
             raise BadInput(f"{location} holds no files that can be used. Check the path.")
         paths = {inner: self._local_copy(files[inner], "file") for inner in kept}

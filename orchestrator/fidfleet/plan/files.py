@@ -1,27 +1,28 @@
 """Plans a set of existing images: hashes them, and cuts them into shards."""
 
-import hashlib
 import os
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import groupby
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from fidfleet.plan.desk import Desk
+from fidfleet.plan.hashing import hash_shards, is_remote
+from fidfleet.superseding import supersede
 from fidfleet_storage import documents, keys
-from fidfleet_storage.bundles import Files
-from fidfleet_storage.digest import images_digest, make_id
+from fidfleet_storage.digest import if_set, make_id
 from fidfleet_storage.errors import BadInput
-from fidfleet_storage.records.sets import ImageSet, Listing, Preparation, RemotePart, Shard
+from fidfleet_storage.records.sets import ImageSet, Preparation, Shard
 from fidfleet_workers.generators import streams
-from fidfleet_workers.sources import limits
+from fidfleet_workers.sources import decode, depth, limits
 from fidfleet_workers.sources.catalogue import Catalogue, Entry, catalogue, catalogue_array
 from fidfleet_workers.sources.container import ReadOptions
 from fidfleet_workers.sources.names import printable
+from fidfleet_workers.sources.screening import Screening
+from fidfleet_workers.sources.selection import EVERY_COLUMN
+from fidfleet_workers.sources.splits import split_folders
 
 DEFAULT_SHARD_SIZE = 1000
 
@@ -35,6 +36,7 @@ class FileSet:
     preparation: Preparation | None = None
     count: int | None = None  # takes a seeded draw
     seed: int = 0
+    mixed_sizes: bool = False
 
     @property
     def location(self) -> str | None:
@@ -43,37 +45,88 @@ class FileSet:
 
 def plan_files(wanted: FileSet, shard_size: int | None, desk: Desk) -> ImageSet:
     found = desk.lifetime.enter_context(closing(_catalogue(wanted, desk)))
-    entries = _draw(found, wanted)
-    size = shard_size or DEFAULT_SHARD_SIZE
-    limits.check_shards(found.label, len(entries), size)
-    remote = all(entry.holder.remote for entry in entries)
-    shards, whole = [], hashlib.sha256()
-    with desk.progress.stage(f"Reading {found.label}", len(entries)):
-        for start in range(0, len(entries), size):
-            part = entries[start : start + size]
-            hashes = [_remote_hash(entry) for entry in part] if remote else _hashes(found, part)
-            content = images_digest(hashes)
-            if remote:
-                _store_listing(desk, content, part)
-            else:
-                desk.local[content] = partial(_read_again, found, part, content)
-            shards.append(Shard(make_id(content, wanted.preparation), start, len(part), content))
-            whole.update(b"".join(hashes))
-            desk.progress.advance_to(start + len(part))
-    return ImageSet(
-        id=make_id(whole.hexdigest(), wanted.preparation),
-        label=printable(found.label),
-        kind="s3" if remote else "files",
+    label = printable(wanted.location or found.label)
+    entries, size = _draw(found, wanted), shard_size or DEFAULT_SHARD_SIZE
+    limits.check_shards(label, len(entries), size)
+    stated, screening = _range_of_files(label, entries, wanted.options), Screening()
+    whole, contents = hash_shards(found, entries, size, screening, desk)
+    if stated == (0, 255) and screening.deep_peak is None and not is_remote(entries):
+        stated = None  # as 8-bit files are read anyway
+
+    def identity(digest: str, is_cut_off: bool) -> str:
+        # Release 0.1.0 may have stored features of such a file, padded. They must not be used.
+        further = if_set("revision", decode.REVISION, 1) | if_set("cut_off", is_cut_off, False)
+        further |= if_set("value_range", stated)
+        return make_id(digest, wanted.preparation, *[further] * bool(further))
+
+    shards = [
+        Shard(identity(content, is_cut_off), start, min(size, len(entries) - start), content)
+        for start, (content, is_cut_off) in zip(range(0, len(entries), size), contents, strict=True)
+    ]
+    set_id = identity(whole, bool(screening.cut_off))
+    splits = split_folders(entry.member.name for entry in entries)
+    images = ImageSet(
+        id=make_id(set_id, EVERY_COLUMN) if wanted.options.column == EVERY_COLUMN else set_id,
+        label=label,
+        kind="s3" if is_remote(entries) else "files",
         shards=tuple(shards),
         preparation=wanted.preparation,
         left_out=found.left_out,
         drawn_from=len(found.entries) if len(entries) < len(found.entries) else None,
+        value_range=stated,
+        mixed_sizes=wanted.mixed_sizes,
+        notes=(f"{label} is scored with all its splits: {', '.join(splits)}.",) * bool(splits),
     )
+    _supersede_misread(make_id(whole, wanted.preparation), images, screening, desk)
+    if wanted.options.column and found.left_out and entries[0].holder.options == ReadOptions():
+        _supersede_unchosen(wanted, images, desk)
+    if not stated:
+        depth.check_uses_range(label, screening.deep_peak or 0)
+    return images
+
+
+def _range_of_files(
+    label: str, entries: Sequence[Entry], options: ReadOptions
+) -> tuple[float, float] | None:
+    """The stated range, if decoding is to apply it. An array applies its own as it is read."""
+    kinds = {entry.holder.is_array for entry in entries} if options.value_range else set()
+    if len(kinds) > 1:
+        raise BadInput(
+            f"{label} holds both arrays and image files, and one --value-range cannot be right "
+            "for both. Give a pattern that takes one kind, or save the arrays as uint8."
+        )
+    return options.value_range if kinds == {False} else None
+
+
+def _supersede_misread(former_id: str, images: ImageSet, screening: Screening, desk: Desk) -> None:
+    """`former_id` is what release 0.1.0 called the same files."""
+    store = desk.workspace.patient_store
+    if screening.cut_off:
+        supersede(store, former_id, "A file that is cut off was padded, and scored.")
+    elif 0 < (screening.deep_peak or 0) <= depth.SMALL_PEAK and images.value_range != (0, 65535):
+        supersede(store, former_id, "16-bit files of a smaller range were scored as nearly black.")
+
+
+def _supersede_unchosen(wanted: FileSet, images: ImageSet, desk: Desk) -> None:
+    """Release 0.1.0 scored every image of a WebDataset's samples, whatever --column said."""
+    store = desk.workspace.patient_store
+    if wanted.options.exclude or store.exists(keys.inspected(images.id)):
+        return
+    everything = replace(wanted, options=ReadOptions(EVERY_COLUMN))
+    with suppress(BadInput), desk.aside(desk.allowed) as own:
+        found = own.lifetime.enter_context(closing(_catalogue(everything, own)))
+        if len(found.entries) > (images.drawn_from or images.count):
+            whole, _ = hash_shards(
+                found, _draw(found, wanted), DEFAULT_SHARD_SIZE, Screening(), own
+            )
+            reason = "Every image of each sample was scored, such as its mask."
+            supersede(store, make_id(whole, wanted.preparation), reason)
+    documents.write(store, keys.inspected(images.id), "Its other columns have been looked at.")
 
 
 def _catalogue(wanted: FileSet, desk: Desk) -> Catalogue:
     if wanted.location is not None:
-        return catalogue(wanted.location, wanted.options, desk.scratch)
+        return catalogue(wanted.location, wanted.options, desk.scratch, desk.allowed)
     values = wanted.source
     try:
         if hasattr(values, "detach"):  # a tensor, known without importing torch
@@ -105,45 +158,3 @@ def _draw(found: Catalogue, wanted: FileSet) -> Sequence[Entry]:
             f"{found.label} has {total:,} images, fewer than the {wanted.count:,} asked for."
         )
     return [found.entries[i] for i in streams.draw(wanted.seed, total, wanted.count)]
-
-
-def _hashes(found: Catalogue, entries: Sequence[Entry]) -> list[bytes]:
-    return [hashlib.sha256(file.data).digest() for file in found.read(entries)]
-
-
-def _read_again(found: Catalogue, entries: Sequence[Entry], content: str) -> Files:
-    hashes = []
-    for file in found.read(entries):
-        hashes.append(hashlib.sha256(file.data).digest())
-        yield file.name, [file.data]
-    if images_digest(hashes) != content:
-        raise BadInput(
-            f"Images in {found.label} changed while it was being scored. "
-            "Run the command again once they are complete."
-        )
-
-
-def _remote_hash(entry: Entry) -> bytes:
-    return bytes.fromhex(make_id(entry.holder.remote, entry.holder.options, entry.member))
-
-
-def _store_listing(desk: Desk, content: str, entries: Sequence[Entry]) -> None:
-    parts = []
-    for holder, run in groupby(entries, lambda entry: entry.holder):
-        assert holder.remote
-        remote, options = holder.remote, holder.options
-        members = tuple(entry.member for entry in run)
-        parts.append(
-            RemotePart(
-                remote.url,
-                remote.etag,
-                remote.size,
-                members,
-                options.column,
-                options.layout,
-                options.value_range,
-            )
-        )
-    store, key = desk.workspace.patient_store, keys.listing(content)
-    if not store.exists(key):
-        documents.write(store, key, Listing(tuple(parts)))

@@ -1,14 +1,17 @@
 """Plans a set that workers will generate."""
 
+import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from fidfleet.plan.desk import Desk
+from fidfleet.plan.prompts import lines_of, read_prompts
 from fidfleet.request import Request
-from fidfleet.validation import read_text
-from fidfleet_storage.digest import make_id
+from fidfleet.superseding import LINES_AS_PROMPTS, supersede
+from fidfleet_storage.digest import make_id, sha256
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_storage.records.sets import (
     Attachment,
@@ -20,24 +23,19 @@ from fidfleet_storage.records.sets import (
 )
 from fidfleet_workers.generators import hub
 from fidfleet_workers.generators.catalogue import BUILT_IN, kind_of
+from fidfleet_workers.generators.diffusion import planning
 from fidfleet_workers.generators.source_code import reachable_code
 from fidfleet_workers.sources import limits
 from fidfleet_workers.sources.names import printable
+from fidfleet_workers.sources.places import HUB
 from fidfleet_workers.sources.preparation import parse_preparation
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
-_TRAINING_STATE = re.compile(
-    r"(checkpoint-\d+|logs)/.*|(optimizer|scheduler|random_states|scaler)[^/]*\.(bin|pkl|pt)"
-)
 _SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
 
 
 def plan_generated(request: Request, shard_size: int | None, desk: Desk) -> ImageSet:
-    images = plan_generator(request, shard_size, desk)
-    if request.checkpoint is None:
-        return images
-    checkpoint = attach_checkpoint(request.generator, request.checkpoint, desk)
-    return varied(images, request.checkpoint, checkpoint=checkpoint)
+    return with_checkpoint(plan_generator(request, shard_size, desk), request.checkpoint, desk)
 
 
 def plan_generator(request: Request, shard_size: int | None, desk: Desk) -> ImageSet:
@@ -48,53 +46,80 @@ def plan_generator(request: Request, shard_size: int | None, desk: Desk) -> Imag
     limits.check_shards(f"-n {request.n}", request.n, size)
     preparation = parse_preparation(request.prepare) if request.prepare else None
     code, snapshot = _code(request.generator, request, desk)
+    prompts, listed = attach_prompts(request, desk)
     generator = Generator(
         name=request.generator,
         seed=request.seed,
         options=request.options,
-        assets={name: desk.attach_copy(path) for name, path in request.assets.items()},
+        assets={name: _attach_asset(request, name, desk) for name in request.assets},
         code=code,
         snapshot=snapshot,
         classes=request.classes,
         labels=(request.labels or "balanced") if request.classes else None,
-        prompts=attach_prompts(request.prompts, desk),
+        prompts=prompts,
         value_range=request.value_range or kind.value_range,
+        revision=kind.revision,
     )
-    return _cut(generator, request.generator, request.n, size, preparation)
+    images = _cut(generator, request.generator, request.n, size, preparation)
+    unused = f"Only the first {request.n:,} of the {listed:,} prompts were used."
+    return replace(images, notes=(unused,) * (listed > request.n))
 
 
-def varied(
-    images: ImageSet,
-    origin: str = "",
-    checkpoint: Attachment | HubModel | None = None,
-    prompts: Attachment | None = None,
-) -> ImageSet:
-    """The same generated set, given a checkpoint from `origin`, or prompts."""
-    old = images.generator
-    assert old
-    new = replace(old, checkpoint=checkpoint or old.checkpoint, prompts=prompts or old.prompts)
-    label = printable(f"{images.label} {origin}".strip())
-    return _cut(new, label, images.count, images.shards[0].count, images.preparation)
+def with_checkpoint(images: ImageSet, location: str | None, desk: Desk) -> ImageSet:
+    """Complete what `plan_generator` began, and refuse all that shows without loading weights."""
+    generator = images.generator
+    assert generator
+    is_diffusers = generator.name == "diffusers"
+    if location is not None:
+        checkpoint = _attach_model(location, desk) if is_diffusers else desk.attach_copy(location)
+        generator = replace(generator, checkpoint=checkpoint)
+        images = replace(images, label=printable(f"{images.label} {location}"))
+    store, former = desk.workspace.patient_store, generator
+    if generator.prompts and (lines := desk.prompt_lines.get(generator.prompts.sha256)):
+        former = replace(generator, prompts=lines)
+        supersede(store, _varied(images, former).id, LINES_AS_PROMPTS)
+    if is_diffusers and generator.checkpoint:
+        assets = {name: _folder(asset, desk) for name, asset in generator.assets.items()}
+        model = _folder(generator.checkpoint, desk), assets, generator.options
+        if reason := planning.correction(*model):
+            supersede(store, _varied(images, former).id, reason)
+            generator = replace(generator, revision=generator.revision + 1)
+        planning.check_request(*model)
+    return _varied(images, generator)
+
+
+def _varied(images: ImageSet, generator: Generator) -> ImageSet:
+    size = images.shards[0].count
+    varied = _cut(generator, images.label, images.count, size, images.preparation)
+    return replace(varied, notes=images.notes)
+
+
+def with_prompts(images: ImageSet, prompts: Attachment | None) -> ImageSet:
+    assert images.generator
+    return _varied(images, replace(images.generator, prompts=prompts))
 
 
 def _cut(
     generator: Generator, label: str, n: int, size: int, preparation: Preparation | None
 ) -> ImageSet:
-    identity = make_id(_nameless(generator), preparation)
+    identity = make_id(generator, preparation)
     spans = [(start, min(size, n - start)) for start in range(0, n, size)]
     shards = tuple(Shard(make_id(identity, *span), *span) for span in spans)
     return ImageSet(make_id(identity, n), label, "generated", shards, generator, preparation)
 
 
-def attach_prompts(location: str | None, desk: Desk) -> Attachment | None:
-    """One prompt a line; blank lines and outer spaces are dropped."""
-    if location is None:
-        return None
-    lines = read_text(Path(location).expanduser()).split("\n")
-    prompts = [line.strip() for line in lines if line.strip()]
-    if not prompts:
-        raise BadInput(f"{location} holds no prompts. Put one on each line.")
-    return desk.attach_json("prompts.json", prompts)
+def attach_prompts(request: Request, desk: Desk) -> tuple[Attachment | None, int]:
+    """The prompts as a JSON list, and their number."""
+    if request.prompts is None:
+        return None, 0
+    path = Path(request.prompts).expanduser()
+    prompts = read_prompts(path, request.prompts_column)
+    attached = desk.attach_json("prompts.json", prompts)
+    with suppress(BadInput):  # it is not text
+        if (lines := lines_of(path)) != prompts:
+            digest = sha256(json.dumps(lines).encode())
+            desk.prompt_lines[attached.sha256] = replace(attached, sha256=digest)
+    return attached, len(prompts)
 
 
 def _code(name: str, request: Request, desk: Desk) -> tuple[dict[str, str], Attachment | None]:
@@ -108,6 +133,8 @@ def _code(name: str, request: Request, desk: Desk) -> tuple[dict[str, str], Atta
                 raise unknown(f"{what} of {name}", mistyped[0], known or ["(none)"])
         if request.checkpoint is None or request.code:
             raise BadInput(f"--generator {name} needs --checkpoint, and takes no --code.")
+        if name == "diffusers":
+            planning.check_options(request.options)
         if name == "dcgan" and (request.classes or request.prompts):
             raise BadInput("dcgan is unconditional. Leave out --classes and --prompts.")
         return {}, None
@@ -132,25 +159,26 @@ def _code(name: str, request: Request, desk: Desk) -> tuple[dict[str, str], Atta
     )
 
 
-def attach_checkpoint(generator: str | None, location: str, desk: Desk) -> Attachment | HubModel:
-    if generator != "diffusers":
-        return desk.attach_copy(location)
+def _attach_asset(request: Request, name: str, desk: Desk) -> Attachment | HubModel:
+    location = request.assets[name]
+    if request.generator == "diffusers" and name != "schedule" and is_hub_name(location):
+        return _attach_model(location, desk)
+    return desk.attach_copy(location)
+
+
+def _attach_model(location: str, desk: Desk) -> Attachment | HubModel:
+    """For diffusers. An outsider does not get the use of the operator's hub token."""
+    if is_hub_name(location):
+        return hub.resolve(location, desk.allowed is None or desk.allowed.allows(HUB + location))
+    return desk.attach_copy(location, planning.is_needed)
+
+
+def is_hub_name(location: str) -> bool:
     # A mistyped path inside an existing folder must not fetch a stranger's model of that name.
-    if _HUB_NAME.fullmatch(location) and not os.path.exists(location.partition("/")[0]):
-        return hub.resolve(location)
-    return desk.attach_copy(location, lambda file: not _TRAINING_STATE.fullmatch(file))
+    return bool(_HUB_NAME.fullmatch(location)) and not os.path.exists(location.partition("/")[0])
 
 
-def _nameless(generator: Generator) -> Generator:
-    """What a file is called is not identity."""
-
-    def blank(attachment: Attachment) -> Attachment:
-        return replace(attachment, name="")
-
-    checkpoint = generator.checkpoint
-    return replace(
-        generator,
-        checkpoint=blank(checkpoint) if isinstance(checkpoint, Attachment) else checkpoint,
-        assets={name: blank(asset) for name, asset in generator.assets.items()},
-        snapshot=generator.snapshot and blank(generator.snapshot),
-    )
+def _folder(model: Attachment | HubModel, desk: Desk) -> planning.Folder:
+    if isinstance(model, HubModel):
+        return hub.folder(model)
+    return planning.LocalFolder(desk.weights.inputs.attachment(model))

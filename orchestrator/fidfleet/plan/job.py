@@ -8,7 +8,7 @@ from fidfleet.plan.files import FileSet, plan_files
 from fidfleet.plan.generated import plan_generated
 from fidfleet.plan.reference import plan_reference
 from fidfleet.request import Request
-from fidfleet_storage.digest import make_id
+from fidfleet_storage.digest import if_set, make_id
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.protocol import PinnedProtocol
@@ -42,9 +42,11 @@ def plan_reference_of(request: Request, protocol: PinnedProtocol, desk: Desk) ->
 def plan_samples(request: Request, shard_size: int | None, desk: Desk) -> ImageSet:
     if request.generator:
         return plan_generated(request, shard_size, desk)
-    options = ReadOptions(request.column, request.layout, request.value_range)
+    options = ReadOptions(request.column, request.layout, request.value_range, request.exclude)
     preparation = parse_preparation(request.prepare) if request.prepare else None
-    wanted = FileSet(request.samples, options, preparation, request.n, request.seed)
+    wanted = FileSet(
+        request.samples, options, preparation, request.n, request.seed, request.mixed_sizes
+    )
     return plan_files(wanted, shard_size, desk)
 
 
@@ -52,11 +54,15 @@ def reference_files(request: Request) -> FileSet:
     return FileSet(
         request.reference,
         ReadOptions(
-            request.reference_column, request.reference_layout, request.reference_value_range
+            request.reference_column,
+            request.reference_layout,
+            request.reference_value_range,
+            request.reference_exclude,
         ),
         parse_preparation(request.reference_prepare) if request.reference_prepare else None,
         request.reference_count,
         request.reference_seed,
+        request.mixed_sizes,
     )
 
 
@@ -95,12 +101,15 @@ def assemble_job(
         wanted = any(metric.reference_images for metric in metrics)
         reference_outputs = tuple(o for o in reference_outputs if wanted and o.kind != "spatial")
     names = tuple(metric.name for metric in metrics)
+    further = if_set("revisions", {m.name: m.revision for m in metrics if m.revision > 1}, {})
+    further |= if_set("mixed_sizes", [samples.mixed_sizes, reference.mixed_sizes], [False, False])
     job_id = make_id(
         [protocol.id for protocol in protocols],
         names,
         [(images.id, [shard.id for shard in images.shards]) for images in (samples, reference)],
         sample_outputs,
         exhibits,
+        *[further] * bool(further),
     )[:20]
     return Job(
         job_id,

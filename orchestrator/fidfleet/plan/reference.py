@@ -7,6 +7,7 @@ from dataclasses import replace
 from fidfleet.plan.desk import Desk
 from fidfleet.plan.files import FileSet, plan_files
 from fidfleet.references import find_reference
+from fidfleet.validation import as_option
 from fidfleet_storage.digest import make_id
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.protocol import PinnedProtocol
@@ -31,16 +32,16 @@ def plan_reference(
     if location is None:
         return plan_files(wanted, shard_size, desk)
     if named := find_reference(desk.workspace.store, location):
-        _check_unchanged(wanted, f"{location} is a named reference")
+        _check_unchanged(wanted, f"{location} is a named reference", takes_options=False)
         if os.path.exists(location):
             log.warning(
                 "Using the reference named %s. For the path, write ./%s", location, location
             )
-        return named
+        return replace(named, mixed_sizes=named.mixed_sizes or wanted.mixed_sizes)
     stored = read_statistics_file(location)
     if stored is None:
         return plan_files(wanted, shard_size, desk)
-    _check_unchanged(wanted, f"{location} holds finished statistics")
+    _check_unchanged(wanted, f"{location} holds finished statistics", stored.has_images)
     if stored.protocol_id not in (None, protocol.id):
         raise BadInput(
             f"{location} was made with one protocol ({stored.protocol}), and cannot be combined "
@@ -59,9 +60,11 @@ def plan_reference(
     return replace(images, id=make_id(statistics.id), statistics=statistics)
 
 
-def _check_unchanged(wanted: FileSet, reason: str) -> None:
-    if wanted.count or wanted.preparation:
-        raise BadInput(f"{reason}, so it takes no --reference-count or --reference-prepare.")
+def _check_unchanged(wanted: FileSet, reason: str, takes_options: bool) -> None:
+    given = {"count": wanted.count, "prepare": wanted.preparation}
+    for name, value in (given if takes_options else given | vars(wanted.options)).items():
+        if value:
+            raise BadInput(f"{reason}, so it takes no {as_option(f'reference_{name}')}.")
 
 
 def _import(

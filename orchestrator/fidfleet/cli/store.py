@@ -1,0 +1,104 @@
+"""fidfleet store."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from fidfleet.cli import options as o
+from fidfleet.cli.output import plain, print_json, print_paragraph, print_rows
+from fidfleet_storage.errors import BadInput
+
+if TYPE_CHECKING:
+    from fidfleet_storage.repair import Fault
+    from fidfleet_storage.store import Store
+
+app = Typer(help="Find damaged records, and repair them or set them aside.", no_args_is_help=True)
+
+_ADVICE = {
+    "repairable": "Its checksum still proves what it says. Run: fidfleet store repair",
+    "edited": "It can be read, but may not say what it did. Look at it, and if it is right, run: "
+    "fidfleet store repair KEY",
+    "damaged": "Put it back from a backup, or run the command that stored it again. To go on "
+    "without it: fidfleet store set-aside KEY",
+    "unsupported": "A newer release may have written it, so upgrade. To go on without it: "
+    "fidfleet store set-aside KEY",
+}
+
+
+@app.command()
+def check(
+    data: Annotated[
+        bool, Option("--data", help="Also read all features and uploaded inputs, which is slow.")
+    ] = False,
+    store: o.Store = None,
+    as_json: o.Json = False,
+) -> None:
+    """List the records that cannot be read, and exit with 1 if there are any."""
+    from fidfleet_storage.repair import find_faults
+
+    faults = list(find_faults(_open(store), data))
+    if as_json:
+        print_json({"faults": faults})
+    else:
+        _show(faults)
+    raise Exit(int(bool(faults)))
+
+
+@app.command()
+def repair(
+    keys: Annotated[
+        list[str] | None,
+        Argument(help="Records to accept as they now read. Default: all that are repairable."),
+    ] = None,
+    store: o.Store = None,
+) -> None:
+    """Give records a right checksum again. Their old bytes are kept."""
+    from fidfleet_storage import repair as repairs
+
+    opened = _open(store)
+    faults = _named(opened, keys) if keys else list(repairs.find_faults(opened, False))
+    chosen = [fault for fault in faults if keys or fault.state == "repairable"]
+    for fault in chosen:
+        repairs.repair(opened, fault)
+        print(plain(f"Repaired {fault.key}"))
+    if not keys:
+        _show([fault for fault in faults if fault not in chosen])
+    raise Exit(int(len(chosen) < len(faults)))
+
+
+@app.command()
+def set_aside(
+    keys: Annotated[list[str], Argument(help="Objects that `store check` lists.")],
+    store: o.Store = None,
+) -> None:
+    """Go on as if these had never been stored. Their bytes are kept, under v1/set-aside/.
+
+    A board's entry goes back to its event before, and gc may free what only they needed.
+    """
+    from fidfleet_storage import repair as repairs
+
+    opened = _open(store)
+    for fault in _named(opened, keys):
+        print(plain(f"Moved {fault.key} to {repairs.set_aside(opened, fault)}"))
+
+
+def _open(store: str | None) -> "Store":
+    from fidfleet.settings import load_settings
+    from fidfleet.workspace import Workspace
+
+    return Workspace(load_settings({"store": store})).patient_store
+
+
+def _named(store: "Store", keys: list[str]) -> "list[Fault]":
+    from fidfleet_storage.repair import fault_of
+
+    faults = {key: fault_of(store, key) for key in keys}
+    for key in (key for key, fault in faults.items() if fault is None):
+        raise BadInput(f"{key} is not among what `fidfleet store check` lists. Check the key.")
+    return list(filter(None, faults.values()))
+
+
+def _show(faults: "list[Fault]") -> None:
+    print_rows([(fault.state, fault.key) for fault in faults] or [["Nothing is damaged."]])
+    for state in dict.fromkeys(fault.state for fault in faults):
+        print_paragraph(f"{state}: {_ADVICE[state]}")

@@ -1,0 +1,84 @@
+"""Gives each shard of existing images a digest, by which it can be read again."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+
+from fidfleet.plan.desk import Desk
+from fidfleet_storage import documents, keys
+from fidfleet_storage.bundles import Files
+from fidfleet_storage.digest import images_digest, make_id
+from fidfleet_storage.errors import BadInput
+from fidfleet_storage.records.sets import Listing, RemotePart
+from fidfleet_workers.sources.catalogue import Catalogue, Entry
+from fidfleet_workers.sources.screening import Screening
+
+
+def hash_shards(
+    found: Catalogue, entries: Sequence[Entry], size: int, screening: Screening, desk: Desk
+) -> tuple[str, list[tuple[str, bool]]]:
+    """The digest of all the entries; and each shard's, with whether it has a cut-off file."""
+    remote, whole, contents = is_remote(entries), hashlib.sha256(), []
+    with desk.progress.stage(f"Reading {found.label}", len(entries)):
+        for start in range(0, len(entries), size):
+            part, cut_off = entries[start : start + size], screening.cut_off
+            hashes = list(map(_remote_hash, part)) if remote else _hashes(found, part, screening)
+            content = images_digest(hashes)
+            if remote:
+                _store_listing(desk, content, part)
+            else:
+                desk.local[content] = partial(_read_again, found, part, content)
+            contents.append((content, screening.cut_off > cut_off))
+            whole.update(b"".join(hashes))
+            desk.progress.advance_to(start + len(part))
+    return whole.hexdigest(), contents
+
+
+def is_remote(entries: Sequence[Entry]) -> bool:
+    return all(entry.holder.remote for entry in entries)
+
+
+def _hashes(found: Catalogue, entries: Sequence[Entry], screening: Screening) -> list[bytes]:
+    hashes = []
+    for file in found.read(entries):
+        hashes.append(hashlib.sha256(file.data).digest())
+        screening.look_at(file)
+    return hashes
+
+
+def _read_again(found: Catalogue, entries: Sequence[Entry], content: str) -> Files:
+    hashes = []
+    for file in found.read(entries):
+        hashes.append(hashlib.sha256(file.data).digest())
+        yield file.name, [file.data]
+    if images_digest(hashes) != content:
+        raise BadInput(
+            f"Images in {found.label} changed while it was being scored. "
+            "Run the command again once they are complete."
+        )
+
+
+def _remote_hash(entry: Entry) -> bytes:
+    return bytes.fromhex(make_id(entry.holder.remote, entry.holder.options, entry.member))
+
+
+def _store_listing(desk: Desk, content: str, entries: Sequence[Entry]) -> None:
+    parts = []
+    for holder, run in groupby(entries, lambda entry: entry.holder):
+        assert holder.remote
+        remote, options = holder.remote, holder.options
+        members = tuple(entry.member for entry in run)
+        parts.append(
+            RemotePart(
+                remote.url,
+                remote.etag,
+                remote.size,
+                members,
+                options.column,
+                options.layout,
+                options.value_range,
+            )
+        )
+    store = desk.workspace.patient_store
+    documents.write_or_restore(store, keys.listing(content), Listing(tuple(parts)))
