@@ -1,5 +1,6 @@
 """Servers are real and required. Only outside data may be absent, and not in CI."""
 
+import json
 import os
 import signal
 import subprocess
@@ -107,6 +108,18 @@ def command(monkeypatch, capsys):
             main()
         signal.signal(signal.SIGTERM, on_sigterm)
         return subprocess.CompletedProcess(arguments, ended.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def shown(command):
+    """What a command that must succeed prints as JSON."""
+
+    def run(line):
+        done = command(*line.split(), "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
 
     return run
 

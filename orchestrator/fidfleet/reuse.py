@@ -6,8 +6,8 @@ from pathlib import Path
 from fidfleet.plan.desk import Desk
 from fidfleet.results import retire_result, stored_result
 from fidfleet.set_checks import odd_files_error, odd_sizes
-from fidfleet.superseding import FIRST_RELEASE, recorded_fault, supersede, uses_first_release
-from fidfleet_storage import documents, keys
+from fidfleet.superseding import recorded_fault, supersede, uses_first_release
+from fidfleet_storage import FIRST_RELEASE, documents, keys
 from fidfleet_storage.errors import BadInput, Damaged, FidfleetError
 from fidfleet_storage.factors import factor_key
 from fidfleet_storage.layout import listed

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from fidfleet.plan.prompts import is_json_document
 from fidfleet.set_checks import odd_sizes
-from fidfleet_storage import documents, keys
+from fidfleet_storage import FIRST_RELEASE, documents, keys
 from fidfleet_storage.bundles import StoredFolder
 from fidfleet_storage.errors import FidfleetError, Missing, Unreadable
 from fidfleet_storage.records.result import Result, Superseded
@@ -17,7 +17,6 @@ from fidfleet_storage.records.sets import Attachment, Generator
 from fidfleet_storage.store import Store
 from fidfleet_workers.generators.diffusion.planning import correction
 
-FIRST_RELEASE = "0.1.0"
 LINES_AS_PROMPTS = "The lines of a JSON file or a table were taken for its captions."
 
 

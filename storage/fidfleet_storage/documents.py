@@ -72,7 +72,7 @@ def read(store: Store, key: str, kind: type[T]) -> T:
     except ValueError as error:
         problem: Any = error
         place = ".".join(map(str, problem.errors()[0]["loc"])) or "content"
-        raise _unsupported(store, key, f"an unknown kind of {place}") from None
+        raise _unsupported(store, key, f"an unknown value as its {place}") from None
     if field := next(_unknown_fields(envelope["record"], record), None):
         raise _unsupported(store, key, f"the unknown field {field!r}")
     return record

@@ -11,15 +11,3 @@ def release(isolated):
     with tarfile.open(Path(__file__).with_name("release-0.1.0.tar.xz")) as archive:
         archive.extractall(filter="data")
     return json.loads(Path("answers.json").read_text())
-
-
-@pytest.fixture
-def shown(command):
-    """What a command that must succeed prints as JSON."""
-
-    def run(line):
-        done = command(*line.split(), "--json")
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
-    return run

@@ -15,12 +15,14 @@ def job(name, shards, events=(), time=0):
     return JobState(Round(name, 1), submission, pending, shards * 1000, tuple(events))
 
 
-def worker(name, running=None, inbox=(), format=FORMAT):
+def worker(name, running=None, inbox=(), format=FORMAT, version="0"):
     def task(shard):
         return Task(Round(shard.rstrip("0123456789"), 1), shard)
 
     lease = running and Lease(task(running), name, 0)
-    return Worker(Presence(name, ("default",), "cpu", format, "0"), tuple(map(task, inbox)), lease)
+    return Worker(
+        Presence(name, ("default",), "cpu", format, version), tuple(map(task, inbox)), lease
+    )
 
 
 def sends(jobs, *workers, now=0):
@@ -95,3 +97,9 @@ def test_only_repeated_crashes_of_one_task_fail_a_job():
     assert after("crashed", ["a0", "a1", "a2"] * 3) is None
     assert after("lost", ["a0"] * 99) is None
     assert after("refused", ["a0"] * 1000) is None
+
+
+def test_a_worker_of_the_first_release_is_sent_nothing():
+    old = worker("old", version="0.1.0")
+    assert sends([job("a", 1)], old, worker("new")) == [("new", "a0")]
+    assert "release 0.1.0. Update them" in policy.hindrance(job("a", 1), Fleet((old,)), 0)

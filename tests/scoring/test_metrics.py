@@ -1,12 +1,15 @@
 """The error bar, the other metrics, and copy detection."""
 
 import io
+from pathlib import Path
 from types import SimpleNamespace as Part
 
 import numpy as np
 import prdc
 import pytest
 import scipy.linalg
+import scipy.special
+import scipy.stats
 import torch_fidelity
 from PIL import Image
 from sklearn.datasets import load_digits
@@ -141,6 +144,34 @@ def test_the_inception_score_of_a_sorted_set_is_that_of_a_shuffled_one(standin_w
     assert abs(ordered.value - shuffled.value) < shuffled.details["deviation"]
 
 
+def test_adms_inception_score_takes_blocks_of_5000_in_order(standin_weights):
+    last_layer = classifier(standin_weights).double().numpy()
+    features = (last_layer[:12] * 10).repeat(1000, axis=0)  # sorted by class
+    samples = Part(protocol=None, images=Part(count=12_000), blocks=lambda: np.split(features, 8))
+    found = measure(Part(samples=samples, weights=Part(path=lambda _: standin_weights)))
+    blocks = np.split(scipy.special.softmax(features @ last_layer.T, axis=1), [5000, 10_000])
+    scores = [np.exp(scipy.stats.entropy(p, p.mean(0), axis=1).mean()) for p in blocks]
+    assert found["is-adm"].value == pytest.approx(np.mean(scores))
+    assert found["is-adm"].value < found["is"].value / 2
+
+
+def test_sfid_added_later_names_its_device_too_and_is_of_the_same_samples(
+    standin_weights, monkeypatch
+):
+    Path("noisy.py").write_text(
+        "import torch\ndef load(checkpoint, device):\n"
+        "    return lambda batch: torch.randn(len(batch), 3, 5, 5).tanh()\n"
+    )
+    request = dict(generator="noisy:load", n=4, reference=REFERENCE[:2])
+    request |= dict(protocol="tensorflow", weights=standin_weights)
+    at_once = fidfleet.score(**request, batch_size=3, metrics="sfid,is-adm", store="other")
+    fidfleet.score(**request, batch_size=3)
+    monkeypatch.setattr("fidfleet_workers.devices.device_name", lambda device: "another")
+    later = fidfleet.score(**request, batch_size=1, metrics="sfid,is-adm")
+    assert later.devices == ("another", "cpu")
+    assert values(later) == pytest.approx(values(at_once), rel=1e-5)
+
+
 def test_the_neighbour_metrics_match_prdc_across_blocks(monkeypatch):
     monkeypatch.setattr(neighbours, "BLOCK", 64)
     samples = (pictures(170) * 0.9).astype(np.uint8)
@@ -163,6 +194,7 @@ def test_identical_sets_have_full_precision_and_recall_and_a_negative_kid(images
     result = fidfleet.score(images, reference=images, metrics="precision,recall,kid")
     assert (values(result)["precision"], values(result)["recall"]) == (1, 1)
     assert values(result)["kid"] < 0
+    assert any("KID is an unbiased estimate" in note for note in result.notes)
     assert result.metrics["kid"].details["subset_size"] == len(images)
 
 

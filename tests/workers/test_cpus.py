@@ -1,9 +1,12 @@
 import os
 
 import pytest
+import scipy.linalg
+from threadpoolctl import threadpool_info, threadpool_limits
 
+import fidfleet
 from fidfleet_workers.cpus import usable_cpus
-from making import write_files
+from making import pictures, write_files
 
 
 @pytest.mark.parametrize(
@@ -21,3 +24,17 @@ def test_quotas_are_respected(tmp_path, monkeypatch, files, variables, expected)
     for name in ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS"):
         monkeypatch.setenv(name, variables.get(name, ""))
     assert usable_cpus(write_files(tmp_path, files)) == expected
+
+
+def test_the_reduce_keeps_to_slurms_allocation(monkeypatch):
+    seen, factor = set(), scipy.linalg.lapack.dpstrf
+
+    def watched(matrix):
+        seen.update(p["num_threads"] for p in threadpool_info() if p["user_api"] == "blas")
+        return factor(matrix)
+
+    monkeypatch.setattr(scipy.linalg.lapack, "dpstrf", watched)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    with threadpool_limits(2, "blas"):
+        fidfleet.score(generator="scripted:load", n=4, reference=pictures(4))
+    assert seen == {1}

@@ -1,17 +1,25 @@
 """Downloads, against a server on loopback."""
 
+import os
+import shutil
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
 
+import numpy as np
 import pytest
 
+from cluster import COMMAND
 from fidfleet_storage.cache import Cache
 from fidfleet_storage.errors import Unfit
 from fidfleet_storage.local import LocalStore
 from fidfleet_workers.inputs import Inputs
 from fidfleet_workers.protocols import find_protocol
 from fidfleet_workers.weights import WeightsFinder
+from making import pictures
 
 PINNED = find_protocol("torchvision").pin()
 
@@ -90,3 +98,26 @@ def test_fetched_weights_reach_an_offline_node_through_the_store(
     assert command("weights", "fetch", "--protocol", "torchvision").returncode == 0
     assert finder(tmp_path, mirror, "offline").path(PINNED).stat().st_size > 90_000_000
     assert len(mirror.requests) == 1
+
+
+def test_hf_endpoint_serves_the_weights_that_are_on_the_hub(mirror, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", f"{mirror.url}/")
+    finder = WeightsFinder(Inputs(LocalStore(tmp_path / "s"), Cache(tmp_path / "c", 1 << 40)))
+    assert finder.path(PINNED).exists()
+    assert mirror.requests == [urlsplit(find_protocol("torchvision").weights.url).path]
+
+
+def test_a_read_only_cache_that_holds_the_weights(torchvision_weights, tmp_path):
+    entry = tmp_path / "cache/weights" / PINNED.weights_sha256
+    entry.mkdir(parents=True)
+    shutil.copy(torchvision_weights, entry / "weights")
+    for folder in (entry, entry.parent, tmp_path / "cache"):
+        folder.chmod(0o555)
+    np.savez_compressed("real.npz", pictures(2))
+    Path("g.txt").write_text("0.1")
+    # Root may write anywhere, unless it gives up that right.
+    limited = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
+    line = "score --generator scripted:load --checkpoint g.txt -n 2 --reference real.npz"
+    done = subprocess.run([*limited, *COMMAND, *line.split(), "--protocol", "torchvision"])
+    assert done.returncode == 0
+    assert os.listdir(tmp_path / "cache") == ["weights"]

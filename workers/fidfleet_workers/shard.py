@@ -176,7 +176,8 @@ class ShardRunner:
         record, shard, seen = work.images.generator, work.shard, _Seen()
         sampling = None
         if record:
-            sampling = Sampling(record, self._models.generator(record), self.device)
+            with self._as_unfit_if_out_of_memory(record.name):  # no batch size would help
+                sampling = Sampling(record, self._models.generator(record), self.device)
             runs = sampling.runs(range(shard.start, shard.start + shard.count), sizes[1])
         else:
             runs = self._decoded(work, threads, seen)
@@ -245,9 +246,9 @@ class ShardRunner:
         return devices.to_device(torch.from_numpy(pixels), self.device).permute(0, 3, 1, 2)
 
     def _moments(self, features: torch.Tensor, work: Work) -> Moments:
-        if not (finite := features.isfinite().all(dim=1)).all():
+        if (bad := _first_not_finite(features)) is not None:
             raise BadInput(
-                f"Image {work.shard.start + int(finite.int().argmin())} of {work.images.label} "
+                f"Image {work.shard.start + bad} of {work.images.label} "
                 "has NaN or infinite features. Check --weights, and use --precision float32."
             )
         if self.device.type != "cuda":
@@ -256,3 +257,8 @@ class ShardRunner:
         mean = centred.mean(dim=0)
         centred -= mean
         return Moments(len(centred), devices.to_host(mean), devices.to_host(centred.T @ centred))
+
+
+def _first_not_finite(rows: torch.Tensor) -> int | None:
+    finite = rows.isfinite().all(dim=1)
+    return None if finite.all() else int(finite.int().argmin())

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fidfleet_storage import FORMAT
+from fidfleet_storage import FIRST_RELEASE, FORMAT
 from fidfleet_storage.records.job import Event, Round, Submission
 from fidfleet_workers.fleet.state import Fleet, Task, Worker
 
@@ -30,7 +30,6 @@ class JobState:
     pending: tuple[str, ...]  # the first unfinished tasks, in order
     remaining_images: int
     events: tuple[Event, ...] = ()  # oldest first
-    is_newer: bool = False  # it sets a field that release 0.1.0 would pass over, and score wrongly
 
     @cached_property
     def crashes(self) -> Counter[tuple[str | None, str | None]]:
@@ -119,7 +118,7 @@ def hindrance(job: JobState, fleet: Fleet, now: float) -> str | None:
     if any(queue in worker.presence.queues for worker in fleet.workers):
         return (
             f"The workers on queue {queue!r} use another storage format than {FORMAT}, "
-            "or a release that is too old for this job. Update them."
+            f"or release {FIRST_RELEASE}. Update them."
         )
     option = "" if queue == "default" else f" --queue {queue}"
     return (
@@ -130,7 +129,8 @@ def hindrance(job: JobState, fleet: Fleet, now: float) -> str | None:
 
 def _listens(worker: Worker, job: JobState) -> bool:
     presence = worker.presence
-    understands = presence.format == FORMAT and not (job.is_newer and presence.version == "0.1.0")
+    # That release passes over the fields of a job that it does not know, and so scores wrongly.
+    understands = presence.format == FORMAT and presence.version != FIRST_RELEASE
     return understands and job.submission.queue in presence.queues
 
 

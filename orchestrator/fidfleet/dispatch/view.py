@@ -21,10 +21,6 @@ class JobView:
         self.submission = log.submission(of)
         self.work = self.job.work()
         self.total_images = sum(each.shard.count for each in self.work.values())
-        generator, sets = self.job.samples.generator, (self.job.samples, self.job.reference)
-        self._is_newer = bool(generator and generator.revision > 1) or any(
-            images.value_range for images in sets
-        )
         self._tasks = frozenset({*self.work, of.job})
         self._events = log.new_events(of, {})  # before the shards, so that no damage is missed
         self.pending = {s: self.work[s].shard.count for s in unfinished(log.store, self.work)}
@@ -62,9 +58,7 @@ class JobView:
         """With no more than `horizon` of the pending tasks."""
         tasks = tuple(islice(self.pending, horizon)) or (self.round.job,)
         events = tuple(sorted(self._events.values(), key=lambda event: event.time))
-        return JobState(
-            self.round, self.submission, tasks, self.remaining_images, events, self._is_newer
-        )
+        return JobState(self.round, self.submission, tasks, self.remaining_images, events)
 
     def images_done(self, leases: Mapping[str, Lease]) -> int:
         running = sum(lease.images for task, lease in leases.items() if task in self.pending)

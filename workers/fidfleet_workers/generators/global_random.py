@@ -13,9 +13,7 @@ class GlobalRandom:
     """Torch's, NumPy's and Python's global generators, together."""
 
     def __init__(self, device: torch.device) -> None:
-        self._torch = [torch.default_generator]
-        if device.type == "cuda":
-            self._torch.append(torch.cuda.default_generators[device.index])
+        self._torch = _torch_generators(device)
         self.used = False
         """Whether anything drew from them inside `seeded`."""
 
@@ -42,3 +40,11 @@ class GlobalRandom:
         numpy_state: Any = np.random.get_state()
         torch_states = (generator.get_state().numpy().tobytes() for generator in self._torch)
         return *torch_states, numpy_state[1].tobytes(), numpy_state[2], random.getstate()
+
+
+def _torch_generators(device: torch.device) -> list[torch.Generator]:
+    if device.type == "cuda":
+        return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    if device.type == "mps":
+        return [torch.default_generator, torch.mps._get_default_mps_generator()]
+    return [torch.default_generator]

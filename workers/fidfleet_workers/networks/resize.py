@@ -33,7 +33,7 @@ def _tensorflow(images: torch.Tensor, size: int) -> torch.Tensor:
     for axis in (2, 3):
         before, after, share = _tensorflow_taps(images.shape[axis], size, images.device)
         first, second = (images.index_select(axis, taps).float() for taps in (before, after))
-        images = first.lerp_(second, share[:, None] if axis == 2 else share)
+        images = first.lerp_(second, share.unsqueeze(1) if axis == 2 else share)
     return images
 
 

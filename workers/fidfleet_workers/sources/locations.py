@@ -35,10 +35,12 @@ def find(location: str, allowed: Places | None = None) -> Found:
     """
     is_remote = location.startswith("s3://")
     folder, pattern = split_pattern(location)
-    if allowed:
-        allowed.check(folder if is_remote and pattern else location)
+    if allowed and (is_remote or not pattern):
+        allowed.check(location)
     found = _on_s3(location) if is_remote else _on_disk(location, allowed)
     if found is None and pattern:
+        if allowed:
+            allowed.check(folder or ".")
         if is_remote:
             files = _matching_on_s3(folder, pattern)
         else:
