@@ -43,7 +43,10 @@ def take_stock(job: Job, desk: Desk) -> tuple[Result | None, list[str]]:
         result = _recheck(job, result, desk)
     for images in (job.samples, job.reference):
         if fault := recorded_fault(store, images.id):
-            raise BadInput(f"{images.label} cannot be scored as it was before. {fault.reason}")
+            raise BadInput(
+                f"An earlier score of {images.label} was found to be wrong. {fault.reason} "
+                "To check that anew, add --recompute."
+            )
     return result, list(unfinished(store, job.work()))
 
 

@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 
 import fidfleet
-from making import pictures
+from making import pictures, write_files
 from oracles import tiny_fid
 
 REAL, FAKE = pictures(8, seed=1), pictures(6)
+MOODY = """import os
+def load(checkpoint, device):
+    return lambda batch: (batch.noise(3, 8, 8) + float(os.environ["SHIFT"])).tanh()
+"""
 
 
 def fid(result):
@@ -102,10 +106,7 @@ def test_a_watch_scores_again_only_what_was_wrong(release, shown, command):
 def test_recompute_corrects_what_the_store_cannot_tell_and_keeps_the_old_result(
     shown, command, real, monkeypatch
 ):
-    Path("moody.py").write_text(
-        "import os\ndef load(checkpoint, device):\n"
-        "    return lambda batch: (batch.noise(3, 8, 8) + float(os.environ['SHIFT'])).tanh()\n"
-    )
+    Path("moody.py").write_text(MOODY)
     line = f"score --generator moody:load -n 20 --reference {real}"
     monkeypatch.setenv("SHIFT", "1")
     wrong = shown(line)
@@ -120,3 +121,20 @@ def test_recompute_corrects_what_the_store_cannot_tell_and_keeps_the_old_result(
     assert fid(shown(line)) == fid(again)
     (kept,) = Path("store/v1/jobs", wrong["job"], "earlier").iterdir()
     assert fid(json.loads(kept.read_text())["record"]) == fid(wrong)
+
+
+def test_a_watchs_history_follows_a_recomputed_score(shown, real, monkeypatch):
+    watch = 'name="w"\ncheckpoints="*.txt"\ngenerator="moody:load"\nreference="real"\nsamples=20'
+    write_files(
+        Path(),
+        {"moody.py": MOODY, "1.txt": "", "fidfleet.toml": f"[[watch]]\n{watch}\nsettle_seconds=0"},
+    )
+    monkeypatch.setenv("SHIFT", "1")
+    (before,) = shown("nightly --once")["scored"]
+    monkeypatch.setenv("SHIFT", "0")
+    again = shown(
+        "score --generator moody:load --checkpoint 1.txt -n 20 --reference real --recompute"
+    )
+    assert (
+        shown("nightly history w")["best"]["fid"]["value"] == fid(again) != before["fid"]["value"]
+    )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import TypeVar
 
-from fidfleet.results import stored_result
+from fidfleet.results import retired_result, stored_result
 from fidfleet_storage import documents, keys
 from fidfleet_storage.ahead import map_ahead
 from fidfleet_storage.digest import make_id
@@ -51,9 +51,13 @@ class Series:
 
     def _reviewed(self, point: Point) -> Point:
         """A score that is known to be wrong keeps its row, and loses its place on the curve."""
-        result = stored_result(self.store, point.job) if point.job and point.fid else None
-        if result is None or result.superseded is None:
+        if not (point.job and point.fid):
             return point
+        result = stored_result(self.store, point.job) or retired_result(self.store, point.job)
+        if result is None:
+            return point
+        if result.superseded is None:
+            return replace(point, fid=result.metrics["fid"])  # which --recompute may have changed
         reason = f"{result.superseded.reason} Its FID was {result.fid:.3f}."
         return replace(point, fid=None, worse_than=None, worse_by=None, superseded=reason)
 

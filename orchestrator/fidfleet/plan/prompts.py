@@ -10,7 +10,7 @@ from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_workers.sources.container import reading
 from fidfleet_workers.sources.tables import read_parquet_columns
 
-_USUAL_COLUMNS = ("prompt", "prompts", "caption", "captions", "text", "sentence", "sentences")
+_USUAL_COLUMNS = [n + s for n in ("prompt", "caption", "text", "sentence") for s in ("", "s")]
 _CHOOSE = "Name the one that holds the captions with --prompts-column."
 
 _Rows = list[tuple[str, object]]
@@ -102,7 +102,7 @@ def _sheet_rows(path: Path, column: str | None) -> _Rows:
 def _matching(names: Iterable[str], column: str | None) -> list[str]:
     if column in (names := list(names)):
         return [name for name in names if name == column]
-    wanted = (column.lower(),) if column else _USUAL_COLUMNS
+    wanted = [column.lower()] if column else _USUAL_COLUMNS
     return [name for name in names if name.lower() in wanted]
 
 

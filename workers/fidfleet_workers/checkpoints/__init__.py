@@ -10,4 +10,12 @@ from fidfleet_workers.checkpoints.errors import WeightsRefused, WeightsUnreadabl
 from fidfleet_workers.checkpoints.reading import read_checkpoint
 from fidfleet_workers.checkpoints.weights import State, load_weights
 
-__all__ = ["KeyChoice", "State", "WeightsRefused", "WeightsUnreadable", "chosen_key", "load_weights", "read_checkpoint"]
+__all__ = [
+    "KeyChoice",
+    "State",
+    "WeightsRefused",
+    "WeightsUnreadable",
+    "chosen_key",
+    "load_weights",
+    "read_checkpoint",
+]
