@@ -1,6 +1,7 @@
 """Every tensor of a checkpoint is loaded, refused, or of a kind that cannot matter."""
 
 import copy
+import logging
 import re
 import types
 
@@ -44,9 +45,9 @@ def test_a_part_that_the_model_lacks_is_refused_among_dicts_of_parts():
     assert "label_emb" in refusal(saved(parts | {"label_emb": {"weight": torch.ones(3, 4)}}))
 
 
-def adam_state():
+def optimizer_state(kind=torch.optim.Adam):
     model = net(1)
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = kind(model.parameters())
     model(torch.randn(3, 4)).sum().backward()
     optimizer.step()
     return optimizer.state_dict()
@@ -55,7 +56,7 @@ def adam_state():
 @pytest.mark.parametrize("wrap", [dict, lambda state: {"module": state}])
 def test_training_state_beside_the_weights_is_passed_over_and_counted(wrap):
     beside = {
-        "optimizer": adam_state(),  # three tensors for each of six parameters
+        "optimizer": optimizer_state(),  # three tensors for each of six parameters
         "global_step": torch.tensor(5.0),
         "num_classes": torch.tensor(10),
         "best_fid": torch.tensor(3.2),
@@ -71,6 +72,15 @@ def test_training_state_beside_the_weights_is_passed_over_and_counted(wrap):
     assert choice.notes == [
         "Loaded the top-level weights and passed over 31 other tensors of the checkpoint."
     ]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.RMSprop, torch.optim.Adadelta])
+def test_an_optimizers_running_averages_are_no_ema_whatever_it_is_called(kind):
+    assert_loads(saved({"G": RAW, "G_solver": optimizer_state(kind)}), RAW)
+
+
+def test_a_logger_among_the_settings_does_not_matter():
+    assert_loads(saved({"model": RAW, "args": {"log": logging.getLogger("train")}}), RAW)
 
 
 def test_an_object_that_holds_the_same_weights_again_does_not_matter():

@@ -3,6 +3,7 @@
 import re
 import shlex
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch_ema import ExponentialMovingAverage
 
 import fidfleet
 from fidfleet_workers.checkpoints import chosen_key
+from making import pictures
 from saved_models import assert_loads, dotless, net, parameters, prefixed, refusal, saved
 
 RAW, AVERAGE = net(1).state_dict(), net(2).state_dict()
@@ -223,8 +225,67 @@ def test_a_chosen_key_applies_where_load_weights_is_given_none():
         assert_loads(path, AVERAGE)
         assert choice.used
     assert "several sets" in refusal(path)
-    with chosen_key("ema"):
-        assert "Unknown key" in refusal(saved(RAW))
     with chosen_key(None) as choice:
         fidfleet.load_weights(net(9), saved({"model": RAW, "step": 3}))
     assert (choice.used, choice.notes) == (False, [])
+
+
+TWO_FILES = """
+import fidfleet
+from saved_models import net
+
+def load(checkpoint, device, vae):
+    decoder = fidfleet.load_weights(net(0), vae)
+    model = fidfleet.load_weights(net(0), checkpoint)
+    return lambda batch: decoder(model(batch.noise(4))[:, :4].sin()).sin().view(-1, 3, 2, 2)
+"""
+
+
+def test_a_chosen_key_leaves_a_second_file_with_one_set_alone():
+    def score(content, **options):
+        return fidfleet.score(
+            generator="mine:load",
+            checkpoint=saved(content),
+            assets={"vae": saved({"model": net(3).state_dict()}, "vae.pt")},
+            options=options,
+            n=8,
+            reference=pictures(8),
+        )
+
+    Path("mine.py").write_text(TWO_FILES)
+    chosen = score({"net": RAW, "ema": AVERAGE}, key="ema")
+    assert chosen.fid == score(AVERAGE).fid != score(RAW).fid
+    assert "vae.pt has one set of weights, so key=ema did not apply to it." in chosen.notes
+    assert score({"ema": AVERAGE}, key="ema").fid == chosen.fid
+    # `raw` and `model` fit the VAE's only set, but choose nothing.
+    for content, key in ((RAW, "ema"), ({"ema": AVERAGE}, "raw"), ({"ema": AVERAGE}, "model")):
+        with pytest.raises(fidfleet.BadInput, match="Unknown key"):
+            score(content, key=key)
+
+
+def test_a_chosen_key_is_not_waived_for_a_file_with_a_choice_or_a_calls_own_key():
+    with chosen_key("ema"):
+        assert_loads(saved({"model": RAW, "ema": AVERAGE}), AVERAGE)
+        assert "Unknown key" in refusal(saved({"best": RAW, "last": AVERAGE}))
+        assert "Unknown key" in refusal(saved(RAW), "ema")
+
+
+def test_mmengine_keeps_the_raw_weights_under_the_name_of_the_average():
+    swapped = prefixed("module.", RAW) | {"steps": torch.tensor(3)}
+    content = {"state_dict": AVERAGE, "ema_state_dict": swapped}
+    assert_loads(saved(content), RAW, "ema")  # from any other script, the names mean what they say
+    path = saved(content | {"meta": {"epoch": 1}, "message_hub": {"log_scalars": {}}})
+    assert "The averaged weights are state_dict." in refusal(path)
+    assert_loads(path, AVERAGE, "ema")
+    assert_loads(path, RAW, "raw")
+
+
+def test_ema_chooses_the_network_inside_an_averaged_wrapper():
+    from ema_pytorch import EMA
+
+    raw, average = (nn.ModuleDict({"unet": net(seed)}) for seed in (1, 2))
+    for diffusion in (raw, average):
+        diffusion.register_buffer("betas", torch.ones(10))
+    path = saved({"model": raw.state_dict(), "ema": EMA(raw, average).state_dict()})
+    assert "does not fit" not in refusal(path)
+    assert_loads(path, AVERAGE, "ema")

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from fidfleet_workers.checkpoints.errors import UnknownKey
+
 
 @dataclass
 class KeyChoice:
@@ -13,6 +15,9 @@ class KeyChoice:
     key: str | None
     used: bool = False
     notes: list[str] = field(default_factory=list)
+    # Why a file was loaded without the key. That stands only if the key chose in another file.
+    unknown: UnknownKey | None = None
+    has_chosen: bool = False
 
 
 _CURRENT: ContextVar[KeyChoice | None] = ContextVar("chosen_key", default=None)
@@ -27,6 +32,8 @@ def chosen_key(key: str | None) -> Iterator[KeyChoice]:
         yield choice
     finally:
         _CURRENT.reset(token)
+    if choice.unknown and not choice.has_chosen:
+        raise choice.unknown
 
 
 def current_choice() -> KeyChoice:

@@ -38,6 +38,8 @@ class Contents:
     namesakes: dict[str, list[torch.Tensor]] = field(default_factory=dict)
     # The names of bytes that are themselves a saved file.
     embedded_files: list[str] = field(default_factory=list)
+    # MMEngine's hook saves the average as `state_dict`, and the raw weights as `ema_state_dict`.
+    swaps_ema: bool = False
 
     def could_hold(self, elements: int) -> bool:
         """Expanded or overlapping tensors can claim any size. Real weights take up room."""
@@ -48,6 +50,8 @@ def read_contents(path: Path) -> Contents:
     saved = read_checkpoint(path)
     with refused_as(path):
         contents = Contents(path, size_on_disk(path))
+        if isinstance(saved, dict):
+            contents.swaps_ema = saved.keys() >= {"message_hub", "state_dict", "ema_state_dict"}
         _Walk(saved, contents).visit(saved, "", Place())
     return contents
 

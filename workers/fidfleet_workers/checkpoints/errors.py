@@ -16,6 +16,10 @@ class WeightsUnreadable(WeightsRefused):
     """The file itself cannot be read, whatever the model."""
 
 
+class UnknownKey(WeightsRefused):
+    """A key names nothing in a checkpoint."""
+
+
 class Unreadable(Exception):
     """Raised where the file's name is not known. Its text completes "NAME ..."."""
 

@@ -21,9 +21,9 @@ _AVERAGE = _words("emas?|shadows?|swa|polyak|smooth(ed)?|averag(e|ed|es|ing)|(?<
 # EMA libraries keep the raw weights under these names, inside their own state.
 _RAW_COPY = _words("online(_model)?|collected_params|temp_stored_params|backup")
 _TRAINING_STATE = _words(
-    "optim(i[sz]er)?s?|opt[gd]?|exp_avg|grads?|gradients?|fisher|masks|lr_schedulers?|^scheduler"
-    "|grad_scaler|^scaler|rng|random_states?|loss(es)?|history|metrics?|fids?|training_args"
-    "|^sampler|fixed_(noise|z|latents?|labels?)"
+    "optim(i[sz]er)?s?|opt[gd]?|(exp|square)_avg|grads?|gradients?|fisher|masks|lr_schedulers?"
+    "|^scheduler|grad_scaler|^scaler|rng|random_states?|loss(es)?|history|metrics?|fids?"
+    "|training_args|^sampler|fixed_(noise|z|latents?|labels?)"
 )
 _TRAINING_NETWORK = re.compile(
     r"((net|model|ema)_)?(discriminators?|disc|critic|net_?d)(_(ema|net|model|state_dict|[a-z]))?"

@@ -22,7 +22,7 @@ _BUILDS_DATA = re.compile(
     r"(collections|datetime|copyreg|itertools)\.\w+|_codecs\.encode|_?operator\.(getitem|\w+getter)"
     r"|builtins\.(dict|list|tuple|set|frozenset|int|long|float|complex|bool|str|unicode|bytes"
     r"|bytearray|x?range|slice|object|type|getattr)"
-    r"|functools\.partial|re\._compile|time\.struct_time|array\.array|pytz\._p"
+    r"|functools\.partial|re\._compile|time\.struct_time|array\.array|pytz\._p|logging\.getLogger"
     r"|numpy\.(dtype|ndarray|.*\.(scalar|_frombuffer))"
     r"|torch\.(device|serialization\._get_layout|storage\._load_from_bytes)"
     r"|(.*\.)?_*[A-Z]\w*"  # a class, by the naming convention

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from fidfleet_storage.errors import unknown
 from fidfleet_workers.checkpoints import names
-from fidfleet_workers.checkpoints.errors import LOAD_IT_YOURSELF, WeightsRefused
+from fidfleet_workers.checkpoints.errors import LOAD_IT_YOURSELF, UnknownKey, WeightsRefused
 from fidfleet_workers.checkpoints.sets import WeightSet
 from fidfleet_workers.checkpoints.shards import GIVE_THE_FOLDER, SHARD
 from fidfleet_workers.checkpoints.survey import Survey
@@ -78,7 +78,7 @@ def _named_set(survey: Survey, key: str) -> WeightSet:
         raise WeightsRefused(f"The key {key!r} could mean several sets of {name}. {choices}")
     if meant:
         raise WeightsRefused(f"In {name}: {_cannot_load(survey, meant[0])} {choices}")
-    raise WeightsRefused(str(unknown(f"key of {name}", key, [s.key for s in survey.usable])))
+    raise UnknownKey(str(unknown(f"key of {name}", key, [s.key for s in survey.usable])))
 
 
 def _meanings(key: str, is_average: dict[str, bool]) -> list[str]:

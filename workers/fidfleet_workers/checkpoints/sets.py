@@ -65,6 +65,8 @@ def _state_dicts(contents: Contents, layout: Layout) -> Iterator[WeightSet]:
 
 def _is_average(prefix: str, member: str, contents: Contents) -> bool:
     parts = prefix.split(".")
+    if contents.swaps_ema and parts[0] in ("state_dict", "ema_state_dict"):
+        return parts[0] == "state_dict"
     if any(".".join([*parts[:cut], "n_averaged"]) in contents.tensors for cut in range(len(parts))):
         return True  # torch's AveragedModel
     # Lightning's WeightAveraging saves the average as `state_dict`.

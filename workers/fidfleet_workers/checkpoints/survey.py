@@ -139,7 +139,14 @@ class Survey:
             if any(shapes and shapes <= held for shapes in matrices)
         ]
         offered = {each.key for each in self.usable}
-        kept = [name for name in found if not names.is_training_network(name)]
+        # The average of a wrapper has more than the model's tensors, such as a noise schedule.
+        averages = [each.key for each in self.usable if each.is_average]
+        kept = [
+            name
+            for name in found
+            if not names.is_training_network(name)
+            and not any(key.startswith(f"{name}.") for key in averages)
+        ]
         return [f"{name}.*" if name in offered else name for name in dict.fromkeys(kept)]
 
 

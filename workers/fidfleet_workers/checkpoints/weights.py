@@ -9,7 +9,7 @@ import torch
 from fidfleet_storage.errors import describe
 from fidfleet_workers.checkpoints.choice import current_choice
 from fidfleet_workers.checkpoints.contents import Contents, read_contents
-from fidfleet_workers.checkpoints.errors import WeightsRefused, unfolds
+from fidfleet_workers.checkpoints.errors import UnknownKey, WeightsRefused, unfolds
 from fidfleet_workers.checkpoints.layout import Layout
 from fidfleet_workers.checkpoints.names import bare
 from fidfleet_workers.checkpoints.selection import does_not_fit, select
@@ -25,7 +25,7 @@ def load_weights(model: Model, checkpoint: str | Path, key: str | None = None) -
     """Fill `model` from a checkpoint, wherever in it the weights are, and return it in eval mode.
 
     Where a file holds several sets of weights that fit, `key` must name one. In a generator
-    function it defaults to the value of `--option key=`.
+    function it defaults to `--option key=`, which a file with a single set need not have.
     """
     contents = read_contents(Path(checkpoint))
     return fill_model(model, contents, choose_weights(contents, [model], key))
@@ -35,13 +35,33 @@ def choose_weights(
     contents: Contents, models: Sequence[torch.nn.Module], key: str | None
 ) -> WeightSet:
     """The set to load, for whichever of `models` it fits."""
-    choice = current_choice()
-    key = choice.key if key is None else str(key)  # --option key=1 gives a number
-    choice.used |= key is not None and key == choice.key
     layouts = [Layout(model) for model in models]
     if not layouts[0].shapes:
         raise does_not_fit(contents.path.name, models[0], "the model has no weights")
-    return select(Survey(contents, layouts), key)
+    survey, choice = Survey(contents, layouts), current_choice()
+    wanted = choice.key if key is None else str(key)  # --option key=1 gives a number
+    try:
+        weights = select(survey, wanted)
+    except UnknownKey as error:
+        if key is not None or _offers_a_choice(survey):
+            raise
+        # This may be a second file, such as a VAE's, and the key meant for another.
+        choice.unknown = choice.unknown or error
+        name = contents.path.name
+        choice.notes.append(f"{name} has one set of weights, so key={wanted} did not apply to it.")
+        return select(survey, None)
+    if wanted is not None and wanted == choice.key:
+        choice.used = True
+        choice.has_chosen |= weights.is_average or _offers_a_choice(survey)
+    return weights
+
+
+def _offers_a_choice(survey: Survey) -> bool:
+    try:
+        select(survey, None)
+    except WeightsRefused:
+        return True
+    return False
 
 
 def fill_model(model: Model, contents: Contents, weights: WeightSet) -> Model:
