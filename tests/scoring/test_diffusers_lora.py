@@ -132,6 +132,9 @@ def test_what_is_not_a_whole_lora_is_refused():
     save_file(tensors, "half.safetensors")
     with pytest.raises(BadInput, match=r"--checkpoint is incomplete"):
         loaded("half.safetensors", base="base")
+    save_file({k: v for k, v in tensors.items() if ".lora.down" in k}, "down.safetensors")
+    with pytest.raises(BadInput, match=r"incomplete.* 0 up matrices"):
+        loaded("down.safetensors", base="base")
     save_file({"<cat>": torch.ones(1, 8)}, "embedding.safetensors")
     with pytest.raises(BadInput, match="not a LoRA"):
         loaded("embedding.safetensors", base="base")

@@ -44,6 +44,8 @@ REQUESTS = [
     ("dit/vae", {"base": "dit"}, {}, "vae was ignored"),
     ("unet+text_encoder", {"base": "sd"}, {}, "text_encoder was ignored"),
     ("sd", {"base": "sd"}, {}, "text_encoder, tokenizer, vae was ignored"),
+    *((name, {"base": "pixels"}, {}, "scheduler was not") for name in ("as_ddim", "relabelled")),
+    ("outdated", {"base": "sd"}, {}, "scheduler was not"),
     ("sd+lora", {}, {}, "LoRA was ignored"),
     ("sd/unet", {"base": "sd+lora"}, {}, "LoRA was ignored"),
     ("unet+config", {}, {}, "scheduler_config.json was ignored"),
@@ -75,11 +77,18 @@ def write_checkpoints(root):
         "sd+lora": {"sd": "", "lora": ""},
         "sd+readme": {"sd": ""},
         "sd3+solver": {"sd3": ""},
+        "as_ddim": {"pixels": ""},
+        "relabelled": {"pixels": "", "dit/scheduler": "scheduler"},
+        "outdated": {"sd/unet": "unet"},
         "dit+ema": {"dit": "", "dit/transformer": "transformer_ema"},
     }.items():
         for piece, place in pieces.items():
             shutil.copytree(root / piece, root / name / place, dirs_exist_ok=True)
     shutil.copy(root / "pixels/model_index.json", root / "flat")
+    shutil.copy(root / "sd/model_index.json", root / "outdated")
+    type(tiny.sd().scheduler)(steps_offset=0).save_pretrained(root / "outdated/scheduler")
+    index = root / "as_ddim/model_index.json"
+    index.write_text(index.read_text().replace("DDPMPipeline", "DDIMPipeline"))
     for name in "README.md", "v1-5-pruned.ckpt":
         (root / "sd+readme" / name).write_text("unread")
     diffusers.DPMSolverMultistepScheduler(

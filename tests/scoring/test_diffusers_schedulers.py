@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 
@@ -179,3 +180,19 @@ def test_a_flow_scheduler_on_a_plain_unet_is_explained():
     diffusers.FlowMatchEulerDiscreteScheduler().save_pretrained("flow/scheduler")
     with pytest.raises(BadInput, match="cannot run with a UNet"):
         loaded("flow")
+
+
+@pytest.mark.parametrize("name", ["ddpm", "ddim", "euler", "dpm"])
+def test_only_ddpm_uses_the_variance_that_a_unet_predicts(name):
+    config = {k: v for k, v in tiny_models.unet().config.items() if not k.startswith("_")}
+    unet = diffusers.UNet2DModel(**config | {"out_channels": 6})
+    pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(variance_type="learned_range"))
+    pipeline.save_pretrained("learned")
+    noise_only = {k: v[:3] if "conv_out" in k else v for k, v in unet.state_dict().items()}
+    fixed = tiny.pixels_only()
+    fixed.unet.load_state_dict(noise_only)
+    fixed.save_pretrained("fixed")
+    found = [through_fidfleet(pipeline, each, scheduler=name) for each in ("learned", "fixed")]
+    assert np.allclose(*found, rtol=1e-3, atol=1e-3) == (name != "ddpm")
+    with pytest.raises(BadInput, match=r"no learned variance.*--asset schedule"):
+        through_fidfleet(pipeline, "learned/unet", scheduler=name)

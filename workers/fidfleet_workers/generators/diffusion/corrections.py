@@ -104,7 +104,19 @@ def _ignored_parts(recipe: Recipe, assets: Mapping[str, Folder]) -> str | None:
     plain = slots_of(base).keys() == slots_of(recipe.index).keys() == {"unet", "scheduler"}
     if not plain and _public(base) != _public(recipe.index):
         return f"The checkpoint's {INDEX} was ignored in favour of the base's."
+    if "scheduler" in own and _pipeline_changes_scheduler(recipe):
+        return "The checkpoint's scheduler was not set up as its own pipeline sets it up."
     return None
+
+
+def _pipeline_changes_scheduler(recipe: Recipe) -> bool:
+    """Given a base, it built the scheduler from its file alone, and put that in afterwards."""
+    pipeline, config = recipe.index["_class_name"], recipe.parts["scheduler"].config
+    classes = {schedules.class_of(config), slots_of(recipe.index)["scheduler"][1]}
+    if pipeline in ("DDIMPipeline", "PNDMPipeline"):
+        classes.add(pipeline.replace("Pipeline", "Scheduler"))
+    outdated = config.get("steps_offset") != 1 or bool(config.get("clip_sample"))
+    return len(classes) > 1 or (pipeline == "StableDiffusionPipeline" and outdated)
 
 
 def _was_applied(lora: Lora, recipe: Recipe, assets: Mapping[str, Folder]) -> bool:

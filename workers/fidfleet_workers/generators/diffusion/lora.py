@@ -92,6 +92,12 @@ def _load_with_diffusers(
     pipeline: Any, path: Path, tensors: Tensors, name: str, label: str
 ) -> None:
     """Diffusers converts many trainers' formats, but only warns of tensors that it drops."""
+    ups = sum(bool(_UP.fullmatch(key)) for key in tensors)
+    downs = sum(bool(re.search(r"(lora_A|down)(\.\w+)?\.weight$", key)) for key in tensors)
+    if ups != downs:
+        raise BadInput(
+            f"{label} is incomplete: it has {downs} down and {ups} up matrices. Save it again."
+        )
     if path.suffix == ".safetensors":  # by its path, so that the header's settings are read
         pipeline.load_lora_weights(str(path.parent), weight_name=path.name, adapter_name=name)
     else:
@@ -110,9 +116,7 @@ def _load_with_diffusers(
         for each in (tensors, loaded)
     )
     count = sum(not key.endswith(".alpha") for key in tensors)
-    ups = sum(bool(_UP.fullmatch(key)) for key in tensors)
-    downs = sum(bool(re.search(r"(lora_A|down)(\.\w+)?\.weight$", key)) for key in tensors)
-    if given != used or len(loaded) < count or ups != downs:
+    if given != used or len(loaded) < count:
         layers = {_layer(key) for key in loaded}
         raise _unmatched(label, first_few([key for key in tensors if _layer(key) not in layers]))
 

@@ -39,12 +39,26 @@ class UNetSampler:
         x = batch.noise(config.in_channels, *size) * scheduler.init_noise_sigma
         stochastic = "generator" in inspect.signature(scheduler.step).parameters
         randomness = {"generator": _generators(batch)} if stochastic else {}
+        channels = self._channels_for_scheduler()
         for time in scheduler.timesteps:
             scaled = scheduler.scale_model_input(x, time).to(self.unet.dtype)
             predicted = self.unet(scaled, time, class_labels=batch.labels).sample.float()
-            x = scheduler.step(predicted, time, x, **randomness).prev_sample
+            x = scheduler.step(predicted[:, :channels], time, x, **randomness).prev_sample
         images: torch.Tensor = x / 2 + 0.5
         return images
+
+    def _channels_for_scheduler(self) -> int:
+        """A UNet may predict a variance after the noise. Only DDPM has a use for that."""
+        given, predicted = int(self.unet.config.in_channels), int(self.unet.config.out_channels)
+        if predicted != 2 * given:
+            return predicted
+        if self.scheduler.config.get("variance_type") not in ("learned", "learned_range"):
+            raise BadInput(
+                f"This UNet makes {predicted} channels from {given}, but its schedule has no "
+                "learned variance. Give --asset schedule=scheduler_config.json with the "
+                "variance_type that it was trained with, such as learned_range."
+            )
+        return predicted if type(self.scheduler).__name__.startswith("DDPM") else given
 
     def _default_steps(self) -> int:
         """Those of the scheduler's own pipeline."""
