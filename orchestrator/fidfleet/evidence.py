@@ -75,7 +75,7 @@ class StoredSet:
     def factored(self) -> Factored:
         if not self.keeps_factor:
             return Factored.of(self.gaussian())
-        key = factor_key(self.images, self.protocol)
+        key = factor_key(self.images, self.protocol.id)
         try:
             mean, factor, self.provenances = read_factor(self.store, key)
         except Missing:

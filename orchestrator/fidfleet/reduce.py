@@ -10,6 +10,7 @@ from fidfleet.evidence import Evidence, StoredSet
 from fidfleet.metrics.catalogue import find_metrics
 from fidfleet.notes import notes_on
 from fidfleet.set_checks import check_set, resolutions
+from fidfleet.superseding import recorded_faults
 from fidfleet_storage import documents, keys
 from fidfleet_storage.ahead import map_ahead
 from fidfleet_storage.errors import FidfleetError, Missing
@@ -41,6 +42,7 @@ class ShardsLost(FidfleetError):
 def reduce_job(job: Job, shards: ShardCounts, weights: WeightsFinder, device: str | None) -> Result:
     """Compute the result and store it."""
     store = weights.inputs.store
+    faults_seen = recorded_faults(store, job.samples.id, job.reference.id)
     scores, provenances = [], list[Provenance]()
     try:
         for protocol in reversed(job.protocols):  # ends on the first, which the summaries describe
@@ -67,6 +69,7 @@ def reduce_job(job: Job, shards: ShardCounts, weights: WeightsFinder, device: st
         devices=tuple(sorted({each.device for each in provenances})),
         versions=_versions(provenances),
         notes=tuple(dict.fromkeys(notes_on(job, scores, samples.provenances, provenances))),
+        faults_seen=tuple(faults_seen),
     )
     documents.write(store, keys.result(job.id), result)
     return result

@@ -7,9 +7,8 @@ from fidfleet import saving
 from fidfleet.plan.desk import Desk
 from fidfleet.plan.job import plan_job
 from fidfleet.progress import Progress
-from fidfleet.references import find_reference
 from fidfleet.request import Request
-from fidfleet.reuse import discard
+from fidfleet.reuse import discard_samples
 from fidfleet.run import run_job, start_job
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput
@@ -58,9 +57,5 @@ def submit_request(request: Request) -> str:
 def _plan(request: Request, desk: Desk) -> Job:
     job = plan_job(request, desk)
     if request.recompute:
-        # The images of a named reference may be on S3 no longer, so its features are kept.
-        is_named = isinstance(request.reference, str) and find_reference(
-            desk.workspace.store, request.reference
-        )
-        discard(job, [job.samples, *[job.reference] * (not is_named)], desk)
+        discard_samples(job, desk)
     return job

@@ -29,6 +29,8 @@ def check_set(images: ImageSet, provenances: Sequence[Provenance], inputs: Input
                 generator.name, generator.value_range, *far_outside(images, provenances)
             )
         return
+    if images.value_range and all(each.deep_peak is None for each in provenances):
+        depth.check_range_of_8_bits(images.label, images.value_range)
     if not images.value_range:
         depth.check_uses_range(images.label, max(each.deep_peak or 0 for each in provenances))
     if not images.mixed_sizes and (odd := odd_sizes(resolutions(provenances))):
@@ -78,7 +80,8 @@ def odd_files_error(
     return BadInput(
         f"Nearly all the images of {images.label} have one size, but not: {', '.join(found or odd)}"
         f"{more}. If those are contact sheets or plots, leave them out with --exclude PATTERN (or "
-        "--reference-exclude). If they belong to the set, add --mixed-sizes."
+        "--reference-exclude; a named reference must be added anew). "
+        "If they belong to the set, add --mixed-sizes."
     )
 
 

@@ -15,6 +15,7 @@ _TITLE_ROWS = 20  # that may stand above the header
 @dataclass(frozen=True)
 class Sheet:
     separator: str
+    above: list[list[str]]  # the filled cells of any title rows
     header: list[str]
     rows: list[tuple[int, list[str]]]  # each with its line number; none is empty
 
@@ -30,7 +31,9 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool]) -> Sheet | No
             if cells and is_header(header := cells[0][1]):
                 body = text.split("\n", number + 1)[number + 1 :]
                 rows = _rows(path, "".join(body), separator, number + 1, strict=True)
-                return Sheet(separator, header, [row for row in rows if row[1] != header])
+                titles = _rows(path, "\n".join(top[:number]), separator, 0, strict=False)
+                above = [list(filter(None, cells)) for _, cells in titles]
+                return Sheet(separator, above, header, [row for row in rows if row[1] != header])
     return None
 
 

@@ -1,17 +1,21 @@
-"""Tells which of release 0.1.0's results are wrong. They stay in the store, and say why.
+"""Tells which stored results are wrong. They stay in the store, and say why.
 
-A fault belongs to a set, and so to every job that used it. Planning records the sets that it
-finds to have been read wrongly. Some faults also show in what the store itself holds.
+A fault belongs to a set, and so to every result that was made from that set before the fault was
+recorded. Planning records the sets that release 0.1.0 read wrongly. Some faults also show in what
+the store itself holds.
 """
 
 import json
+import uuid
 from contextlib import suppress
+from typing import Literal
 
-from fidfleet.plan.prompts import is_json_document
+from fidfleet.plan.prompts import holds_json
 from fidfleet.set_checks import odd_sizes
 from fidfleet_storage import FIRST_RELEASE, documents, keys
 from fidfleet_storage.bundles import StoredFolder
 from fidfleet_storage.errors import FidfleetError, Missing, Unreadable
+from fidfleet_storage.layout import listed
 from fidfleet_storage.records.result import Result, Superseded
 from fidfleet_storage.records.sets import Attachment, Generator
 from fidfleet_storage.store import Store
@@ -20,15 +24,26 @@ from fidfleet_workers.generators.diffusion.planning import correction
 LINES_AS_PROMPTS = "The lines of a JSON file or a table were taken for its captions."
 
 
-def supersede(store: Store, set_id: str, reason: str) -> None:
-    documents.write(store, keys.superseded(set_id), Superseded(reason))
+FaultKind = Literal[
+    "misread",  # release 0.1.0 took another request for this set
+    "refused",  # release 0.1.0 scored this set, which is now refused
+    "recomputed",  # its features were deleted by --recompute, whichever release made them
+]
 
 
-def recorded_fault(store: Store, set_id: str) -> Superseded | None:
-    try:
-        return documents.read(store, keys.superseded(set_id), Superseded)
-    except Missing:
-        return None
+def supersede(store: Store, set_id: str, kind: FaultKind, reason: str) -> None:
+    name = uuid.uuid4().hex if kind == "recomputed" else "0"
+    documents.write(store, f"{keys.faults(set_id)}{kind}-{name}.json", Superseded(reason))
+
+
+def recorded_faults(store: Store, *set_ids: str) -> list[str]:
+    """Their keys."""
+    return [key for each in dict.fromkeys(set_ids) for key in listed(store, keys.faults(each))]
+
+
+def recorded_refusal(store: Store, set_id: str) -> str | None:
+    found = listed(store, f"{keys.faults(set_id)}refused-")
+    return documents.read(store, found[0], Superseded).reason if found else None
 
 
 def uses_first_release(result: Result) -> bool:
@@ -36,22 +51,27 @@ def uses_first_release(result: Result) -> bool:
 
 
 def fault_of(store: Store, result: Result) -> Superseded | None:
-    """It costs no request for a result that no part of the first release went into."""
-    if not uses_first_release(result):
+    samples, is_old = result.samples, uses_first_release(result)
+    for key in recorded_faults(store, samples.id, result.reference.id):
+        if key not in result.faults_seen and (is_old or "/recomputed-" in key):
+            return documents.read(store, key, Superseded)
+    if not is_old:
         return None
-    samples = result.samples
-    if found := recorded_fault(store, samples.id) or recorded_fault(store, result.reference.id):
-        return found
     if not (samples.generator or samples.mixed_sizes) and odd_sizes(samples.resolutions):
         return Superseded("A few images of another size, such as contact sheets, were scored too.")
-    if samples.generator and (reason := _fault_in_uploads(store, samples.id, samples.generator)):
+    is_new = any(key.startswith(keys.faults(samples.id)) for key in result.faults_seen)
+    if (
+        samples.generator
+        and not is_new
+        and (reason := _fault_in_uploads(store, samples.id, samples.generator))
+    ):
         return Superseded(reason)
     return None
 
 
 def has_json_as_prompts(store: Store, prompts: Attachment) -> bool:
     """Raises `Missing` unless the prompts have been uploaded."""
-    return is_json_document(json.loads(StoredFolder(store, prompts).read("")))
+    return holds_json(json.loads(StoredFolder(store, prompts).read("")))
 
 
 def _fault_in_uploads(store: Store, set_id: str, generator: Generator) -> str | None:
@@ -76,7 +96,7 @@ def _fault_in_uploads(store: Store, set_id: str, generator: Generator) -> str | 
         return None
     with suppress(FidfleetError):  # a reader may have no right to write
         if reason:
-            supersede(store, set_id, reason)
+            supersede(store, set_id, "misread", reason)
         else:
             documents.write(store, keys.inspected(set_id), "Its uploaded inputs show no fault.")
     return reason

@@ -9,14 +9,13 @@ import numpy as np
 from fidfleet_storage import hdf5, keys
 from fidfleet_storage.digest import canonical, make_id
 from fidfleet_storage.documents import from_json
-from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import ImageSet
 from fidfleet_storage.store import Store
 
 
-def factor_key(images: ImageSet, protocol: PinnedProtocol) -> str:
-    return keys.factor(make_id(images.id, [shard.id for shard in images.shards], protocol.id))
+def factor_key(images: ImageSet, protocol_id: str) -> str:
+    return keys.factor(make_id(images.id, [shard.id for shard in images.shards], protocol_id))
 
 
 def write_factor(

@@ -76,8 +76,8 @@ def earlier_results(job_id: str) -> str:
     return f"{JOBS}{job_id}/earlier/"
 
 
-def superseded(set_id: str) -> str:
-    return f"{SETS}{set_id}/superseded.json"
+def faults(set_id: str) -> str:
+    return f"{SETS}{set_id}/faults/"
 
 
 def rechecked(set_id: str) -> str:

@@ -32,7 +32,7 @@ _CONTENTS: dict[str, Content] = {
     rf"{keys.REFERENCES}{_NAME}\.json": ImageSet,
     rf"{keys.JOBS}{_ID}/job\.json": Job,
     rf"{keys.JOBS}{_ID}/(?:result|earlier/\d+)\.json": Result,
-    rf"{keys.SETS}{_ID}/superseded\.json": Superseded,
+    rf"{keys.SETS}{_ID}/faults/[\w-]+\.json": Superseded,
     rf"{keys.SETS}{_ID}/(?:rechecked|inspected)\.json": str,
     rf"{keys.JOBS}{_ID}/exhibits\.json": Exhibits,
     rf"{keys.JOBS}{_ID}/submissions/\d+\.json": Submission,

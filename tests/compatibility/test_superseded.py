@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -103,24 +104,57 @@ def test_a_watch_scores_again_only_what_was_wrong(release, shown, command):
     assert shown("nightly --once")["scored"] == []
 
 
-def test_recompute_corrects_what_the_store_cannot_tell_and_keeps_the_old_result(
+def test_recompute_corrects_every_job_on_those_samples_and_keeps_the_old_results(
     shown, command, real, monkeypatch
 ):
     Path("moody.py").write_text(MOODY)
     line = f"score --generator moody:load -n 20 --reference {real}"
     monkeypatch.setenv("SHIFT", "1")
-    wrong = shown(line)
-    monkeypatch.setenv("SHIFT", "broken")
-    assert fid(shown(line)) == fid(wrong)
-    assert command(*line.split(), "--recompute").returncode == 2
-    assert (shown(f"status {wrong['job']}")["state"]) == "superseded"
+    wrong, sibling = shown(line), shown(f"{line} --metrics kid")
     monkeypatch.setenv("SHIFT", "0")
+    assert command(*line.split(), "--recompute", "--precision", "float16").returncode == 2
+    assert (fid(shown(line)), shown(line)["shards"]["computed"]) == (fid(wrong), 0)
     right = fidfleet.score(generator="scripted:load", n=20, reference=real, store="other").fid
     again = shown(f"{line} --recompute")
-    assert (fid(again), again["shards"]["computed"]) == (pytest.approx(right), 2)
-    assert fid(shown(line)) == fid(again)
+    assert (fid(again), again["shards"]) == (pytest.approx(right), {"computed": 1, "reused": 1})
+    assert_superseded(shown, command, sibling, "--recompute")
+    assert fid(shown(line)) == fid(shown(f"{line} --metrics kid")) == fid(again)
+    assert shown(f"status {sibling['job']}")["state"] == "done"
     (kept,) = Path("store/v1/jobs", wrong["job"], "earlier").iterdir()
     assert fid(json.loads(kept.read_text())["record"]) == fid(wrong)
+
+
+@pytest.mark.parametrize("case", ["extra layer", "range"])
+def test_neither_gc_nor_recompute_hides_a_wrong_result(release, shown, command, case):
+    then = release["wrong"][case]
+    shown("gc --older-than 0 --delete")
+    for more in ([], ["--recompute"]):
+        assert command(*then["command"].split(), *more).returncode == 2
+        assert shown(f"status {then['printed']['job']}")["state"] == "superseded"
+
+
+def test_choosing_a_column_does_not_bar_scoring_them_all(release, shown):
+    then = release["wrong"]["masks"]
+    shown(then["command"])
+    for _ in range(2):
+        every = shown(then["command"].replace("png", "*"))
+        assert (fid(every), every["superseded"]) == (pytest.approx(fid(then["printed"])), None)
+    assert shown(f"status {every['job']}")["state"] == "done"
+
+
+def test_a_stored_reference_of_a_small_range_is_refused(release, shown, command):
+    """Named as the first release would have named it, with its copy in the store."""
+    with mock.patch("fidfleet_workers.sources.depth.SMALL_PEAK", 0):
+        shown("reference add dark twelve")
+    for path in Path("store/v1/sets").rglob("inspected.json"):
+        path.unlink()
+    done = command("score", "fake.npy", "--reference", "dark")
+    assert (done.returncode, "nearly black" in done.stderr, "anew" in done.stderr) == (
+        2,
+        True,
+        True,
+    )
+    assert shown(f"status {release['wrong']['stated depth']['printed']['job']}")["superseded"]
 
 
 def test_a_watchs_history_follows_a_recomputed_score(shown, real, monkeypatch):

@@ -273,6 +273,17 @@ def test_a_model_built_from_a_config_follows_the_config_and_its_modules(tmp_path
     assert score("mine:load").job == first.job
 
 
+@pytest.mark.parametrize(
+    ("opened", "option"), [("name", "configs/b.json"), ('f"configs/{name}.json"', "b")]
+)
+def test_a_config_that_an_option_chooses_is_never_stale(tmp_path, opened, option):
+    source = FROM_CONFIG.replace('"model.json"', opened).replace("device)", "device, name)")
+    write_files(tmp_path, {"mine.py": source, "levels.py": "A, B = 1, 2"})
+    for level, target in enumerate("AB", start=1):
+        write_files(tmp_path, {"configs/b.json": json.dumps({"target": f"levels.{target}"})})
+        assert samples_of("mine:load", options={"name": option})[0, 0, 0, 0] == level
+
+
 def test_a_library_installed_into_a_folder_is_not_the_users_code(tmp_path, monkeypatch):
     files = {"nets/__init__.py": "import importlib\nS = importlib.import_module(__name__ + '.s').S"}
     files |= {

@@ -44,6 +44,7 @@ def tiff(compression=None, byteorder="<"):
 DEEP = {
     "grey.png": (encoded, GREY),
     "colour.png": (colour_png, SAMPLES),
+    "colour.ppm": (lambda values: b"P6\n10 12\n65535\n" + values.astype(">u2").tobytes(), SAMPLES),
     "grey.tif": (tiff(), GREY),
     "colour.tif": (tiff(), SAMPLES),
     "big-endian.tif": (tiff(byteorder=">"), SAMPLES),
@@ -83,9 +84,16 @@ def test_the_whole_range_needs_no_option_and_a_range_must_hold_the_values(tmp_pa
     assert_refused(tmp_path / "set", "outside the stated 0 to 4095", value_range=(0, 4095))
 
 
+def test_a_stated_range_is_for_the_deep_files_of_a_mixed_set(tmp_path):
+    files = FILES | {"0020.png": encoded(GREY[20].astype(np.uint16) * 4)}
+    assert_refused(write_files(tmp_path / "set", files), "0,1023")
+    assert_scores_as(tmp_path / "set", [*SAMPLES[:20], as_rgb(GREY[20])], value_range=(0, 1020))
+
+
 def test_the_range_of_16_bit_files_on_s3(bucket):
     files, clean = deep_files("grey.png", 16)
     assert_refused(on_s3(bucket, files), "--value-range 0,4095")
+    assert_refused(on_s3(f"{bucket}-8", FILES), "8-bit pixels", value_range=(0, 4080))
     assert_scores_as(bucket, clean, value_range=(0, 4080))
     assert_scores_as(bucket, np.rint(clean * (16 / 257)).astype(np.uint8), value_range=(0, 65535))
 

@@ -12,7 +12,7 @@ import torch
 import fidfleet
 import guides
 from fidfleet import BadInput, FidfleetError
-from making import pictures
+from making import pictures, write_files
 from oracles import tiny_fid
 
 REFERENCE = pictures(30, seed=1)
@@ -133,6 +133,29 @@ def test_the_manuals_generator_takes_the_key_that_the_error_advises():
     assert any("under ema" in note for note in chosen.notes)
     with pytest.raises(BadInput, match="no parameter called key"):
         score("batch.noise(3, 8, 8).tanh()", options={"key": "ema"})
+
+
+WITH_DECODER = """import fidfleet, models
+def load(checkpoint, device, decoder, **others):
+    model = fidfleet.load_weights(models.Generator(), checkpoint)
+    fidfleet.load_weights(models.Generator(), decoder)
+    return lambda batch: model(batch.noise(512), None)
+"""
+
+
+def test_the_key_is_meant_for_the_checkpoint_and_not_for_a_second_file():
+    write_files(Path(), {"mine.py": WITH_DECODER, "models.py": MODELS})
+    raw, average = (torch.nn.Linear(512, 192).state_dict() for _ in range(2))
+    torch.save({"model": raw, "ema": average}, "both.pt")
+    torch.save(average, "plain.pt")
+
+    def fid(checkpoint, decoder, **options):
+        files = dict(checkpoint=checkpoint, assets={"decoder": decoder}, options=options)
+        return fidfleet.score(generator="mine:load", n=8, reference=REFERENCE, **files).fid
+
+    assert fid("both.pt", "plain.pt", key="ema") == fid("plain.pt", "plain.pt")
+    with pytest.raises(BadInput, match=r"plain\.pt"):
+        fid("plain.pt", "both.pt", key="ema")
 
 
 def test_a_distributed_checkpoint_keeps_its_hidden_index():

@@ -104,8 +104,10 @@ def test_an_upload_that_is_itself_a_link_is_refused(submit, tmp_path):
     Path("inbox/entry").symlink_to("../private")
     Path("inbox/latest").symlink_to("v2")
     submit("inbox/latest", "--name", "latest")
-    found = submit("inbox/entry", "--name", "entry")
-    assert ("--allow-source" in found["entry"], found["latest"]) == (True, fid_of(OWN))
+    Path("inbox/team").symlink_to("..")
+    for typed in ("inbox/entry", "inbox/entry/*.png", "inbox/team/private"):
+        found = submit(typed, "--name", "entry")
+        assert ("--allow-source" in found["entry"], found["latest"]) == (True, fid_of(OWN))
 
 
 @pytest.mark.parametrize("is_named", [False, True])

@@ -87,7 +87,7 @@ def test_each_checkpoint_is_scored_once_by_content_in_step_order(once, monkeypat
     names, shown = once()
     assert (names, shown["waiting"]) == (["step-900.txt", "step-1000.txt"], ["run/step-1100.txt"])
     with monkeypatch.context() as patched:
-        patched.setattr("fidfleet.nightly.passes.attach_checkpoint", None)  # nothing is read again
+        patched.setattr("fidfleet.nightly.passes.with_checkpoint", None)  # nothing is read again
         assert once()[0] == []
     modified = os.path.getmtime("run/latest.txt")
     save("latest.txt", "0.1")

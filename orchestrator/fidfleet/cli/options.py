@@ -77,7 +77,11 @@ MixedSizes = Annotated[
 ]
 Recompute = Annotated[
     bool,
-    Option("--recompute", help="Compute again what the store already has.", rich_help_panel=WHERE),
+    Option(
+        "--recompute",
+        help="Compute the samples again, though they are stored.",
+        rich_help_panel=WHERE,
+    ),
 ]
 Detach = Annotated[
     bool, Option("--detach", help="Submit it to the fleet and return.", rich_help_panel=WHERE)

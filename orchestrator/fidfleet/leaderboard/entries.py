@@ -17,7 +17,7 @@ from fidfleet.plan.desk import Desk
 from fidfleet.plan.generated import plan_generator, with_checkpoint, with_prompts
 from fidfleet.plan.job import assemble_job, plan_samples
 from fidfleet.request import Request
-from fidfleet.reuse import discard
+from fidfleet.reuse import discard_samples
 from fidfleet.run import record_job, start_job
 from fidfleet.superseding import LINES_AS_PROMPTS, has_json_as_prompts
 from fidfleet.validation import as_option, validating
@@ -80,7 +80,7 @@ class Entry:
     def own_places(self) -> tuple[str, ...]:
         """For an entry that the operator typed: the files and folders that it names."""
         named = filter(None, [self.samples, self.checkpoint, *self.assets.values()])
-        return tuple(map(place_named_by, named))
+        return tuple(filter(None, map(place_named_by, named)))
 
 
 def submit_entries(
@@ -141,7 +141,7 @@ def _submit(board: Board, entry: Entry, recompute: bool, desk: Desk) -> EntryEve
         )
     with _failing_alone(board, event):
         if recompute:
-            discard(job, [job.samples], desk)
+            discard_samples(job, desk)
         start_job(job, desk)
     return event
 

@@ -133,10 +133,10 @@ class _Pass:
             try:
                 job = self._job(with_checkpoint(self._template, candidate.location, desk))
                 digest, job_id = job.samples.id, job.id
-                if digest not in self._points:
+                known = self._points.get(digest)
+                # Taking stock refuses a score that is known to be wrong, or sets it aside.
+                if not known or not (known.error or take_stock(job, desk)[0]):
                     start_job(job, desk)
-                elif self._points[digest].fid:
-                    take_stock(job, desk)  # which refuses a score that is known to be wrong
             except BadInput as error:
                 point = Point(digest, candidate.location, candidate.step, time.time(), job_id)
                 self._add(replace(point, error=str(error)))

@@ -50,8 +50,9 @@ def plan_files(wanted: FileSet, shard_size: int | None, desk: Desk) -> ImageSet:
     limits.check_shards(label, len(entries), size)
     stated, screening = _range_of_files(label, entries, wanted.options), Screening()
     whole, contents = hash_shards(found, entries, size, screening, desk)
-    if stated == (0, 255) and screening.deep_peak is None and not is_remote(entries):
-        stated = None  # as 8-bit files are read anyway
+    if stated and screening.deep_peak is None and not is_remote(entries):
+        depth.check_range_of_8_bits(label, stated)
+        stated = None
 
     def identity(digest: str, is_cut_off: bool) -> str:
         # Release 0.1.0 may have stored features of such a file, padded. They must not be used.
@@ -63,10 +64,9 @@ def plan_files(wanted: FileSet, shard_size: int | None, desk: Desk) -> ImageSet:
         Shard(identity(content, is_cut_off), start, min(size, len(entries) - start), content)
         for start, (content, is_cut_off) in zip(range(0, len(entries), size), contents, strict=True)
     ]
-    set_id = identity(whole, bool(screening.cut_off))
     splits = split_folders(entry.member.name for entry in entries)
     images = ImageSet(
-        id=make_id(set_id, EVERY_COLUMN) if wanted.options.column == EVERY_COLUMN else set_id,
+        id=identity(whole, bool(screening.cut_off)),
         label=label,
         kind="s3" if is_remote(entries) else "files",
         shards=tuple(shards),
@@ -77,7 +77,9 @@ def plan_files(wanted: FileSet, shard_size: int | None, desk: Desk) -> ImageSet:
         mixed_sizes=wanted.mixed_sizes,
         notes=(f"{label} is scored with all its splits: {', '.join(splits)}.",) * bool(splits),
     )
-    _supersede_misread(make_id(whole, wanted.preparation), images, screening, desk)
+    if (reason := screening.former_fault()) and (screening.cut_off or stated != depth.FULL_RANGE):
+        former_id = make_id(whole, wanted.preparation)  # as release 0.1.0 called the same files
+        supersede(desk.workspace.patient_store, former_id, "refused", reason)
     if wanted.options.column and found.left_out and entries[0].holder.options == ReadOptions():
         _supersede_unchosen(wanted, images, desk)
     if not stated:
@@ -98,15 +100,6 @@ def _range_of_files(
     return options.value_range if kinds == {False} else None
 
 
-def _supersede_misread(former_id: str, images: ImageSet, screening: Screening, desk: Desk) -> None:
-    """`former_id` is what release 0.1.0 called the same files."""
-    store = desk.workspace.patient_store
-    if screening.cut_off:
-        supersede(store, former_id, "A file that is cut off was padded, and scored.")
-    elif 0 < (screening.deep_peak or 0) <= depth.SMALL_PEAK and images.value_range != (0, 65535):
-        supersede(store, former_id, "16-bit files of a smaller range were scored as nearly black.")
-
-
 def _supersede_unchosen(wanted: FileSet, images: ImageSet, desk: Desk) -> None:
     """Release 0.1.0 scored every image of a WebDataset's samples, whatever --column said."""
     store = desk.workspace.patient_store
@@ -120,7 +113,7 @@ def _supersede_unchosen(wanted: FileSet, images: ImageSet, desk: Desk) -> None:
                 found, _draw(found, wanted), DEFAULT_SHARD_SIZE, Screening(), own
             )
             reason = "Every image of each sample was scored, such as its mask."
-            supersede(store, make_id(whole, wanted.preparation), reason)
+            supersede(store, make_id(whole, wanted.preparation), "misread", reason)
     documents.write(store, keys.inspected(images.id), "Its other columns have been looked at.")
 
 

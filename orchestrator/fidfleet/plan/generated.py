@@ -77,12 +77,12 @@ def with_checkpoint(images: ImageSet, location: str | None, desk: Desk) -> Image
     store, former = desk.workspace.patient_store, generator
     if generator.prompts and (lines := desk.prompt_lines.get(generator.prompts.sha256)):
         former = replace(generator, prompts=lines)
-        supersede(store, _varied(images, former).id, LINES_AS_PROMPTS)
+        supersede(store, _varied(images, former).id, "misread", LINES_AS_PROMPTS)
     if is_diffusers and generator.checkpoint:
         assets = {name: _folder(asset, desk) for name, asset in generator.assets.items()}
         model = _folder(generator.checkpoint, desk), assets, generator.options
         if reason := planning.correction(*model):
-            supersede(store, _varied(images, former).id, reason)
+            supersede(store, _varied(images, former).id, "misread", reason)
             generator = replace(generator, revision=generator.revision + 1)
         planning.check_request(*model)
     return _varied(images, generator)
@@ -144,7 +144,7 @@ def _code(name: str, request: Request, desk: Desk) -> tuple[dict[str, str], Atta
     if clash := sorted(request.options.keys() & request.assets.keys()):
         raise BadInput(f"{clash[0]} is both an --option and an --asset. Rename one.")
     root = Path(request.code).expanduser().resolve() if request.code else Path.cwd()
-    code = reachable_code(module, root)
+    code = reachable_code(module, root, request.options.values())
     if not code.sources or (request.code and not code.sources[module].path.is_relative_to(root)):
         raise BadInput(
             f"There is no module {module!r} in {root}. Name the generator as Python imports it: "

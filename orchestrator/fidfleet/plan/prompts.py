@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from fidfleet.spreadsheets import read_sheet
@@ -30,10 +31,12 @@ def read_prompts(path: Path, column: str | None) -> list[str]:
         case ".parquet":
             with reading(str(path)):
                 rows = _numbered(read_parquet_columns(path, column))
+        case ".yaml" | ".yml" | ".toml" | ".xml" | ".xlsx" | ".xls" | ".pkl" | ".npy" | ".pt":
+            raise BadInput(f"{path} is not read as prompts. Save it as .json, .csv or .txt.")
         case _:
             rows = _numbered(lines_of(path))
-            if is_json_document(lines_of(path)):
-                raise BadInput(f"{path} holds JSON. Give it a name that ends in .json.")
+            if holds_json(lines_of(path)):
+                raise BadInput(f"{path} holds JSON. Give it a name that ends in .json, or .jsonl.")
     prompts = list(_captions(path, rows, column))
     if not prompts:
         raise BadInput(f"{path} holds no prompts. Put one on each line.")
@@ -45,12 +48,14 @@ def lines_of(path: Path) -> list[str]:
     return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 
 
-def is_json_document(lines: Sequence[str]) -> bool:
-    """Whether these are the lines of one JSON list or object, and so are no prompts."""
-    try:
+def holds_json(lines: Sequence[str]) -> bool:
+    """Whether these are no prompts, but the lines of a JSON file or of a JSONL file of captions."""
+    with suppress(ValueError, RecursionError):
         return isinstance(json.loads("\n".join(lines)), list | dict)
-    except (ValueError, RecursionError):
-        return False
+    with suppress(ValueError, RecursionError):
+        rows = map(json.loads, lines)
+        return bool(lines) and all(isinstance(row, dict) and _matching(row, None) for row in rows)
+    return False
 
 
 def _parse(text: str, place: str) -> object:
@@ -70,16 +75,23 @@ def _numbered(items: Iterable[object]) -> _Rows:
 def _json_rows(document: object, column: str | None) -> _Rows:
     if isinstance(document, list):
         return _numbered(document)
-    if not isinstance(document, dict) or _matching(document, column):
-        return _numbered([document])  # a single row, or one list for each column
+    if not isinstance(document, dict):
+        return _numbered([document])
+    if _matching(document, column):  # a single row, or each column's cells, which pandas numbers
+        return _numbered(
+            [{n: [*c.values()] if isinstance(c, dict) else c for n, c in document.items()}]
+        )
     if isinstance(document.get("annotations"), list):  # COCO
         return _numbered(document["annotations"])
+    if len({type(row) for row in document.values()}) > 1:
+        return _numbered([document])  # these are fields, and not rows
     return [(f"entry {name!r}", row) for name, row in document.items()]  # by id, as in MJHQ
 
 
 def _sheet_rows(path: Path, column: str | None) -> _Rows:
     sheet = read_sheet(path, lambda cells: bool(_matching(cells, column)))
-    if sheet is None:
+    # Under rows that are as wide as it is, a "header" is a caption that happens to be that word.
+    if sheet is None or any(len(row) >= len(sheet.header) for row in sheet.above):
         raise BadInput(
             f"{path} has no column called {column or 'prompt, caption or text'}. It starts with "
             f"{''.join(lines_of(path)[:1])[:200]!r}. {_CHOOSE} If each whole line is a prompt, "
@@ -88,6 +100,11 @@ def _sheet_rows(path: Path, column: str | None) -> _Rows:
     rows: _Rows = []
     chosen = _choose(path, sheet.header, column)
     for line, cells in sheet.rows:
+        if any("\t" in cell and "\n" in cell for cell in cells):
+            raise BadInput(
+                f"A quotation mark in {path} joins several rows, up to line {line}. Put each cell "
+                "that holds one in quotation marks, and write its own mark twice."
+            )
         if any(cells[len(sheet.header) :]):
             raise BadInput(
                 f"{path} line {line} has more cells than its header. Put a caption that holds "

@@ -114,6 +114,7 @@ class Result:
     versions: dict[str, tuple[str, ...]]
     notes: tuple[str, ...]
     superseded: Superseded | None = None
+    faults_seen: tuple[str, ...] = ()  # those on record for its sets before it was computed
 
     @property
     def fid(self) -> float:

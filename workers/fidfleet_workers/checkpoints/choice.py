@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from fidfleet_workers.checkpoints.errors import UnknownKey
 
@@ -13,6 +14,7 @@ class KeyChoice:
     """The key that the user gave, and what `load_weights` did while it applied."""
 
     key: str | None
+    checkpoint: Path | None = None  # the job's own, which the key is surely meant for
     used: bool = False
     notes: list[str] = field(default_factory=list)
     # Why a file was loaded without the key. That stands only if the key chose in another file.
@@ -24,9 +26,9 @@ _CURRENT: ContextVar[KeyChoice | None] = ContextVar("chosen_key", default=None)
 
 
 @contextmanager
-def chosen_key(key: str | None) -> Iterator[KeyChoice]:
+def chosen_key(key: str | None, checkpoint: Path | None = None) -> Iterator[KeyChoice]:
     """Within this block, `load_weights` takes `key` unless it is given a key of its own."""
-    choice = KeyChoice(None if key is None else str(key))  # --option key=1 gives a number
+    choice = KeyChoice(None if key is None else str(key), checkpoint)  # key=1 gives a number
     token = _CURRENT.set(choice)
     try:
         yield choice

@@ -43,7 +43,7 @@ def choose_weights(
     try:
         weights = select(survey, wanted)
     except UnknownKey as error:
-        if key is not None or _offers_a_choice(survey):
+        if key is not None or contents.path == choice.checkpoint or _offers_a_choice(survey):
             raise
         # This may be a second file, such as a VAE's, and the key meant for another.
         choice.unknown = choice.unknown or error

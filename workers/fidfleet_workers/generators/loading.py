@@ -64,16 +64,19 @@ def load_generator(
         if built_in is None:
             _check_is_own(generator, load)
         options = dict(generator.options)
-        # A function that cannot take the key leaves it to the `load_weights` that it calls.
-        key = options.pop("key") if "key" in options and not _takes_key(load) else None
-        with chosen_key(key) as choice:
+        # A function with no such parameter leaves the key to the `load_weights` that it calls.
+        parameters = inspect.signature(load).parameters
+        key = None if "key" in parameters else options.get("key")
+        if key is not None and all(p.kind is not p.VAR_KEYWORD for p in parameters.values()):
+            del options["key"]
+        with chosen_key(key, checkpoint) as choice:
             sample = load(checkpoint, device, **options, **assets)
     if not callable(sample):
         raise BadInput(
             f"{generator.name} returned {type(sample).__name__}. "
             "It must return a function that takes a fidfleet.Batch."
         )
-    if key is not None and not choice.used:
+    if key is not None and "key" not in options and not choice.used:
         raise BadInput(
             f"{generator.name} has no parameter called key, and no call of fidfleet.load_weights "
             "that could take it. Add one, or leave --option key out."
@@ -81,11 +84,6 @@ def load_generator(
     check_imports()
     notes = (*choice.notes, *getattr(sample, "notes", ()))
     return LoadedGenerator(sample, prompts, check_imports, switches, notes)
-
-
-def _takes_key(load: Callable[..., object]) -> bool:
-    parameters = inspect.signature(load).parameters.values()
-    return any(each.name == "key" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _check_is_own(generator: Generator, load: object) -> None:

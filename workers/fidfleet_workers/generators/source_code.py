@@ -1,10 +1,11 @@
 """Finds a generator's source, and the user's modules that it imports, without running any."""
 
 import ast
+import glob
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -47,16 +48,20 @@ class Code:
         }
 
 
-def reachable_code(module: str, root: Path) -> Code:
+def reachable_code(module: str, root: Path, options: Iterable[object] = ()) -> Code:
     """Modules are looked for in folders that the code adds to sys.path, in `root`, and then as
     Python would. There are no sources if `module` itself is not found.
 
     Code that imports by computed names could reach any module in those folders, or in a package
-    of the user's that it imports. So then all of them count.
+    of the user's that it imports. So then all of them count, and so do the configuration files
+    that the code or the values of its `options` name.
     """
     own_package, folders, computes_names = module.partition(".")[0], [root], False
     found: dict[str, Source] = {}
-    config_names, configs = set[str](), dict[str, Source]()
+    configs: dict[str, Source] = {}
+    config_names = {
+        glob.escape(each) for each in map(str, options) if each.endswith(_CONFIG_SUFFIXES)
+    }
     pending, tried, unfound = [module], set[str](), set[str]()
     while pending:
         name = pending.pop()
@@ -84,7 +89,8 @@ def reachable_code(module: str, root: Path) -> Code:
             path = None if name in found else locate(name, folders)
             if path and path.is_file() and not is_library(path):
                 found[name] = Source(path, path.read_bytes())
-        paths = {name: root / name for name in config_names if os.path.isfile(root / name)}
+        matches = (name for each in config_names for name in glob.glob(each, root_dir=root))
+        paths = {name: root / name for name in matches if os.path.isfile(root / name)}
         configs = {name: Source(path, path.read_bytes()) for name, path in paths.items()}
     return Code(found, frozenset(unfound), computes_names, configs)
 
@@ -117,10 +123,17 @@ def _module_names(folders: list[tuple[Path, str]]) -> Iterator[str]:
 
 
 def _named_configs(tree: ast.Module) -> Iterator[str]:
+    """As patterns, in which * stands for each field of an f-string."""
     for node in ast.walk(tree):
         match node:
             case ast.Constant(value=str(text)) if text.endswith(_CONFIG_SUFFIXES):
-                yield text
+                yield glob.escape(text)
+            case ast.JoinedStr(values=[ast.Constant(), *_] as parts):
+                texts = (
+                    glob.escape(str(p.value)) if isinstance(p, ast.Constant) else "*" for p in parts
+                )
+                if (pattern := "".join(texts)).endswith(_CONFIG_SUFFIXES):
+                    yield pattern
 
 
 def locate(name: str, folders: Sequence[Path]) -> Path | None:

@@ -47,7 +47,7 @@ def imported_afresh(generator: Generator, root: Path) -> Iterator[Callable[[], N
     generator, that it imported no module of the user's that the job's identity leaves out.
     """
     importlib.invalidate_caches()
-    code = reachable_code(generator.name.partition(":")[0], root)
+    code = reachable_code(generator.name.partition(":")[0], root, generator.options.values())
     if code.computes_names and not generator.snapshot:
         # This machine may have further files beside the job's. They must not be imported.
         code = replace(code, sources={n: s for n, s in code.sources.items() if n in generator.code})

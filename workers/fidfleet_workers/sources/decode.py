@@ -119,11 +119,6 @@ def to_rgb(
     with reading(file.name):
         if depth.is_deep(image):
             converted, tally.deep_peak = depth.to_8_bits(file.name, file.data, image, value_range)
-        elif value_range not in (None, (0, 255)):
-            raise BadInput(
-                f"{file.name} has 8-bit pixels, whose range is always 0 to 255. "
-                "Leave out --value-range (or --reference-value-range)."
-            )
         converted.load()
         rgb = converted if converted.mode == "RGB" else converted.convert("RGB")
         tally.transparent = _is_transparent(image)

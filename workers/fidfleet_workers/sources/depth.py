@@ -14,7 +14,11 @@ SMALL_PEAK = 2**14 - 1  # a set that never passes this holds values of 14 bits o
 
 def is_deep(image: ImageFile.ImageFile) -> bool:
     """From the header. Call it before the pixels are loaded."""
-    return image.mode.startswith(("I", "F")) or _raw_mode(image)[:-1].endswith(";16")
+    return (
+        image.mode.startswith(("I", "F"))
+        or _raw_mode(image)[:-1].endswith(";16")
+        or _is_deep_ppm(image)
+    )
 
 
 def to_8_bits(
@@ -40,7 +44,18 @@ def to_8_bits(
     if is_grey:  # Pillow's own conversion would clip it to white
         values = np.asarray(image)
         return Image.fromarray(np.rint(values / 257).astype(np.uint8)), int(values.max())
+    if _is_deep_ppm(image):
+        return image, int(_colour_values(name, data, image).max())
     return image, int(np.asarray(image.convert("RGB")).max()) * 256 + 255  # it keeps the high byte
+
+
+def check_range_of_8_bits(label: str, stated: tuple[float, float]) -> None:
+    """For a set in which no file has more."""
+    if stated != (0, 255):
+        raise BadInput(
+            f"{label} has 8-bit pixels, whose range is always 0 to 255. "
+            "Leave out --value-range (or --reference-value-range)."
+        )
 
 
 def check_uses_range(label: str, peak: int) -> None:
@@ -54,6 +69,11 @@ def check_uses_range(label: str, peak: int) -> None:
         )
 
 
+def _is_deep_ppm(image: ImageFile.ImageFile) -> bool:
+    """A PPM states its own range, which Pillow applies. But writers state 65535 for any 16 bits."""
+    return any(tile.codec_name == "ppm" and tile.args == ("RGB", 65535) for tile in image.tile)
+
+
 def _raw_mode(image: ImageFile.ImageFile) -> str:
     """How the file lays out a pixel, such as RGB;16B for three big-endian 16-bit values."""
     arguments = image.tile[0].args if image.tile else None
@@ -63,6 +83,9 @@ def _raw_mode(image: ImageFile.ImageFile) -> str:
 
 def _colour_values(name: str, data: bytes, image: ImageFile.ImageFile) -> np.ndarray:
     """(H, W, 3) uint16. Pillow keeps each value's high byte, so the low one is read separately."""
+    if _is_deep_ppm(image):
+        values = np.frombuffer(data, ">u2", 3 * image.height * image.width, image.tile[0].offset)
+        return values.reshape(image.height, image.width, 3)
     mode = _raw_mode(image)
     if not mode.startswith("RGB"):
         raise BadInput(f"{name} cannot be read with all its 16 bits. Save it as grey or as RGB.")

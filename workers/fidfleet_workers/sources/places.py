@@ -40,13 +40,17 @@ def _resolved(location: str) -> str:
     return full if full.endswith("/") else f"{full}/"
 
 
-def place_named_by(location: str) -> str:
+def place_named_by(location: str) -> str | None:
     """The place that typing `location` vouches for. For a pattern, that is the folder it is in.
 
-    An outsider's upload may itself be a link, so a link vouches only for the folder that it is in.
+    An outsider's upload may itself be a link, or hold one. So a path that goes through a link
+    vouches for nothing, unless that link stays within the folder that it is in.
     """
-    path = os.path.expanduser(location).rstrip("/")
-    if os.path.islink(path):
-        return os.path.dirname(os.path.abspath(path))
     folder, pattern = split_pattern(location)
-    return (folder or ".") if pattern and not os.path.exists(path) else location
+    place = (folder or ".") if pattern and not os.path.exists(location) else location
+    if "://" not in place:
+        path = Path(place).expanduser().absolute()
+        for step in filter(os.path.islink, [path, *path.parents]):
+            if not Places((str(step.parent),)).allows(step):
+                return None
+    return place

@@ -1,5 +1,6 @@
 """A quick look at each image file while its set is hashed. It decodes only the doubtful ones."""
 
+import re
 from dataclasses import dataclass
 
 from fidfleet_storage.errors import BadInput
@@ -9,7 +10,7 @@ from fidfleet_workers.sources.decode import open_image, pillow_settings, to_rgb
 
 _JPEG, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 _PNG, _PNG_BIT_DEPTH = b"\x89PNG", slice(24, 25)
-_ALWAYS_8_BITS = (b"P6 ", b"RIFF", b"GIF8", b"BM")  # the first is a row of an array
+_ALWAYS_8_BITS = re.compile(rb"P6\s+\d+\s+\d+\s+255\s|RIFF|GIF8|BM")  # P6 is an array's row
 
 
 @dataclass
@@ -27,12 +28,20 @@ class Screening:
         elif data.startswith(_PNG):
             ends_well, may_be_deep = data.rfind(b"IEND") > 0, data[_PNG_BIT_DEPTH] == b"\x10"
         else:
-            ends_well, may_be_deep = True, not data.startswith(_ALWAYS_8_BITS)
+            ends_well, may_be_deep = True, not _ALWAYS_8_BITS.match(data)
         if not ends_well or (may_be_deep and (self.deep_peak or 0) <= depth.SMALL_PEAK):
             try:
                 self._decode(file, only_if_deep=ends_well)
             except BadInput:  # its shard will say why
                 self.cut_off += not ends_well
+
+    def former_fault(self) -> str | None:
+        """What release 0.1.0 would have got wrong in the files seen so far."""
+        if self.cut_off:
+            return "A file that is cut off was padded, and scored."
+        if 0 < (self.deep_peak or 0) <= depth.SMALL_PEAK:
+            return "16-bit files of a smaller range were scored as nearly black."
+        return None
 
     def _decode(self, file: ImageFile, only_if_deep: bool) -> None:
         with pillow_settings(), open_image(file) as image:
