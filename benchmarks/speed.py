@@ -4,7 +4,7 @@
 
 The parts are commands, fleet, distance, extraction and gpu. On two cores all of them take about
 45 minutes. The gpu part needs only a checkout with torch, torchvision, SciPy, h5py, Pillow,
-safetensors and filelock, and is skipped without a GPU.
+safetensors, filelock and threadpoolctl, and is skipped without a GPU.
 """
 
 import argparse

@@ -133,6 +133,27 @@ def test_a_generator_can_capture_a_graph_after_ours(weights, tmp_path, monkeypat
     assert graphed.fid == pytest.approx(plain.fid, rel=1e-9)
 
 
+def test_an_expanded_tensor_on_the_host_is_taken(tmp_path):
+    (tmp_path / "grey.py").write_text(
+        "def load(checkpoint, device):\n"
+        "    return lambda batch: batch.noise(1, 8, 8).cpu().tanh().expand(-1, 3, -1, -1)\n"
+    )
+    gpu, cpu = on_both(generator="grey:load", n=40, reference=pictures(20), value_range=(-1, 1))
+    assert gpu.fid == pytest.approx(cpu.fid, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["sdxl", "sd3", "flux", "pixart", "dit"])
+def test_a_diffusers_pipeline_agrees(name, tmp_path):
+    pipeline = getattr(pytest.importorskip("tiny_pipelines"), name)()
+    pipeline.save_pretrained("model")
+    (tmp_path / "prompts.txt").write_text("a cat\na dog")
+    request = dict(generator="diffusers", checkpoint="model", n=8, reference=pictures(20))
+    request |= {"classes": 3} if name == "dit" else {"prompts": "prompts.txt"}
+    size = {} if name == "dit" else {"height": 16, "width": 16}
+    gpu, cpu = on_both(**request, options={"steps": 2, **size})
+    assert gpu.fid == pytest.approx(cpu.fid, rel=1e-2)  # a generator may use TF32
+
+
 def test_neighbour_searches_agree():
     rows = np.random.RandomState(0).randn(2, 3000, 16).astype(np.float32)
     assert overlap(*rows, "cuda") == pytest.approx(overlap(*rows, "cpu"), abs=1e-3)

@@ -134,8 +134,8 @@ class _Listing:
         folder = _LooseFiles(self.label, found.files, self.options)
         loose = folder.scan()
         self.excluded += loose.excluded
-        kept = found.files.keys() - set(loose.excluded)
-        containers = {n: found.files[n] for n in kept if names.role(n) is names.Role.CONTAINER}
+        others = found.files.keys() - set(loose.excluded) - {image.name for image in loose.members}
+        containers = {n: found.files[n] for n in others if names.role(n) is names.Role.CONTAINER}
         if loose.members:
             if containers:
                 self._check_secondary(containers, [found.files[m.name] for m in loose.members])
@@ -155,7 +155,7 @@ class _Listing:
         for name in [name for name in containers if name.endswith(".tar")]:
             containers.pop(f"{name.removesuffix('.tar')}.parquet", None)
         if not containers:
-            refuse_known_formats(names.join(self.label, name) for name in sorted(kept))
+            refuse_known_formats(names.join(self.label, name) for name in sorted(others))
         self.left_out = len(found.files) - len(containers)
         self.add_containers(containers)
         if not found.by_pattern:
