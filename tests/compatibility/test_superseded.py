@@ -78,6 +78,11 @@ def test_the_same_command_is_now_refused(release, shown, command, case, refusal,
     assert_superseded(shown, command, then["printed"], reason)
 
 
+def test_a_report_says_so_above_the_score(release, shown):
+    shown(f"report {release['wrong']['contact sheet']['printed']['job']}")
+    assert "superseded" in Path("report.html").read_text().partition("95% interval")[0]
+
+
 def test_a_board_stops_ranking_a_wrong_entry_and_takes_it_again(release, shown):
     def states():
         return {e["name"]: (e["state"], e["rank"]) for e in shown("board show board")["entries"]}

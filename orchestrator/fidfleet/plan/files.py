@@ -75,7 +75,8 @@ def plan_files(wanted: FileSet, shard_size: int | None, desk: Desk) -> ImageSet:
         drawn_from=len(found.entries) if len(entries) < len(found.entries) else None,
         value_range=stated,
         mixed_sizes=wanted.mixed_sizes,
-        notes=(f"{label} is scored with all its splits: {', '.join(splits)}.",) * bool(splits),
+        notes=(f"The folders {', '.join(splits)} look like splits, and were scored together.",)
+        * bool(splits),
     )
     if (reason := screening.former_fault()) and (screening.cut_off or stated != depth.FULL_RANGE):
         former_id = make_id(whole, wanted.preparation)  # as release 0.1.0 called the same files

@@ -131,7 +131,7 @@ class Result:
     def rows(self) -> Iterator[tuple[str, str]]:
         """The result for people, as labelled lines."""
         if self.superseded:
-            yield "superseded", f"This score is wrong. {self.superseded.reason}"
+            yield "superseded", f"Do not use this score. {self.superseded.reason}"
         for score in (ProtocolScore(self.protocol, self.metrics), *self.other_protocols):
             yield from (("FID" if n == "fid" else n, str(m)) for n, m in score.metrics.items())
             yield "protocol", str(score.protocol)
