@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from fidfleet.superseding import fault_of
+from fidfleet.superseding import why_superseded
 from fidfleet_storage import documents, keys
 from fidfleet_storage.errors import Missing
 from fidfleet_storage.layout import listed
@@ -17,7 +17,7 @@ def stored_result(store: Store, job_id: str) -> Result | None:
         result = documents.read(store, keys.result(job_id), Result)
     except Missing:
         return None
-    return replace(result, superseded=fault_of(store, result))
+    return replace(result, superseded=why_superseded(store, result))
 
 
 def retire_result(store: Store, result: Result, reason: str) -> None:

@@ -50,7 +50,7 @@ def uses_first_release(result: Result) -> bool:
     return FIRST_RELEASE in result.versions.get("fidfleet", ())
 
 
-def fault_of(store: Store, result: Result) -> Superseded | None:
+def why_superseded(store: Store, result: Result) -> Superseded | None:
     samples, is_old = result.samples, uses_first_release(result)
     for key in recorded_faults(store, samples.id, result.reference.id):
         if key not in result.faults_seen and (is_old or "/recomputed-" in key):

@@ -98,12 +98,11 @@ def submit_entries(
         except BadInput as error:
             refusals[entry.name] = error
     log = JobLog(board.store)
-    for event in started if wait else ():
-        assert event.job
+    for job_id in started if wait else ():
         try:
-            wait_for(desk.workspace, event.job, desk.progress)
+            wait_for(desk.workspace, job_id, desk.progress)
         except NoFitWorker as error:
-            if latest := log.latest_round(event.job):
+            if latest := log.latest_round(job_id):
                 log.record(latest, "failed", error.cause)
         except (JobFailed, Unreadable):
             continue  # its standing says why
@@ -120,7 +119,8 @@ def withdraw_entry(board: Board, name: str) -> None:
             return
 
 
-def _submit(board: Board, entry: Entry, recompute: bool, desk: Desk) -> EntryEvent:
+def _submit(board: Board, entry: Entry, recompute: bool, desk: Desk) -> str:
+    """Returns the id of the entry's job."""
     source = entry.samples or f"{entry.generator} {entry.checkpoint or ''}".strip()
     event = EntryEvent(
         "submitted", entry.name, time.time(), None, entry.team, entry.link, entry.notes, source
@@ -143,7 +143,7 @@ def _submit(board: Board, entry: Entry, recompute: bool, desk: Desk) -> EntryEve
         if recompute:
             discard_samples(job, desk)
         start_job(job, desk)
-    return event
+    return job.id
 
 
 @contextmanager

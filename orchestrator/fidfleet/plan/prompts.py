@@ -34,8 +34,8 @@ def read_prompts(path: Path, column: str | None) -> list[str]:
         case ".yaml" | ".yml" | ".toml" | ".xml" | ".xlsx" | ".xls" | ".pkl" | ".npy" | ".pt":
             raise BadInput(f"{path} is not read as prompts. Save it as .json, .csv or .txt.")
         case _:
-            rows = _numbered(lines_of(path))
-            if holds_json(lines_of(path)):
+            rows = _numbered(texts := lines_of(path))
+            if holds_json(texts):
                 raise BadInput(f"{path} holds JSON. Give it a name that ends in .json, or .jsonl.")
     prompts = list(_captions(path, rows, column))
     if not prompts:
