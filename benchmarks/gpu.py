@@ -8,9 +8,9 @@ import torch
 
 from harness import table, timed
 
-from fidfleet_storage.attachments import attach_file
-from fidfleet_storage.local import LocalStore
-from fidfleet_storage.records.job import Work
+from fidfleet_storage.backends.local import LocalStore
+from fidfleet_storage.blobs.attachments import attach_file
+from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.sets import Generator, ImageSet, Shard
 from fidfleet_workers.generators.dcgan import DCGAN
 from tools import Ours
@@ -37,7 +37,7 @@ def generation(folder: Path) -> None:
         store = LocalStore(folder / f"store-{precision}-{cuda_graphs}")
         ours.local[checkpoint.record.sha256] = checkpoint.files
         with ThreadPoolExecutor(1) as writer:
-            work = (Work(images, shard, ours.outputs) for shard in shards)
+            work = (ShardWork(images, shard, ours.outputs) for shard in shards)
             done = (ours.runner.compute(each, [ours.pinned], None, lambda n: None) for each in work)
             list(writer.map(lambda computed: computed.store_in(store), done))
         ours.runner.close()

@@ -100,11 +100,11 @@ def made_up_folder(size: int, suffix: str, count: int, folder: Path) -> Path:
 
 def real_weights() -> Path:
     """Torchvision's, from the user's cache."""
-    from fidfleet.scoring import open_desk
-    from fidfleet_workers.protocols import find_protocol
+    from fidfleet.run.scoring import open_stager
+    from fidfleet_workers.networks.protocols import find_protocol
 
-    with workspace() as folder, open_desk({"store": folder, "broker": ""}) as desk:
-        return desk.weights.path(find_protocol("torchvision").pin())
+    with workspace() as folder, open_stager({"store": folder, "broker": ""}) as stager:
+        return stager.weights.path(find_protocol("torchvision").pin())
 
 
 @contextmanager

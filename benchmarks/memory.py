@@ -12,7 +12,7 @@ import numpy as np
 import harness
 from harness import FIDFLEET, run, table
 
-from fidfleet_storage.attachments import hash_file
+from fidfleet_storage.blobs.attachments import hash_file
 
 
 def score(folder: Path, *arguments: object) -> harness.Run:
@@ -66,12 +66,12 @@ def checkpoint(folder: Path) -> None:
             file.write(index.to_bytes(4))
         file.truncate(330 << 24)
     start = (
-        "import sys, pathlib; from fidfleet.scoring import open_desk; "
+        "import sys, pathlib; from fidfleet.run.scoring import open_stager; "
         "from fidfleet_storage.records.sets import Attachment\n"
-        "with open_desk({'store': 's3://fidfleet/large', 'cache': sys.argv[1]}) as desk: "
+        "with open_stager({'store': 's3://fidfleet/large', 'cache': sys.argv[1]}) as stager: "
     )
-    upload = "print(desk.attach(sys.argv[2]).sha256); desk.stage()"
-    download = "print(desk.weights.inputs.attachment(Attachment(sys.argv[2], 'large.pt')))"
+    upload = "print(stager.attach(sys.argv[2]).sha256); stager.stage()"
+    download = "print(stager.weights.inputs.attachment(Attachment(sys.argv[2], 'large.pt')))"
     with harness.local_servers(folder) as (_, s3):
         up = run(
             [sys.executable, "-c", start + upload, folder / "a", folder / "large.pt"],

@@ -16,12 +16,12 @@ from harness import table, timed
 
 import fidfleet
 from cluster import Cluster, until
-from fidfleet_storage import keys
+from fidfleet_storage.backends.store import Store
+from fidfleet_storage.formats import keys
 from fidfleet_storage.moments import Moments
-from fidfleet_storage.outputs import encode_partial, read_output
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Output
-from fidfleet_storage.store import Store
+from fidfleet_storage.repositories.outputs import encode_partial, read_output
 from relay import Relay
 
 WORKERS, SHARD_SECONDS, SHARD = 16, 5, 1000

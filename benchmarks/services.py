@@ -16,11 +16,11 @@ from fidfleet.leaderboard import site
 from fidfleet.leaderboard.board import Board
 from fidfleet.leaderboard.standings import standings
 from fidfleet.monitor.prometheus import exposition
-from fidfleet.monitor.snapshot import Observer
+from fidfleet.monitor.snapshot import FleetObserver
 from fidfleet.workspace import Workspace
-from fidfleet_storage import documents, keys
-from fidfleet_storage.records.exhibits import Exhibits
+from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Job
+from fidfleet_storage.records.report import ReportImages
 from fidfleet_storage.records.result import Result
 
 
@@ -37,7 +37,7 @@ def main(folder: Path) -> None:
         workspace = Workspace.connect(settings)
         store, board = workspace.store, Board.open(workspace.store, "b")
         entry = board.latest("first")[1]
-        kinds = (keys.job, Job), (keys.result, Result), (keys.exhibits, Exhibits)
+        kinds = (keys.job, Job), (keys.result, Result), (keys.exhibits, ReportImages)
         job, result, exhibits = (documents.read(store, key(entry.job), kind) for key, kind in kinds)
         for output in store.keys(keys.SHARDS):  # so that reading one would fail
             store.delete(output)
@@ -60,7 +60,7 @@ def main(folder: Path) -> None:
                 boards.append([count, show, show / count, publish, publish / count])
             if count in (100, 10_000):
                 status = best(lambda: run([*FIDFLEET, "status", *place, "--broker", redis.url]))
-                metrics_cost = best(lambda: exposition(Observer(workspace).snapshot()), 30)
+                metrics_cost = best(lambda: exposition(FleetObserver(workspace).snapshot()), 30)
                 monitor.append([count, status, metrics_cost])
     table("A board in a folder", boards)
     table("The monitor", monitor)

@@ -20,17 +20,17 @@ from PIL import Image
 import harness  # noqa: F401
 
 import peers
-from fidfleet_storage.attachments import attach_file
-from fidfleet_storage.cache import Cache
-from fidfleet_storage.local import LocalStore
-from fidfleet_storage.records.job import Work
+from fidfleet_storage.backends.local import LocalStore
+from fidfleet_storage.blobs.attachments import attach_file
+from fidfleet_storage.blobs.cache import Cache
+from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.sets import ImageSet, Output, Shard
-from fidfleet_workers.cpus import usable_cpus
 from fidfleet_workers.generators.user_code import CodePolicy
-from fidfleet_workers.inputs import Inputs
-from fidfleet_workers.protocols import find_protocol
-from fidfleet_workers.shard import ShardRunner
-from fidfleet_workers.weights import WeightsFinder
+from fidfleet_workers.networks.protocols import find_protocol
+from fidfleet_workers.networks.weights import WeightsFinder
+from fidfleet_workers.runtime.cpus import usable_cpus
+from fidfleet_workers.shard.runner import ShardRunner
+from fidfleet_workers.sources.inputs import Inputs
 
 Extract = Callable[[Path, int | None], object]
 """Takes a folder and a batch size, and leaves the features on the host."""
@@ -77,7 +77,7 @@ class Ours:
             part = files[start : start + 1000]
             self.local["images"] = lambda: ((f.name, [f.read_bytes()]) for f in part)  # noqa: B023
             shard = Shard("shard", start, len(part), "images")
-            work = Work(ImageSet("set", folder.name, "files", (shard,)), shard, self.outputs)
+            work = ShardWork(ImageSet("set", folder.name, "files", (shard,)), shard, self.outputs)
             computed = self.runner.compute(work, [self.pinned], batch_size, lambda done: None)
             parts.append(computed.arrays[self.outputs[0]])
         return np.concatenate(parts)

@@ -151,11 +151,11 @@ def torchvision_weights():
     """The real file, downloaded once into the user's own cache."""
     import platformdirs
 
-    from fidfleet_storage.cache import Cache
-    from fidfleet_storage.local import LocalStore
-    from fidfleet_workers.inputs import Inputs
-    from fidfleet_workers.protocols import find_protocol
-    from fidfleet_workers.weights import WeightsFinder
+    from fidfleet_storage.backends.local import LocalStore
+    from fidfleet_storage.blobs.cache import Cache
+    from fidfleet_workers.networks.protocols import find_protocol
+    from fidfleet_workers.networks.weights import WeightsFinder
+    from fidfleet_workers.sources.inputs import Inputs
 
     cache = Cache(platformdirs.user_cache_path("fidfleet"), 1 << 40)
     finder = WeightsFinder(Inputs(LocalStore(cache.root / "no-store"), cache))

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fidfleet_storage.records.result import Result
     from fidfleet_workers.checkpoints import load_weights
     from fidfleet_workers.generators.batch import Batch
-    from fidfleet_workers.protocols import Protocol, Weights
+    from fidfleet_workers.networks.protocols import Protocol, Weights
 
 __all__ = [
     "BadInput",
@@ -39,9 +39,9 @@ __all__ = [
 # Imported on first use, so that `import fidfleet` loads neither torch nor NumPy.
 _HOMES = {
     "Batch": "fidfleet_workers.generators.batch",
-    "Protocol": "fidfleet_workers.protocols",
+    "Protocol": "fidfleet_workers.networks.protocols",
     "Result": "fidfleet_storage.records.result",
-    "Weights": "fidfleet_workers.protocols",
+    "Weights": "fidfleet_workers.networks.protocols",
     "frechet_distance": "fidfleet.metrics.frechet",
     "load_weights": "fidfleet_workers.checkpoints",
 }

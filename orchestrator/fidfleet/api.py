@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import numpy as np
 
-from fidfleet.comparison import Comparison, compare_jobs
-from fidfleet.finished import finished_job, outputs_required
-from fidfleet.jobs import JobStatus, cancel_job, find_job_id, job_status, retry_job, wait_for
+from fidfleet.config.specs import Request
+from fidfleet.config.validation import validating
 from fidfleet.progress import Progress
-from fidfleet.request import Request
-from fidfleet.scoring import open_desk, score_request, submit_request
-from fidfleet.validation import validating
+from fidfleet.results.comparison import Comparison, compare_jobs
+from fidfleet.results.finished import finished_job, outputs_required
+from fidfleet.run.scoring import open_stager, score_request, submit_request
+from fidfleet.run.status import JobStatus, cancel_job, find_job_id, job_status, retry_job, wait_for
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import Result
@@ -77,14 +77,17 @@ def wait(
 
 def compare(a: str | Result, b: str | Result, *, store: StoreLocation = None) -> Comparison:
     """Whether one job's FID is better than another's by more than sampling noise."""
-    with open_desk({"store": store}, check_broker=False) as desk:
-        return compare_jobs(desk.weights, _job_id(a), _job_id(b))
+    with open_stager({"store": store}, check_broker=False) as stager:
+        return compare_jobs(stager.weights, _job_id(a), _job_id(b))
 
 
 def features(job: str | Result, *, store: StoreLocation = None) -> tuple[np.ndarray, np.ndarray]:
     """The stored (N, D) float32 features of a job's samples and of its reference."""
-    with open_desk({"store": store}, check_broker=False) as desk, outputs_required(_job_id(job)):
-        planned, _, evidence = finished_job(desk.weights, _job_id(job))
+    with (
+        open_stager({"store": store}, check_broker=False) as stager,
+        outputs_required(_job_id(job)),
+    ):
+        planned, _, evidence = finished_job(stager.weights, _job_id(job))
         if not planned.reference_outputs:
             raise BadInput(f"The reference of job {planned.id} is statistics, and has no features.")
         return evidence.samples.features, evidence.reference.features
@@ -100,8 +103,10 @@ def figures(
     """The report's plots as matplotlib figures, by name: "pairs", "components" and "counts"."""
     from fidfleet.report.figures import draw_figures  # matplotlib is slow to import
 
-    with open_desk({"store": store, "device": device}, check_broker=False) as desk:
-        _, _, evidence = finished_job(desk.weights, _job_id(job), desk.workspace.settings.device)
+    with open_stager({"store": store, "device": device}, check_broker=False) as stager:
+        _, _, evidence = finished_job(
+            stager.weights, _job_id(job), stager.workspace.settings.device
+        )
         with outputs_required(_job_id(job)):
             return draw_figures(evidence, features)[0]
 

@@ -1,6 +1,6 @@
 """Our Celery app for outside tools: `celery -A fidfleet inspect ping`, and Flower."""
 
-from fidfleet.settings import load_settings
+from fidfleet.config.settings import load_settings
 from fidfleet_workers.fleet.app import celery_app
 
 if not (_broker := load_settings({}).broker):

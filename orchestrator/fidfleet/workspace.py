@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from fidfleet.settings import Settings, load_settings
-from fidfleet_storage.cache import Cache
-from fidfleet_storage.errors import BadInput, Damaged, Unavailable, Unfit
-from fidfleet_storage.joblog import JobLog
-from fidfleet_storage.patient import Patience, PatientStore
-from fidfleet_storage.store import Store, open_store
+from fidfleet.config.settings import Settings, load_settings
+from fidfleet_storage.backends.retrying import RetryingStore, RetryPolicy
+from fidfleet_storage.backends.store import Store, open_store
+from fidfleet_storage.blobs.cache import Cache
+from fidfleet_storage.errors import BadInput, Damaged, Unavailable, WorkerUnusable
+from fidfleet_storage.repositories.joblog import JobLog
 
 if TYPE_CHECKING:
     from fidfleet_workers.fleet.broker import Broker
@@ -34,7 +34,7 @@ class Workspace:
         try:
             _ = workspace.store_id
         except Unavailable as error:
-            raise Unfit(str(error)) from error
+            raise WorkerUnusable(str(error)) from error
         except Damaged as error:  # only a fleet needs the id
             log.warning("%s", error)
         return workspace
@@ -43,16 +43,16 @@ class Workspace:
         try:
             self.broker.ping()
         except Unavailable as error:
-            raise Unfit(str(error)) from error
+            raise WorkerUnusable(str(error)) from error
 
     @cached_property
     def store_id(self) -> str:
         return self.log.store_id()
 
     @cached_property
-    def patient_store(self) -> Store:
+    def retrying_store(self) -> Store:
         """For work that a short outage should not undo."""
-        return PatientStore(self.store, Patience(_OUTAGE_SECONDS, log.warning))
+        return RetryingStore(self.store, RetryPolicy(_OUTAGE_SECONDS, log.warning))
 
     @cached_property
     def broker(self) -> "Broker":

@@ -27,7 +27,7 @@ class BadInput(FidfleetError):
     exit_status = 2
 
 
-class Unfit(FidfleetError):
+class WorkerUnusable(FidfleetError):
     """This machine cannot do the work, though another might."""
 
     exit_status = 2
@@ -41,7 +41,7 @@ class JobFailed(FidfleetError):
     """A job ended without a result."""
 
 
-class NoFitWorker(JobFailed):
+class NoUsableWorker(JobFailed):
     """Every worker has refused a job. It stays open, since another may yet do it."""
 
     def __init__(self, job: str, cause: str) -> None:

@@ -9,7 +9,7 @@ import torch
 import fidfleet
 from fidfleet_storage.records.sets import Generator
 from fidfleet_workers.generators import streams
-from fidfleet_workers.protocols import find_protocol
+from fidfleet_workers.networks.protocols import find_protocol
 
 
 def identity(result):
@@ -28,7 +28,7 @@ def test_noise_labels_seeds_and_draws():
         [-1.1215310096740723, 0.40106862783432007, 0.4086662828922272, 0.7063119411468506],
     ]
     assert (batch.seeds, batch.labels.tolist()) == ([1502038386, 113884540], [300, 63])
-    assert streams.draw(3, 1000, 4) == [379, 468, 683, 958]
+    assert streams.subsample(3, 1000, 4) == [379, 468, 683, 958]
 
 
 def test_protocols():

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fidfleet_storage.joblog import JobLog
-from fidfleet_storage.local import LocalStore
+from fidfleet_storage.backends.local import LocalStore
 from fidfleet_storage.records.job import Submission
+from fidfleet_storage.repositories.joblog import JobLog
 from making import pictures, write_files
 from oracles import tiny_features
 

@@ -13,7 +13,7 @@ import fidfleet
 import servers
 from cluster import Cluster, fid, until
 from fidfleet.dispatch.policy import MAX_CRASHES
-from fidfleet_storage import keys
+from fidfleet_storage.formats import keys
 from fidfleet_storage.records.sets import Output
 from fidfleet_workers.fleet.app import SHARD_TASK, celery_app, inbox_queue, send
 from fidfleet_workers.fleet.broker import message_id

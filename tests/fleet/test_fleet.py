@@ -10,7 +10,7 @@ import torch
 
 import fidfleet
 from cluster import fid, until
-from fidfleet_storage.store import open_store
+from fidfleet_storage.backends.store import open_store
 from fidfleet_workers.generators.dcgan import DCGAN
 from making import pictures, write_files
 

@@ -6,7 +6,7 @@ from fidfleet.dispatch import policy
 from fidfleet.dispatch.policy import JobState, assign
 from fidfleet_storage import FORMAT
 from fidfleet_storage.records.job import Event, Round, Submission
-from fidfleet_workers.fleet.state import Fleet, Lease, Presence, Task, Worker
+from fidfleet_workers.fleet.state import Fleet, Lease, Task, Worker, WorkerInfo
 
 
 def job(name, shards, events=(), time=0):
@@ -21,7 +21,7 @@ def worker(name, running=None, inbox=(), format=FORMAT, version="0"):
 
     lease = running and Lease(task(running), name, 0)
     return Worker(
-        Presence(name, ("default",), "cpu", format, version), tuple(map(task, inbox)), lease
+        WorkerInfo(name, ("default",), "cpu", format, version), tuple(map(task, inbox)), lease
     )
 
 
@@ -78,15 +78,15 @@ def test_a_task_avoids_the_worker_that_it_killed_while_there_is_another():
 def test_a_worker_that_refused_is_asked_again_only_after_a_pause():
     refused = job("a", 1, [Event("refused", 100, "no weights", "a0", "x")])
     assert sends([refused], worker("x"), now=110) == []
-    assert "no weights" in policy.hindrance(refused, Fleet((worker("x"),)), 110)
+    assert "no weights" in policy.blocking_reason(refused, Fleet((worker("x"),)), 110)
     assert sends([refused], worker("x"), now=200) == [("x", "a0")]
-    assert policy.hindrance(refused, Fleet((worker("x"),)), 200) is None
+    assert policy.blocking_reason(refused, Fleet((worker("x"),)), 200) is None
 
 
 def test_a_worker_with_another_format_gets_nothing_and_the_job_says_so():
     newer = worker("x", format=FORMAT + 1)
     assert sends([job("a", 1)], newer) == []
-    assert "format" in policy.hindrance(job("a", 1), Fleet((newer,)), 0)
+    assert "format" in policy.blocking_reason(job("a", 1), Fleet((newer,)), 0)
 
 
 def test_only_repeated_crashes_of_one_task_fail_a_job():
@@ -102,4 +102,4 @@ def test_only_repeated_crashes_of_one_task_fail_a_job():
 def test_a_worker_of_the_first_release_is_sent_nothing():
     old = worker("old", version="0.1.0")
     assert sends([job("a", 1)], old, worker("new")) == [("new", "a0")]
-    assert "release 0.1.0. Update them" in policy.hindrance(job("a", 1), Fleet((old,)), 0)
+    assert "release 0.1.0. Update them" in policy.blocking_reason(job("a", 1), Fleet((old,)), 0)

@@ -16,10 +16,11 @@ from hypothesis import strategies as st
 
 import fidfleet
 from cluster import until
-from fidfleet_storage import documents, keys, lock, pins
+from fidfleet_storage.backends.local import LocalStore
 from fidfleet_storage.errors import FidfleetError
-from fidfleet_storage.layout import content_of
-from fidfleet_storage.local import LocalStore
+from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.formats.layout import content_of
+from fidfleet_storage.locks import gc_holds, lock
 from making import pictures, write_files
 
 RECOMPUTABLE = ("v1/shards/", "v1/factors/")
@@ -182,7 +183,7 @@ def test_a_damaged_store_id_is_kept_and_stops_only_a_fleet(command, store, redis
 
 def test_stray_files_are_ignored_and_kept(command, store):
     before = ranking(command)
-    for folder in (keys.LOCKS + "gc", keys.OPEN, keys.PINS, keys.FACTORS):
+    for folder in (keys.LOCKS + "gc", keys.OPEN, keys.GC_HOLDS, keys.FACTORS):
         Path("store", folder).mkdir(parents=True, exist_ok=True)
     folders = [Path("store"), *filter(Path.is_dir, Path("store").rglob("*"))]
     names = (".DS_Store", ".nfs0001", "Thumbs.db", "._000001.json", "000009.json~", "a copy.json")
@@ -238,9 +239,9 @@ def test_only_the_jobs_of_a_newer_client_wait(cluster, command, real, tmp_path, 
 PAUSING_GC = """
 import os, signal
 from fidfleet.cli.main import main
-from fidfleet.monitor import garbage
-from fidfleet_storage import pins
-pins._LAPSE_SECONDS, find = 1, garbage._find
+from fidfleet.admin import garbage
+from fidfleet_storage.locks import gc_holds
+gc_holds._LAPSE_SECONDS, find = 1, garbage._find
 garbage._find = lambda *arguments: (find(*arguments), os.kill(os.getpid(), signal.SIGSTOP))[0]
 main()
 """
@@ -252,7 +253,7 @@ def test_a_gc_that_was_paused_past_its_lock_stops(monkeypatch):
     arguments = [sys.executable, "-c", PAUSING_GC, "gc", "--older-than", "0", "--delete"]
     paused = subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True)
     os.waitpid(paused.pid, os.WUNTRACED)
-    monkeypatch.setattr(pins, "_LAPSE_SECONDS", 1)
+    monkeypatch.setattr(gc_holds, "_LAPSE_SECONDS", 1)
     fidfleet.score(**request)  # takes the lapsed lock, and counts on the stored shards
     before = contents()
     paused.send_signal(signal.SIGCONT)

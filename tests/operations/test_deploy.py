@@ -16,8 +16,8 @@ import fidfleet
 import guides
 import servers
 from fidfleet.cli.main import app
+from fidfleet.config.settings import Settings
 from fidfleet.nightly.watch import read_watches
-from fidfleet.settings import Settings
 from guides import ROOT
 from making import pictures, write_files
 

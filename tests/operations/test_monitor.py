@@ -19,12 +19,12 @@ import yaml
 import fidfleet
 import servers
 from cluster import COMMAND, Cluster, until
-from fidfleet.jobs import find_job
 from fidfleet.monitor.prometheus import MOST_LABELS, exposition
-from fidfleet.monitor.snapshot import Observer, QueueRow, Snapshot
+from fidfleet.monitor.snapshot import FleetObserver, QueueRow, Snapshot
 from fidfleet.nightly.series import record_pass
+from fidfleet.run.status import find_job
 from fidfleet.workspace import Workspace
-from fidfleet_storage.local import LocalStore
+from fidfleet_storage.backends.local import LocalStore
 from fidfleet_storage.records.job import Round
 from fidfleet_storage.records.nightly import Pass
 from fidfleet_workers.fleet.app import celery_app
@@ -210,7 +210,7 @@ def test_a_vanished_worker_is_a_problem_until_its_shard_is_taken_over(cluster, r
     job = fidfleet.submit(real, reference=real, **cluster.settings)
     (shard,) = find_job(cluster.workspace.store, job).work()
     cluster.workspace.broker.claim(Lease(Task(Round(job, 1), shard), "node-7"))
-    observer = Observer(cluster.workspace)
+    observer = FleetObserver(cluster.workspace)
     assert any("node-7 vanished" in problem for problem in observer.snapshot().problems)
     fidfleet.cancel(job, store=cluster.settings["store"])
     assert observer.snapshot().problems == []
@@ -244,7 +244,7 @@ def test_finished_jobs_cost_the_monitor_nothing(real, monkeypatch):
             patched.setattr(
                 LocalStore, "_walk", lambda self, prefix: seen.append(prefix) or walk(self, prefix)
             )
-            assert Observer(Workspace.connect({})).snapshot().store_up
+            assert FleetObserver(Workspace.connect({})).snapshot().store_up
         return seen
 
     before = looked_at()

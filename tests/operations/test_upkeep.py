@@ -11,8 +11,8 @@ import pytest
 import fidfleet
 from cluster import fid, until
 from fidfleet_storage import FORMAT
-from fidfleet_storage.local import LocalStore
-from fidfleet_workers.fleet.state import Presence
+from fidfleet_storage.backends.local import LocalStore
+from fidfleet_workers.fleet.state import WorkerInfo
 from making import pictures, write_files
 
 
@@ -28,10 +28,10 @@ def test_doctor_passes_a_sound_setup_and_says_how_to_mend_each_fault(command, cl
     assert checks(command) == dict.fromkeys(["store", "broker", "weights", "device"], True)
     assert "fidfleet worker" in checks(command, *fleet)["workers"]
     cluster.workspace.broker.announce(
-        Presence("new", ("default",), "cpu", FORMAT, fidfleet.__version__)
+        WorkerInfo("new", ("default",), "cpu", FORMAT, fidfleet.__version__)
     )
     assert set(checks(command, *fleet).values()) == {True}
-    cluster.workspace.broker.announce(Presence("old", ("default",), "cpu", FORMAT, "0.0.1"))
+    cluster.workspace.broker.announce(WorkerInfo("old", ("default",), "cpu", FORMAT, "0.0.1"))
     assert "old has 0.0.1" in checks(command, *fleet)["workers"]
     bad = checks(
         command,

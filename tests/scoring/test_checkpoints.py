@@ -123,7 +123,7 @@ def test_cut_off_foreign_and_incomplete_checkpoints_are_refused():
 
 
 def test_a_checkpoint_is_known_by_its_bytes_locally_and_on_s3(bucket):
-    from fidfleet_storage.store import open_store
+    from fidfleet_storage.backends.store import open_store
 
     first = score(trained(0).state_dict())
     open_store(bucket).create("renamed.pt", Path("g.pt").read_bytes())

@@ -15,7 +15,7 @@ from PIL import Image
 
 import fidfleet
 from fidfleet import BadInput
-from fidfleet_storage.store import open_store
+from fidfleet_storage.backends.store import open_store
 from making import encoded, named_files, pictures, write_files, write_folder, write_tar
 from oracles import tiny_features, tiny_fid
 from scoring import FILES, REFERENCE, SAMPLES, assert_refused, assert_scores_as, write_zip

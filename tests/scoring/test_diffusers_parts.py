@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import tiny_models
 import tiny_pipelines as tiny
 from fidfleet import BadInput
-from fidfleet_storage.errors import Unfit
+from fidfleet_storage.errors import WorkerUnusable
 from making import write_files
 from tiny_pipelines import directly, fine_tune, loaded, same, through_fidfleet
 
@@ -170,7 +170,7 @@ def test_captions_are_cleaned_only_on_request(monkeypatch):
     assert same(through_fidfleet(pipeline, "model"), raw)
     assert same(through_fidfleet(pipeline, "model", clean_caption=True), cleaned)
     monkeypatch.setattr(diffusers.utils, "is_ftfy_available", lambda: False)
-    with pytest.raises(Unfit, match="ftfy"):
+    with pytest.raises(WorkerUnusable, match="ftfy"):
         loaded("model", clean_caption=True)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import fidfleet
 import guides
-from fidfleet.request import Request
+from fidfleet.config.specs import Request
 from making import encoded, named_files, pictures, write_files
 
 MODEL = """import torch, fidfleet

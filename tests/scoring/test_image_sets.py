@@ -20,10 +20,10 @@ from PIL import Image
 
 import fidfleet
 from fidfleet import BadInput
-from fidfleet_storage.store import open_store
-from fidfleet_workers.sources.catalogue import catalogue
+from fidfleet_storage.backends.store import open_store
 from fidfleet_workers.sources.container import ReadOptions
 from fidfleet_workers.sources.decode import decode
+from fidfleet_workers.sources.index import index_images
 from making import encoded, named_files, pictures, write_files, write_folder, write_tar
 from scoring import (
     FILES,
@@ -361,7 +361,7 @@ def test_a_damaged_file_gives_images_or_a_clear_error(tmp_path, name, data):
         damaged[at] = byte
     path.write_bytes(damaged[: data.draw(st.none() | anywhere)])
     try:
-        found = catalogue(str(location), ReadOptions(), tmp_path)
+        found = index_images(str(location), ReadOptions(), tmp_path)
         runs = list(decode(found.read(found.entries), None, threads=1))
         found.close()
     except BadInput as error:

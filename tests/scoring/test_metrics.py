@@ -16,15 +16,15 @@ from sklearn.datasets import load_digits
 
 import fidfleet
 from fidfleet import BadInput
-from fidfleet.jobs import find_job
 from fidfleet.metrics import neighbours
 from fidfleet.metrics.frechet import Factored
 from fidfleet.metrics.inception_score import measure
 from fidfleet.metrics.influence import Influence
+from fidfleet.run.status import find_job
+from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.moments import Moments
-from fidfleet_storage.outputs import read_output
 from fidfleet_storage.records.sets import Output
-from fidfleet_storage.store import open_store
+from fidfleet_storage.repositories.outputs import read_output
 from fidfleet_workers.networks.inception import classifier
 from making import pictures
 from oracles import fid_of_features, tiny_features
@@ -166,7 +166,7 @@ def test_sfid_added_later_names_its_device_too_and_is_of_the_same_samples(
     request |= dict(protocol="tensorflow", weights=standin_weights)
     at_once = fidfleet.score(**request, batch_size=3, metrics="sfid,is-adm", store="other")
     fidfleet.score(**request, batch_size=3)
-    monkeypatch.setattr("fidfleet_workers.devices.device_name", lambda device: "another")
+    monkeypatch.setattr("fidfleet_workers.runtime.devices.device_name", lambda device: "another")
     later = fidfleet.score(**request, batch_size=1, metrics="sfid,is-adm")
     assert later.devices == ("another", "cpu")
     assert values(later) == pytest.approx(values(at_once), rel=1e-5)
@@ -208,7 +208,7 @@ def test_extrapolation_removes_the_bias_of_the_sample_count():
 
 def test_a_later_metric_runs_no_network(monkeypatch):
     fidfleet.score(pictures(30), reference=REFERENCE)
-    monkeypatch.setattr("fidfleet_workers.shard.ShardRunner", None)
+    monkeypatch.setattr("fidfleet_workers.shard.runner.ShardRunner", None)
     later = fidfleet.score(
         pictures(30), reference=REFERENCE, metrics=f"kid,fid-inf,copies,{OVERLAP}"
     )

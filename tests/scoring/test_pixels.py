@@ -12,7 +12,7 @@ from PIL import Image, ImageFile, PngImagePlugin
 
 import fidfleet
 from fidfleet import BadInput
-from fidfleet_storage.store import open_store
+from fidfleet_storage.backends.store import open_store
 from making import encoded, named_files, pictures, write_files, write_folder
 from scoring import FILES, GREY, SAMPLES, as_rgb, assert_refused, assert_scores_as
 

@@ -11,11 +11,11 @@ from PIL import Image
 import fidfleet
 import peers
 from fidfleet_workers.networks.extractor import Extractor
+from fidfleet_workers.networks.protocols import find_protocol
 from fidfleet_workers.networks.resize import resize
-from fidfleet_workers.protocols import find_protocol
 from making import pictures
 
-# Computed with each peer's own code on 200 + 200 CIFAR images, with the stand-in weights.
+# ShardResult with each peer's own code on 200 + 200 CIFAR images, with the stand-in weights.
 PEERS_VALUES = {
     "torchvision": 114.85769,
     "tensorflow": 152.59538,

@@ -14,16 +14,16 @@ import torch
 import guides
 from cluster import until
 from fidfleet import BadInput
-from fidfleet.jobs import find_job
 from fidfleet.leaderboard.board import Board
 from fidfleet.leaderboard.entries import Entry, _record
 from fidfleet.leaderboard.manifest import read_manifest
-from fidfleet_storage import documents, keys
-from fidfleet_storage.local import LocalStore
-from fidfleet_storage.outputs import encode_partial, read_output
+from fidfleet.run.status import find_job
+from fidfleet_storage.backends.local import LocalStore
+from fidfleet_storage.backends.store import open_store
+from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.boards import EntryEvent
-from fidfleet_storage.records.result import Metric, Result
-from fidfleet_storage.store import open_store
+from fidfleet_storage.records.result import MetricValue, Result
+from fidfleet_storage.repositories.outputs import encode_partial, read_output
 from fidfleet_workers.generators.dcgan import DCGAN
 from making import pictures, write_files, write_folder
 from oracles import tiny_fid
@@ -224,7 +224,7 @@ def test_verify_finds_altered_features_and_an_altered_score(board, tmp_path):
     result = documents.read(store, keys.result(job), Result)
     store.delete(keys.result(job))
     documents.write(
-        store, keys.result(job), replace(result, metrics={"fid": Metric(result.fid * 0.999)})
+        store, keys.result(job), replace(result, metrics={"fid": MetricValue(result.fid * 0.999)})
     )
     assert [check["passed"] for check in board("verify", "a", status=3)["checks"]] == [
         True,

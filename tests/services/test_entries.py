@@ -10,7 +10,7 @@ import pytest
 
 import tiny_models
 from fidfleet.leaderboard.manifest import read_manifest
-from fidfleet_storage.store import open_store
+from fidfleet_storage.backends.store import open_store
 from fidfleet_workers.sources import decode
 from fidfleet_workers.sources.container import ImageFile
 from making import encoded, named_files, pictures, write_files, write_folder

@@ -20,11 +20,11 @@ from fidfleet.nightly.beat import schedule_of
 from fidfleet.nightly.checkpoints import step_of
 from fidfleet.nightly.history import find_series
 from fidfleet.nightly.series import last_passes
-from fidfleet.nightly.watch import Routine
+from fidfleet.nightly.watch import WatchConfig
+from fidfleet_storage.backends.local import LocalStore
+from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.errors import Unavailable
-from fidfleet_storage.local import LocalStore
-from fidfleet_storage.lock import locked
-from fidfleet_storage.store import open_store
+from fidfleet_storage.locks.lock import locked
 from fidfleet_workers.generators.dcgan import DCGAN
 from making import pictures, write_files, write_folder
 
@@ -258,13 +258,13 @@ def test_the_pattern_says_which_number_is_the_step(name, pattern, step):
 
 @pytest.mark.parametrize(("field", "days"), [("7", {0}), ("5-7", {5, 6, 0}), ("*/7", {0})])
 def test_seven_is_sunday(field, days):
-    routine = Routine(name="n", checkpoints="c", schedule=f"0 2 * * {field}")
+    routine = WatchConfig(name="n", checkpoints="c", schedule=f"0 2 * * {field}")
     assert schedule_of(routine).day_of_week == days
 
 
 @pytest.mark.parametrize(("hour", "due"), [(16, False), (18, True)])
 def test_a_schedule_keeps_its_own_timezone(hour, due):
-    schedule = schedule_of(Routine(name="n", checkpoints="c", timezone="Asia/Tokyo"))
+    schedule = schedule_of(WatchConfig(name="n", checkpoints="c", timezone="Asia/Tokyo"))
     zone = schedule.app.timezone
     schedule.nowfun = lambda: datetime(2030, 1, 1, hour, tzinfo=UTC).astimezone(zone)
     assert schedule.is_due(datetime(2030, 1, 1, 1, tzinfo=UTC)).is_due == due  # 02:00 is 17:00 UTC

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fidfleet_storage import keys
+from fidfleet_storage.backends.local import LocalStore
 from fidfleet_storage.errors import Damaged
-from fidfleet_storage.local import LocalStore
+from fidfleet_storage.formats import keys
 from fidfleet_storage.moments import Moments
-from fidfleet_storage.outputs import encode_partial, read_output
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Output
+from fidfleet_storage.repositories.outputs import encode_partial, read_output
 
 FEATURES = np.random.RandomState(0).standard_normal((40, 5)).astype(np.float32)
 PARTIAL = Output("partial", "p")

@@ -5,14 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fidfleet_storage import bundles, documents, keys
-from fidfleet_storage.attachments import attach_file, attach_folder
-from fidfleet_storage.cache import Cache
-from fidfleet_storage.errors import BadInput, Damaged, Missing, Unavailable, Unfit, redact
-from fidfleet_storage.patient import Patience, PatientStore
+from fidfleet_storage.backends.retrying import RetryingStore, RetryPolicy
+from fidfleet_storage.backends.store import open_store
+from fidfleet_storage.blobs import bundles
+from fidfleet_storage.blobs.attachments import attach_file, attach_folder
+from fidfleet_storage.blobs.cache import Cache
+from fidfleet_storage.errors import BadInput, Damaged, Missing, Unavailable, WorkerUnusable, redact
+from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Round
 from fidfleet_storage.records.sets import Attachment
-from fidfleet_storage.store import open_store
 from making import write_files
 from relay import Relay
 
@@ -121,7 +122,7 @@ def test_passing_failures_of_s3_are_waited_out(bucket, s3_server, monkeypatch, m
     store, relay.mode = open_store(bucket), mode
     with pytest.raises(Unavailable):
         store.get("k")
-    patient = PatientStore(store, Patience(60, lambda cause: setattr(relay, "mode", "up")))
+    patient = RetryingStore(store, RetryPolicy(60, lambda cause: setattr(relay, "mode", "up")))
     assert patient.create("k", b"kept")
     assert store.get("k") == b"kept"
     relay.close()
@@ -133,7 +134,7 @@ def test_a_key_with_an_at_sign_is_not_taken_for_a_password():
 
 def test_wrong_credentials_are_not_a_passing_failure_and_are_not_repeated(bucket, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
-    with pytest.raises(Unfit, match="credentials") as refused:
+    with pytest.raises(WorkerUnusable, match="credentials") as refused:
         open_store(bucket).get("k")
     assert "hunter2" not in str(refused.value)
 

@@ -5,7 +5,7 @@ import scipy.linalg
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import fidfleet
-from fidfleet_workers.cpus import usable_cpus
+from fidfleet_workers.runtime.cpus import usable_cpus
 from making import pictures, write_files
 
 

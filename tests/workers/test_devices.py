@@ -20,14 +20,15 @@ from torch.utils._pytree import tree_leaves
 import fidfleet
 import peers
 import standins
+from fidfleet.config.specs import Request
 from fidfleet.plan.job import plan_job
-from fidfleet.request import Request
-from fidfleet.scoring import open_desk
-from fidfleet_storage.errors import Unfit
-from fidfleet_workers import devices, shard
+from fidfleet.run.scoring import open_stager
+from fidfleet_storage.errors import WorkerUnusable
 from fidfleet_workers.generators import sampling
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.networks import resize
+from fidfleet_workers.runtime import devices
+from fidfleet_workers.shard.runner import ShardRunner
 from making import pictures, write_folder
 
 aten = torch.ops.aten
@@ -86,7 +87,7 @@ def faked(device, watcher):
         mock.patch.object(torch.cuda, "get_device_name", str),
         mock.patch.object(torch.cuda, "empty_cache"),
         mock.patch.object(sampling.Sampling, "_check_values", read("check", lambda self: None)),
-        mock.patch.object(shard, "_first_not_finite", read("finite", lambda features: None)),
+        mock.patch.object(runner, "_first_not_finite", read("finite", lambda features: None)),
         mock.patch.object(FakeTensor, "numpy", zeros, create=True),
         mock.patch("fidfleet_workers.generators.global_random._torch_generators", lambda _: []),
     ):
@@ -99,10 +100,10 @@ def run_shard(device, **options):
     """The log of the second run of a job's first shard of samples, with a mark for each batch."""
     watcher = Watcher()
     request = Request(reference=pictures(10), batch_size=4, **options)
-    with open_desk(vars(request)) as desk, faked(device, watcher):
-        job = plan_job(request, desk)
+    with open_stager(vars(request)) as stager, faked(device, watcher):
+        job = plan_job(request, stager)
         work = job.work()[job.samples.shards[0].id]
-        runner = shard.ShardRunner(device, desk.weights, CodePolicy())
+        runner = ShardRunner(device, stager.weights, CodePolicy())
         with contextlib.closing(runner), FakeTensorMode(allow_non_fake_inputs=True), watcher:
             runner.prepare(job.protocols)
             for _ in range(2):
@@ -168,7 +169,7 @@ def test_every_resize_and_the_thumbnails_run_on(device, method):
     watcher = Watcher()
     with faked(device, watcher), FakeTensorMode(allow_non_fake_inputs=True), watcher:
         images = torch.zeros(2, 3, 50, 70, dtype=torch.uint8, device=device)
-        resized, small = resize.resize(images, method, 224), shard.thumbnails([images])
+        resized, small = resize.resize(images, method, 224), runner.thumbnails([images])
     assert (resized.shape, str(resized.device)) == ((2, 3, 224, 224), device)
     assert small.shape == (2, 32, 32, 3)
     assert device == "mps:0" or not watcher.log
@@ -187,7 +188,7 @@ def test_a_gpu_with_a_driver_that_is_too_old_is_refused(monkeypatch, complains):
 
     monkeypatch.setattr(torch.cuda, "is_available", is_available)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: int(not complains))
-    with pytest.raises(Unfit, match=r"too old.*--device cpu"):
+    with pytest.raises(WorkerUnusable, match=r"too old.*--device cpu"):
         devices.open_device(None)
     assert devices.open_device("cpu").type == "cpu"
 
@@ -208,7 +209,7 @@ def test_the_libraries_own_words_for_a_full_gpu(status):
 
 PRECISIONS = """
 import contextlib, sys, torch
-from fidfleet_workers.switches import Switches, full_precision
+from fidfleet_workers.runtime.torch_settings import TorchSettings, full_precision
 b = torch.backends
 levels = b.cudnn.conv, b.cuda.matmul, b.mkldnn.conv, b.mkldnn.matmul
 for step in ("pass", "b.fp32_precision = 'ieee'", "b.fp32_precision = 'tf32'",
@@ -261,13 +262,13 @@ def test_an_earlier_jobs_generator_makes_room(monkeypatch, next_job):
     Path("heavy.py").write_text(HEAVY)
     protocol = "tiny-other" if next_job == "another network" else "tiny"
     requests = dict(generator="heavy:load", n=4), dict(samples=pictures(4), protocol=protocol)
-    with open_desk({}) as desk:
-        runner = shard.ShardRunner("cpu", desk.weights, CodePolicy())
+    with open_stager({}) as stager:
+        runner = ShardRunner("cpu", stager.weights, CodePolicy())
         for options in requests:
             request = Request(reference=pictures(4, 1), **options)
-            with open_desk(vars(request)) as own:
+            with open_stager(vars(request)) as own:
                 job = plan_job(request, own)
-                desk.local.update(own.local)
+                stager.local.update(own.local)
                 runner.compute(job.work()[job.samples.shards[0].id], job.protocols, None, id)
             events += ["full"] * (protocol == "tiny" and "full" not in events)
         later = (

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 from cluster import COMMAND
-from fidfleet_storage.cache import Cache
-from fidfleet_storage.errors import Unfit
-from fidfleet_storage.local import LocalStore
-from fidfleet_workers.inputs import Inputs
-from fidfleet_workers.protocols import find_protocol
-from fidfleet_workers.weights import WeightsFinder
+from fidfleet_storage.backends.local import LocalStore
+from fidfleet_storage.blobs.cache import Cache
+from fidfleet_storage.errors import WorkerUnusable
+from fidfleet_workers.networks.protocols import find_protocol
+from fidfleet_workers.networks.weights import WeightsFinder
+from fidfleet_workers.sources.inputs import Inputs
 from making import pictures
 
 PINNED = find_protocol("torchvision").pin()
@@ -66,7 +66,7 @@ def test_two_workers_download_once(tmp_path, mirror, torchvision_weights):
 
 def test_half_a_download_is_never_kept(tmp_path, mirror):
     mirror.cut = 1_000_000
-    with pytest.raises(Unfit, match="--weights"):
+    with pytest.raises(WorkerUnusable, match="--weights"):
         finder(tmp_path, mirror).path(PINNED)
     assert not list((tmp_path / "cache").rglob("*/weights/*/weights"))
     mirror.cut = None

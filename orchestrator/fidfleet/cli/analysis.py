@@ -46,23 +46,25 @@ def report(
     as_json: o.Json = False,
 ) -> None:
     """Write one self-contained page that shows what is behind a score."""
-    from fidfleet.finished import finished_job, outputs_required
-    from fidfleet.pages import render
-    from fidfleet.report.exhibits import make_exhibits
-    from fidfleet.saving import replacing
-    from fidfleet.scoring import open_desk
+    from fidfleet.report.images import make_report_images
+    from fidfleet.report.pages import render
+    from fidfleet.results.finished import finished_job, outputs_required
+    from fidfleet.run.saving import replacing
+    from fidfleet.run.scoring import open_stager
 
     try:
         chosen = [int(part) for part in features.split(",")]
     except ValueError:
         raise BadInput("--features takes numbers with commas between them, as in 2,4,5.") from None
     with (
-        open_desk({"store": store, "device": device}, check_broker=False) as desk,
+        open_stager({"store": store, "device": device}, check_broker=False) as stager,
         replacing(out) as draft,
     ):
-        planned, result, evidence = finished_job(desk.weights, job, desk.workspace.settings.device)
+        planned, result, evidence = finished_job(
+            stager.weights, job, stager.workspace.settings.device
+        )
         with outputs_required(planned.id):
-            exhibits = make_exhibits(planned, evidence, chosen)
+            exhibits = make_report_images(planned, evidence, chosen)
         page = render("report.html", {"result": result, "exhibits": exhibits, "back": None})
         draft.write_text(page, encoding="utf-8")
     if as_json:

@@ -57,9 +57,9 @@ def create(
     as_json: o.Json = False,
 ) -> None:
     """Fix the rules of a new board. They cannot change afterwards."""
+    from fidfleet.config.specs import parse_request
     from fidfleet.leaderboard.rules import create_board
-    from fidfleet.request import parse_request
-    from fidfleet.scoring import open_desk
+    from fidfleet.run.scoring import open_stager
 
     samples = dict(
         generator="any",
@@ -83,8 +83,8 @@ def create(
     request = parse_request(
         {**samples, **real, **network, "shard_size": shard_size, "store": store}
     )
-    with open_desk(vars(request), check_broker=False) as desk:
-        board = create_board(name, request, resolution, allow_generator or (), copy_limit, desk)
+    with open_stager(vars(request), check_broker=False) as stager:
+        board = create_board(name, request, resolution, allow_generator or (), copy_limit, stager)
     _show(board, [], as_json)
 
 
@@ -123,14 +123,14 @@ def submit(
     as_json: o.Json = False,
 ) -> None:
     """Score an entry, or a manifest of them, under the board's rules."""
+    from fidfleet.config.validation import as_option, validating
     from fidfleet.leaderboard.board import Board, entry_id
     from fidfleet.leaderboard.entries import Entry, submit_entries
     from fidfleet.leaderboard.manifest import read_manifest
     from fidfleet.leaderboard.standings import standings
-    from fidfleet.scoring import open_desk
-    from fidfleet.validation import as_option, validating
-    from fidfleet_storage.documents import from_json
-    from fidfleet_workers.sources.places import Places
+    from fidfleet.run.scoring import open_stager
+    from fidfleet_storage.formats.documents import from_json
+    from fidfleet_workers.sources.places import AllowedSources
 
     about = dict(name=name, team=team, link=link, notes=notes)
     files = dict(
@@ -153,13 +153,13 @@ def submit(
     with validating(as_option):
         entries, refusals = read_manifest(manifest) if manifest else ([from_json(Entry, given)], {})
     own = (str(manifest.absolute().parent),) if manifest else entries[0].own_places()
-    allowed = Places((*own, *(allow_source or ())))
+    allowed = AllowedSources((*own, *(allow_source or ())))
     place = dict(device=device, batch_size=batch_size, store=store, broker=broker)
-    with open_desk(place) as desk, redirect_stdout(sys.stderr):
+    with open_stager(place) as stager, redirect_stdout(sys.stderr):
         if detach:
-            desk.workspace.check_broker()
-        board = Board.open(desk.workspace.patient_store, board_name)
-        refusals |= submit_entries(board, entries, allowed, not detach, recompute, desk)
+            stager.workspace.check_broker()
+        board = Board.open(stager.workspace.retrying_store, board_name)
+        refusals |= submit_entries(board, entries, allowed, not detach, recompute, stager)
     if refusals and not manifest:
         raise next(iter(refusals.values()))
     accepted = {entry_id(entry.name) for entry in entries if entry.name not in refusals}
@@ -253,13 +253,15 @@ def verify(
     """Compute random shards of an entry again, here, and check them and its score."""
     from fidfleet.leaderboard.board import Board
     from fidfleet.leaderboard.verification import LIMIT, verify_entry
-    from fidfleet.scoring import open_desk
+    from fidfleet.run.scoring import open_stager
 
     with (
-        open_desk({"store": store, "device": device}, check_broker=False) as desk,
+        open_stager({"store": store, "device": device}, check_broker=False) as stager,
         redirect_stdout(sys.stderr),
     ):
-        checks = verify_entry(Board.open(desk.workspace.patient_store, name), entry, shards, desk)
+        checks = verify_entry(
+            Board.open(stager.workspace.retrying_store, name), entry, shards, stager
+        )
     passed = all(check.passed for check in checks)
     if as_json:
         print_json({"verified": passed, "checks": checks, "note": LIMIT})
@@ -280,7 +282,7 @@ def _open(name: str, store: str | None) -> "Board":
     from fidfleet.leaderboard.board import Board
     from fidfleet.workspace import Workspace
 
-    return Board.open(Workspace.connect({"store": store}).patient_store, name)
+    return Board.open(Workspace.connect({"store": store}).retrying_store, name)
 
 
 def _show(

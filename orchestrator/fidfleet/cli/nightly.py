@@ -31,7 +31,7 @@ def nightly(
         return
     from fidfleet.nightly.beat import inherited_place, run_on_schedule
     from fidfleet.nightly.watch import read_watches
-    from fidfleet_workers.logs import log_as_json
+    from fidfleet_workers.runtime.logs import log_as_json
 
     place = {name: value for name, value in (("store", store), ("broker", broker)) if value}
     if once:
@@ -103,7 +103,7 @@ def history(
     from fidfleet.nightly import history as views
     from fidfleet.nightly.series import series_ids
     from fidfleet.nightly.watch import store_of
-    from fidfleet.saving import replacing
+    from fidfleet.run.saving import replacing
     from fidfleet.workspace import Workspace
 
     found = views.find_series(

@@ -13,12 +13,12 @@ from fidfleet.cli.output import print_json, print_paragraph, print_rows
 
 def fleet_view(store: str | None, broker: str | None, as_json: bool) -> Callable[[], None]:
     """A function that shows the fleet as it is whenever it is called."""
-    from fidfleet.monitor.snapshot import Observer
+    from fidfleet.config.settings import load_settings
+    from fidfleet.monitor.snapshot import FleetObserver
     from fidfleet.monitor.tables import sections
-    from fidfleet.settings import load_settings
     from fidfleet.workspace import Workspace
 
-    observer = Observer(Workspace(load_settings({"store": store, "broker": broker})))
+    observer = FleetObserver(Workspace(load_settings({"store": store, "broker": broker})))
 
     def show() -> None:
         now = observer.snapshot()
@@ -41,13 +41,13 @@ def monitor(
     broker: o.Broker = None,
 ) -> None:
     """Serve the fleet's status as a page, with /metrics and /healthz."""
+    from fidfleet.config.settings import load_settings
     from fidfleet.monitor.server import Monitor, log
-    from fidfleet.monitor.snapshot import Observer
-    from fidfleet.settings import load_settings
+    from fidfleet.monitor.snapshot import FleetObserver
     from fidfleet.workspace import Workspace
-    from fidfleet_workers.logs import log_as_json
+    from fidfleet_workers.runtime.logs import log_as_json
 
-    observer = Observer(Workspace(load_settings({"store": store, "broker": broker})))
+    observer = FleetObserver(Workspace(load_settings({"store": store, "broker": broker})))
     log_as_json()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), Monitor(host, port, observer) as server:
@@ -64,7 +64,7 @@ def doctor(
     as_json: o.Json = False,
 ) -> None:
     """Check the store, broker, workers, weights and device."""
-    from fidfleet.monitor.doctor import examine
+    from fidfleet.admin.doctor import examine
 
     findings = examine(
         dict(protocol=protocol, weights=weights, device=device, store=store, broker=broker)
@@ -86,11 +86,11 @@ def gc(
     as_json: o.Json = False,
 ) -> None:
     """Show or delete the features and inputs of old jobs. Results stay."""
-    from fidfleet.monitor.garbage import collect
+    from fidfleet.admin.garbage import collect
     from fidfleet.workspace import Workspace
 
     garbage = collect(
-        Workspace.connect({"store": store}).patient_store, older_than * 86_400, delete
+        Workspace.connect({"store": store}).retrying_store, older_than * 86_400, delete
     )
     sizes = {
         kind: {"objects": len(found), "bytes": sum(each.size for each in found)}

@@ -100,6 +100,6 @@ def pairs(name: str, given: list[str] | None) -> dict[str, str]:
 
 
 def typed_pairs(name: str, given: list[str] | None) -> dict[str, Any]:
-    from fidfleet.validation import typed_value
+    from fidfleet.config.validation import typed_value
 
     return {key: typed_value(text) for key, text in pairs(name, given).items()}

@@ -41,12 +41,12 @@ def add(
     as_json: o.Json = False,
 ) -> None:
     """Copy images into the store under a name, and extract their features."""
+    from fidfleet.admin.references import add_reference
+    from fidfleet.config.specs import Request
+    from fidfleet.config.validation import as_option, validating
     from fidfleet.plan.job import reference_files
-    from fidfleet.reference_files import add_reference
-    from fidfleet.request import Request
-    from fidfleet.scoring import open_desk
-    from fidfleet.validation import as_option, validating
-    from fidfleet_storage.documents import from_json
+    from fidfleet.run.scoring import open_stager
+    from fidfleet_storage.formats.documents import from_json
 
     of_set = dict(
         count=count,
@@ -67,8 +67,8 @@ def add(
         )
     network = dict(protocol=protocol, weights=weights, precision=precision, device=device)
     place = dict(shard_size=shard_size, batch_size=batch_size, store=store, broker=broker)
-    with open_desk(network | place) as desk:
-        added = add_reference(name, wanted, protocol is not None, desk)
+    with open_stager(network | place) as stager:
+        added = add_reference(name, wanted, protocol is not None, stager)
     _show([added], as_json)
 
 
@@ -82,9 +82,9 @@ def import_(
     as_json: o.Json = False,
 ) -> None:
     """Name statistics that another tool computed."""
+    from fidfleet.admin.references import add_reference
     from fidfleet.plan.files import FileSet
-    from fidfleet.reference_files import add_reference
-    from fidfleet.scoring import open_desk
+    from fidfleet.run.scoring import open_stager
     from fidfleet_workers.sources.statistics import read_statistics_file
 
     if read_statistics_file(file) is None:
@@ -92,10 +92,10 @@ def import_(
             f"{file} is not an npz with mu and sigma (or ref_mu and ref_sigma, mean and cov, or m "
             "and s). For images: fidfleet reference add"
         )
-    with open_desk(
+    with open_stager(
         {"protocol": protocol, "weights": weights, "store": store}, check_broker=False
-    ) as desk:
-        added = add_reference(name, FileSet(file), protocol is not None, desk)
+    ) as stager:
+        added = add_reference(name, FileSet(file), protocol is not None, stager)
     _show([added], as_json)
 
 
@@ -111,12 +111,12 @@ def export(
     as_json: o.Json = False,
 ) -> None:
     """Write a reference's statistics as an npz that pytorch-fid reads."""
-    from fidfleet.reference_files import export_reference
-    from fidfleet.scoring import open_desk
+    from fidfleet.admin.references import export_reference
+    from fidfleet.run.scoring import open_stager
 
     settings = dict(protocol=protocol, weights=weights, device=device, store=store, broker=broker)
-    with open_desk(settings) as desk:
-        made_with = export_reference(name, out, desk)
+    with open_stager(settings) as stager:
+        made_with = export_reference(name, out, stager)
     if as_json:
         print_json({"file": str(out), "protocol": made_with})
     else:
@@ -126,8 +126,8 @@ def export(
 @app.command("list")
 def list_(store: o.Store = None, as_json: o.Json = False) -> None:
     """Show the named references."""
-    from fidfleet.references import get_reference, reference_names
     from fidfleet.workspace import Workspace
+    from fidfleet_storage.repositories.references import get_reference, reference_names
 
     opened = Workspace.connect({"store": store}).store
     sets, unreadable = [], []
@@ -144,9 +144,9 @@ def list_(store: o.Store = None, as_json: o.Json = False) -> None:
 @app.command()
 def remove(name: Name, store: o.Store = None) -> None:
     """Forget a name. Scores that were made against it stay."""
-    from fidfleet.references import get_reference
     from fidfleet.workspace import Workspace
-    from fidfleet_storage import keys
+    from fidfleet_storage.formats import keys
+    from fidfleet_storage.repositories.references import get_reference
 
     opened = Workspace.connect({"store": store}).store
     opened.delete(keys.reference(get_reference(opened, name).label))

@@ -70,8 +70,8 @@ def score(
     as_json: o.Json = False,
 ) -> None:
     """Score images, or a generator, against a reference."""
-    from fidfleet.request import parse_request
-    from fidfleet.scoring import score_request, submit_request
+    from fidfleet.config.specs import parse_request
+    from fidfleet.run.scoring import score_request, submit_request
 
     given = dict(
         samples=samples,

@@ -43,14 +43,14 @@ def worker(
     ] = None,
 ) -> None:
     """Compute shards for a fleet."""
-    from fidfleet.reduce import reduce_round
+    from fidfleet.run.reduce import reduce_round
     from fidfleet.workspace import Workspace
-    from fidfleet_workers.cpus import usable_cpus
     from fidfleet_workers.fleet.gpus import supervise, visible_gpus
     from fidfleet_workers.fleet.process import run_worker
     from fidfleet_workers.fleet.tasks import WorkerConfig
     from fidfleet_workers.generators.user_code import CodePolicy
-    from fidfleet_workers.logs import log_as_json
+    from fidfleet_workers.runtime.cpus import usable_cpus
+    from fidfleet_workers.runtime.logs import log_as_json
 
     workspace = Workspace.connect({"store": store, "broker": broker, "device": device})
     workspace.check_broker()
@@ -83,7 +83,7 @@ def orchestrator(store: o.Store = None, broker: o.Broker = None) -> None:
     """Drive every open job. It keeps no state: restart it at will, or run two."""
     from fidfleet.dispatch.dispatcher import Dispatcher
     from fidfleet.workspace import Workspace
-    from fidfleet_workers.logs import log_as_json
+    from fidfleet_workers.runtime.logs import log_as_json
 
     workspace = Workspace.connect({"store": store, "broker": broker})
     workspace.check_broker()

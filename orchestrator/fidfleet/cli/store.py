@@ -9,8 +9,8 @@ from fidfleet.cli.output import plain, print_json, print_paragraph, print_rows
 from fidfleet_storage.errors import BadInput
 
 if TYPE_CHECKING:
-    from fidfleet_storage.repair import Fault
-    from fidfleet_storage.store import Store
+    from fidfleet_storage.backends.store import Store
+    from fidfleet_storage.repositories.repair import Fault
 
 app = Typer(help="Find damaged records, and repair them or set them aside.", no_args_is_help=True)
 
@@ -34,7 +34,7 @@ def check(
     as_json: o.Json = False,
 ) -> None:
     """List the records that cannot be read, and exit with 1 if there are any."""
-    from fidfleet_storage.repair import find_faults
+    from fidfleet_storage.repositories.repair import find_faults
 
     faults = list(find_faults(_open(store), data))
     if as_json:
@@ -53,7 +53,7 @@ def repair(
     store: o.Store = None,
 ) -> None:
     """Give records a right checksum again. Their old bytes are kept."""
-    from fidfleet_storage import repair as repairs
+    from fidfleet_storage.repositories import repair as repairs
 
     opened = _open(store)
     faults = _named(opened, keys) if keys else list(repairs.find_faults(opened, False))
@@ -75,7 +75,7 @@ def set_aside(
 
     A board's entry goes back to its event before, and gc may free what only they needed.
     """
-    from fidfleet_storage import repair as repairs
+    from fidfleet_storage.repositories import repair as repairs
 
     opened = _open(store)
     for fault in _named(opened, keys):
@@ -83,14 +83,14 @@ def set_aside(
 
 
 def _open(store: str | None) -> "Store":
-    from fidfleet.settings import load_settings
+    from fidfleet.config.settings import load_settings
     from fidfleet.workspace import Workspace
 
-    return Workspace(load_settings({"store": store})).patient_store
+    return Workspace(load_settings({"store": store})).retrying_store
 
 
 def _named(store: "Store", keys: list[str]) -> "list[Fault]":
-    from fidfleet_storage.repair import fault_of
+    from fidfleet_storage.repositories.repair import fault_of
 
     faults = {key: fault_of(store, key) for key in keys}
     for key in (key for key, fault in faults.items() if fault is None):

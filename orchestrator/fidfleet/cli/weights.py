@@ -17,23 +17,23 @@ def fetch(
 ) -> None:
     """Put a protocol's weights into this machine's cache and the store, where workers look."""
     from fidfleet.plan.job import pin_protocols
-    from fidfleet.scoring import open_desk
-    from fidfleet_storage import documents, keys
+    from fidfleet.run.scoring import open_stager
+    from fidfleet_storage.formats import documents, keys
 
-    with open_desk(
+    with open_stager(
         {"protocol": protocol, "weights": weights, "store": store}, check_broker=False
-    ) as desk:
-        protocols = pin_protocols(desk)
-        paths = filter(None, map(desk.weights.path, protocols))
-        files = [desk.attach(str(path)) for path in paths]
-        desk.stage()
+    ) as stager:
+        protocols = pin_protocols(stager)
+        paths = filter(None, map(stager.weights.path, protocols))
+        files = [stager.attach(str(path)) for path in paths]
+        stager.stage()
         for file in files:  # so that gc keeps them
-            documents.write(desk.workspace.store, keys.WEIGHTS + file.sha256, file)
+            documents.write(stager.workspace.store, keys.WEIGHTS + file.sha256, file)
     if as_json:
-        print_json({"store": desk.workspace.store.url, "protocols": protocols})
+        print_json({"store": stager.workspace.store.url, "protocols": protocols})
         return
     print_rows(
         (each.name, each.weights_sha256, "" if each.standard_weights else "not the standard file")
         for each in protocols
     )
-    print(f"Workers on {desk.workspace.store.url} need not download these.")
+    print(f"Workers on {stager.workspace.store.url} need not download these.")

@@ -10,11 +10,11 @@ from typing import NoReturn
 from fidfleet.dispatch import policy
 from fidfleet.dispatch.view import JobView, unreadable_job
 from fidfleet.workspace import Workspace
-from fidfleet_storage.errors import FidfleetError, Missing, Unavailable, Unfit, Unreadable
+from fidfleet_storage.errors import FidfleetError, Missing, Unavailable, Unreadable, WorkerUnusable
 from fidfleet_storage.records.job import Round
 from fidfleet_workers.fleet.app import celery_app, send
 from fidfleet_workers.fleet.state import Fleet
-from fidfleet_workers.logs import log_context
+from fidfleet_workers.runtime.logs import log_context
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Dispatcher:
 
     def tick(self) -> Fleet:
         """Send what should be sent, if it is this dispatcher's turn. Returns the fleet it saw."""
-        if not self._broker.take_turn(self._name, self._broker.lease_seconds / 3):
+        if not self._broker.elect_leader(self._name, self._broker.lease_seconds / 3):
             self._views.clear()
             return self._broker.fleet()
         try:
@@ -46,16 +46,16 @@ class Dispatcher:
             self._dispatch(fleet)
             self._broker.note_dispatch()
         except FidfleetError:
-            self.stand_down()  # another dispatcher may be better connected
+            self.resign()  # another dispatcher may be better connected
             raise
         return fleet
 
-    def stand_down(self) -> None:
+    def resign(self) -> None:
         with suppress(Unavailable):
-            self._broker.take_turn(self._name, 0)
+            self._broker.elect_leader(self._name, 0)
 
     def close(self) -> None:
-        self.stand_down()
+        self.resign()
         self._app.close()
 
     def run_for_ever(self) -> NoReturn:
@@ -64,7 +64,7 @@ class Dispatcher:
             try:
                 self.tick()
                 trouble = None
-            except (Unavailable, Unfit) as error:
+            except (Unavailable, WorkerUnusable) as error:
                 if str(error) != trouble:
                     log.warning("%s", trouble := str(error))
             time.sleep(OUTAGE_PAUSE_SECONDS if trouble else TICK_SECONDS)

@@ -8,11 +8,11 @@ from fidfleet.dispatch.dispatcher import OUTAGE_PAUSE_SECONDS, TICK_SECONDS, Dis
 from fidfleet.dispatch.view import JobView
 from fidfleet.progress import Progress
 from fidfleet.workspace import Workspace
-from fidfleet_storage import documents, keys
-from fidfleet_storage.errors import JobFailed, Missing, NoFitWorker, Unavailable
-from fidfleet_storage.joblog import JobLog
+from fidfleet_storage.errors import JobFailed, Missing, NoUsableWorker, Unavailable
+from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Event, Round
 from fidfleet_storage.records.result import Result
+from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.fleet.state import Fleet
 
 _REFRESH_SECONDS = 2.0
@@ -20,7 +20,7 @@ _REFRESH_SECONDS = 2.0
 
 def follow(workspace: Workspace, of: Round, progress: Progress) -> Result:
     """Outages are waited out. Raises `JobFailed` if the job ends without a result."""
-    view = JobView(JobLog(workspace.patient_store), of)
+    view = JobView(JobLog(workspace.retrying_store), of)
     progress.note(f"Job {of.job}")
     done = view.images_done({})
     follower = _Follower(workspace, view, progress)
@@ -82,8 +82,8 @@ class _Follower:
         done = view.images_done(fleet.leases)
         if done != self._done or not policy.refusal_by_all(state, fleet, time.time()):
             self._done, self._moved = done, time.monotonic()
-        hindrance = policy.hindrance(state, fleet, time.time())
+        hindrance = policy.blocking_reason(state, fleet, time.time())
         if time.monotonic() - self._moved > self._grace:  # time for a starting worker to appear
-            raise NoFitWorker(view.round.job, str(hindrance))
+            raise NoUsableWorker(view.round.job, str(hindrance))
         self._progress.advance_to(done)
         self._progress.note(hindrance)

@@ -105,7 +105,7 @@ def refusal_by_all(job: JobState, fleet: Fleet, now: float) -> Event | None:
     return max((job.refusals[worker.name][-1] for worker in workers), key=lambda e: e.time)
 
 
-def hindrance(job: JobState, fleet: Fleet, now: float) -> str | None:
+def blocking_reason(job: JobState, fleet: Fleet, now: float) -> str | None:
     """Why a job is not moving, when it is for more than having to wait its turn."""
     if refusal := refusal_by_all(job, fleet, now):
         return f"Every worker has refused this job. {refusal.worker}: {refusal.message}"

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Set
 from itertools import islice
 
 from fidfleet.dispatch.policy import JobState
-from fidfleet_storage import documents, keys
 from fidfleet_storage.errors import Unreadable
-from fidfleet_storage.joblog import JobLog
-from fidfleet_storage.outputs import unfinished
+from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Event, Job, Round
+from fidfleet_storage.repositories.joblog import JobLog
+from fidfleet_storage.repositories.outputs import unfinished
 from fidfleet_workers.fleet.state import Lease
 
 

@@ -4,13 +4,13 @@ import unicodedata
 from dataclasses import dataclass
 from typing import Self
 
-from fidfleet.references import check_name
-from fidfleet_storage import documents, keys
+from fidfleet_storage.backends.store import Store
 from fidfleet_storage.digest import make_id
 from fidfleet_storage.errors import BadInput, Missing, unknown
-from fidfleet_storage.layout import listed
+from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.records.boards import EntryEvent, Rules
-from fidfleet_storage.store import Store
+from fidfleet_storage.repositories.references import check_name
 
 
 def entry_id(name: str) -> str:
@@ -20,7 +20,7 @@ def entry_id(name: str) -> str:
 
 def board_names(store: Store) -> list[str]:
     prefix = f"{keys.BOARDS}rules/"
-    return [key[len(prefix) : -len(".json")] for key in listed(store, prefix)]
+    return [key[len(prefix) : -len(".json")] for key in list_keys(store, prefix)]
 
 
 def _rules_key(name: str) -> str:
@@ -53,7 +53,7 @@ class Board:
 
     def history(self, entry: str | None = None) -> list[str]:
         """The keys of one entry's events, or of all; in order within each entry."""
-        return listed(self.store, self._prefix + (f"{entry_id(entry)}/" if entry else ""))
+        return list_keys(self.store, self._prefix + (f"{entry_id(entry)}/" if entry else ""))
 
     def latest_keys(self) -> list[str]:
         return list({key.rpartition("/")[0]: key for key in self.history()}.values())

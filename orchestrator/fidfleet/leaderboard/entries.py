@@ -9,32 +9,32 @@ from typing import Annotated
 from pydantic import AfterValidator, ConfigDict, Field, JsonValue
 from pydantic.dataclasses import dataclass
 
-from fidfleet.jobs import wait_for
+from fidfleet.config.specs import Request
+from fidfleet.config.validation import as_option, validating
 from fidfleet.leaderboard.board import Board
 from fidfleet.leaderboard.standings import Standing, standing_of
-from fidfleet.metrics.catalogue import find_metrics
-from fidfleet.plan.desk import Desk
+from fidfleet.metrics.registry import find_metrics
 from fidfleet.plan.generated import plan_generator, with_checkpoint, with_prompts
 from fidfleet.plan.job import assemble_job, plan_samples
-from fidfleet.request import Request
-from fidfleet.reuse import discard_samples
-from fidfleet.run import record_job, start_job
-from fidfleet.superseding import LINES_AS_PROMPTS, has_json_as_prompts
-from fidfleet.validation import as_option, validating
-from fidfleet_storage.documents import from_json
+from fidfleet.plan.stager import InputStager
+from fidfleet.results.superseding import LINES_AS_PROMPTS, has_json_as_prompts
+from fidfleet.run.jobs import record_job, start_job
+from fidfleet.run.reuse import discard_samples
+from fidfleet.run.status import wait_for
 from fidfleet_storage.errors import (
     BadInput,
     FidfleetError,
     JobFailed,
-    NoFitWorker,
+    NoUsableWorker,
     Unavailable,
     Unreadable,
     describe,
 )
-from fidfleet_storage.joblog import JobLog
+from fidfleet_storage.formats.documents import from_json
 from fidfleet_storage.records.boards import EntryEvent, Rules
 from fidfleet_storage.records.job import Job
-from fidfleet_workers.sources.places import Places, place_named_by
+from fidfleet_storage.repositories.joblog import JobLog
+from fidfleet_workers.sources.places import AllowedSources, place_named_by
 
 
 def _one_line(text: str) -> str:
@@ -84,7 +84,12 @@ class Entry:
 
 
 def submit_entries(
-    board: Board, entries: Sequence[Entry], allowed: Places, wait: bool, recompute: bool, desk: Desk
+    board: Board,
+    entries: Sequence[Entry],
+    allowed: AllowedSources,
+    wait: bool,
+    recompute: bool,
+    stager: InputStager,
 ) -> dict[str, BadInput]:
     """Nothing is read for an entry from outside the `allowed` places.
 
@@ -93,15 +98,15 @@ def submit_entries(
     refusals, started = {}, []
     for entry in entries:
         try:
-            with desk.aside(allowed) as own:
+            with stager.aside(allowed) as own:
                 started.append(_submit(board, entry, recompute, own))
         except BadInput as error:
             refusals[entry.name] = error
     log = JobLog(board.store)
     for job_id in started if wait else ():
         try:
-            wait_for(desk.workspace, job_id, desk.progress)
-        except NoFitWorker as error:
+            wait_for(stager.workspace, job_id, stager.progress)
+        except NoUsableWorker as error:
             if latest := log.latest_round(job_id):
                 log.record(latest, "failed", error.cause)
         except (JobFailed, Unreadable):
@@ -119,18 +124,18 @@ def withdraw_entry(board: Board, name: str) -> None:
             return
 
 
-def _submit(board: Board, entry: Entry, recompute: bool, desk: Desk) -> str:
+def _submit(board: Board, entry: Entry, recompute: bool, stager: InputStager) -> str:
     """Returns the id of the entry's job."""
     source = entry.samples or f"{entry.generator} {entry.checkpoint or ''}".strip()
     event = EntryEvent(
         "submitted", entry.name, time.time(), None, entry.team, entry.link, entry.notes, source
     )
     with _failing_alone(board, event):
-        job = _plan(board.rules, entry, desk)
-        desk.pin(job)
+        job = _plan(board.rules, entry, stager)
+        stager.hold(job)
         # In one process too, because `verify` reads the inputs again.
-        desk.stage()
-        desk.copy_from_s3(job.samples)
+        stager.stage()
+        stager.copy_from_s3(job.samples)
     record_job(board.store, job)
     with _failing_alone(board, None):
         is_free = _record(board, event := replace(event, job=job.id))
@@ -141,8 +146,8 @@ def _submit(board: Board, entry: Entry, recompute: bool, desk: Desk) -> str:
         )
     with _failing_alone(board, event):
         if recompute:
-            discard_samples(job, desk)
-        start_job(job, desk)
+            discard_samples(job, stager)
+        start_job(job, stager)
     return job.id
 
 
@@ -178,7 +183,7 @@ def _record(board: Board, event: EntryEvent) -> bool:
             return True
 
 
-def _plan(rules: Rules, entry: Entry, desk: Desk) -> Job:
+def _plan(rules: Rules, entry: Entry, stager: InputStager) -> Job:
     if entry.generator and entry.generator not in rules.generators:
         raise BadInput(
             f"The board {rules.name} does not take the generator {entry.generator!r}. "
@@ -190,13 +195,13 @@ def _plan(rules: Rules, entry: Entry, desk: Desk) -> Job:
     with validating(as_option):
         request = from_json(Request, chosen | fixed | conditions)
     if not entry.generator:
-        samples = plan_samples(request, rules.shard_size, desk)
-    elif rules.prompts and has_json_as_prompts(desk.workspace.patient_store, rules.prompts):
+        samples = plan_samples(request, rules.shard_size, stager)
+    elif rules.prompts and has_json_as_prompts(stager.workspace.retrying_store, rules.prompts):
         raise BadInput(
             f"The board {rules.name} has wrong prompts. {LINES_AS_PROMPTS} Create another."
         )
     else:
-        template = with_prompts(plan_generator(request, rules.shard_size, desk), rules.prompts)
-        samples = with_checkpoint(template, request.checkpoint, desk)
+        template = with_prompts(plan_generator(request, rules.shard_size, stager), rules.prompts)
+        samples = with_checkpoint(template, request.checkpoint, stager)
     metrics = find_metrics(rules.metrics)
     return assemble_job([rules.protocol], metrics, samples, rules.reference, [], exhibits=True)

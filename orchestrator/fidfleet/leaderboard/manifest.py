@@ -8,12 +8,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from fidfleet.config.spreadsheets import read_sheet
+from fidfleet.config.validation import read_toml, typed_value, validating
 from fidfleet.leaderboard.entries import Entry
 from fidfleet.plan.generated import is_hub_name
-from fidfleet.spreadsheets import read_sheet
-from fidfleet.validation import read_toml, typed_value, validating
-from fidfleet_storage.documents import from_json
 from fidfleet_storage.errors import BadInput, unknown
+from fidfleet_storage.formats.documents import from_json
 
 log = logging.getLogger(__name__)
 

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Sequence
 
+from fidfleet.config.specs import Request
 from fidfleet.leaderboard.board import Board
-from fidfleet.metrics.catalogue import check_possible, find_metrics
-from fidfleet.plan.desk import Desk
+from fidfleet.metrics.registry import check_possible, find_metrics
 from fidfleet.plan.generated import attach_prompts
 from fidfleet.plan.job import pin_protocols, reference_files
 from fidfleet.plan.reference import plan_reference
-from fidfleet.request import Request
+from fidfleet.plan.stager import InputStager
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_storage.records.boards import Rules
 from fidfleet_storage.records.sets import ImageSet, Shard
-from fidfleet_workers.generators.catalogue import BUILT_IN
+from fidfleet_workers.generators.registry import BUILT_IN
 from fidfleet_workers.sources.preparation import parse_preparation
 
 
@@ -23,13 +23,13 @@ def create_board(
     resolution: str | None,
     generators: Sequence[str],
     copy_limit: float,
-    desk: Desk,
+    stager: InputStager,
 ) -> Board:
     """`request` stands for any entry. The reference is copied into the store."""
     assert request.n
-    store, settings = desk.workspace.patient_store, desk.workspace.settings
+    store, settings = stager.workspace.retrying_store, stager.workspace.settings
     Board.check_new(store, name)
-    protocol, *others = pin_protocols(desk)
+    protocol, *others = pin_protocols(stager)
     if others:
         raise BadInput("A board ranks by one protocol. Give --protocol one name.")
     for generator in generators:
@@ -38,13 +38,13 @@ def create_board(
     size = _parse_resolution(resolution, request.prepare)
     metrics = find_metrics([*settings.metrics, "copies"])
     reference = plan_reference(
-        reference_files(request), protocol, bool(request.protocol), True, desk
+        reference_files(request), protocol, bool(request.protocol), True, stager
     )
     any_entry = ImageSet("", "an entry", "files", (Shard("", 0, request.n),))
     check_possible(metrics, [protocol], any_entry, reference)
-    prompts, _ = attach_prompts(request, desk)
-    desk.copy_from_s3(reference)
-    desk.stage()
+    prompts, _ = attach_prompts(request, stager)
+    stager.copy_from_s3(reference)
+    stager.stage()
     rules = Rules(
         name=name,
         reference=reference,

@@ -11,15 +11,15 @@ from matplotlib.ticker import MaxNLocator
 from fidfleet.leaderboard import tables
 from fidfleet.leaderboard.board import Board, entry_id
 from fidfleet.leaderboard.standings import Standing, standings
-from fidfleet.pages import render
-from fidfleet.saving import replacing
-from fidfleet_storage import documents, keys
-from fidfleet_storage.ahead import map_ahead
+from fidfleet.report.pages import render
+from fidfleet.run.saving import replacing
+from fidfleet_storage.backends.s3 import S3Store
+from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.errors import BadInput, Missing, Unreadable
-from fidfleet_storage.records.exhibits import Exhibits
+from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.prefetch import prefetch_map
+from fidfleet_storage.records.report import ReportImages
 from fidfleet_storage.records.result import Result
-from fidfleet_storage.s3 import S3Store
-from fidfleet_storage.store import open_store
 
 _PLOTTED = 25
 _DATA = "leaderboard.json"
@@ -66,7 +66,9 @@ def _files(board: Board, disclosure: Disclosure) -> Iterator[tuple[str, str]]:
     if not disclosure.sources:
         entries = [replace(e, source=None, message=e.message if e.flags else None) for e in entries]
     scored = [entry for entry in entries if entry.state == "scored"]
-    yield from map_ahead(lambda entry: (_page(entry), _report(board, entry, disclosure)), scored, 4)
+    yield from prefetch_map(
+        lambda entry: (_page(entry), _report(board, entry, disclosure)), scored, 4
+    )
 
     facts = {"name": rules.name, "rules": tables.describe_rules(rules), "protocol": rules.protocol}
     yield _DATA, json.dumps(facts | {"entries": entries}, default=asdict, indent=1)
@@ -92,9 +94,9 @@ def _report(board: Board, entry: Standing, disclosure: Disclosure) -> str:
     assert entry.job
     result = documents.read(board.store, keys.result(entry.job), Result)
     try:
-        exhibits = documents.read(board.store, keys.exhibits(entry.job), Exhibits)
+        exhibits = documents.read(board.store, keys.exhibits(entry.job), ReportImages)
     except Missing:
-        exhibits = Exhibits({}, {"samples": "Its pictures are no longer in the store."})
+        exhibits = ReportImages({}, {"samples": "Its pictures are no longer in the store."})
     if not disclosure.reference_images:
         # Where many samples are known copies, the rest may be copies that were not recognised.
         private = {"copies", *(("samples", "worst") if entry.flags else ())} & {*exhibits.pictures}

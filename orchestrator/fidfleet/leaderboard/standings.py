@@ -9,12 +9,12 @@ import numpy as np
 
 from fidfleet.leaderboard.board import Board
 from fidfleet.metrics.influence import is_noise
-from fidfleet.results import stored_result
+from fidfleet.results.stored import stored_result
 from fidfleet_storage.errors import Unreadable
-from fidfleet_storage.joblog import JobLog
-from fidfleet_storage.layout import listed
+from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.records.boards import EntryEvent
-from fidfleet_storage.records.result import Metric
+from fidfleet_storage.records.result import MetricValue
+from fidfleet_storage.repositories.joblog import JobLog
 
 State = Literal["scored", "unreadable", "superseded", "running", "failed", "withdrawn"]
 """In the order in which they are shown."""
@@ -34,7 +34,7 @@ class Standing:
     rank: int | None = None
     rank_range: tuple[int, int] | None = None  # from the first to the last that it ties with
     tied_with: tuple[str, ...] = ()  # of its two neighbours, those that it cannot be told from
-    metrics: dict[str, Metric] = field(default_factory=dict)
+    metrics: dict[str, MetricValue] = field(default_factory=dict)
     flags: tuple[str, ...] = ()  # for suspected misconduct only
 
 
@@ -76,7 +76,7 @@ def _standing_at(board: Board, key: str) -> Standing:
     except Unreadable as error:
         folder = key.rpartition("/")[0]
         name = f"(entry {folder.rpartition('/')[2]})"
-        for earlier in listed(board.store, f"{folder}/"):
+        for earlier in list_keys(board.store, f"{folder}/"):
             with suppress(Unreadable):
                 name = board.event(earlier).name
         return Standing(name, "unreadable", None, None, None, 0, None, None, str(error))

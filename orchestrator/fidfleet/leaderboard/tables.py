@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from fidfleet.leaderboard.standings import Standing
-from fidfleet.pages import as_csv
+from fidfleet.report.pages import as_csv
 from fidfleet_storage.records.boards import Rules
 
 

@@ -5,20 +5,20 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import reduce
 
-from fidfleet.evidence import StoredSet
-from fidfleet.finished import finished_job, outputs_required
-from fidfleet.jobs import superseded_message
 from fidfleet.leaderboard.board import Board
 from fidfleet.metrics.frechet import Factored, distance
-from fidfleet.plan.desk import Desk
+from fidfleet.plan.stager import InputStager
+from fidfleet.results.features import StoredSet
+from fidfleet.results.finished import finished_job, outputs_required
+from fidfleet.run.status import superseded_message
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.moments import Moments
-from fidfleet_storage.outputs import read_output
-from fidfleet_storage.records.job import Work
+from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.sets import Output
-from fidfleet_workers.earlier_samples import FEATURE_TOLERANCE, relative_error
+from fidfleet_storage.repositories.outputs import read_output
 from fidfleet_workers.generators.user_code import CodePolicy
-from fidfleet_workers.shard import ShardRunner
+from fidfleet_workers.shard.earlier_samples import FEATURE_TOLERANCE, relative_error
+from fidfleet_workers.shard.runner import ShardRunner
 
 SCORE_TOLERANCE = 1e-6
 LIMIT = (
@@ -35,30 +35,30 @@ class Check:
     passed: bool
 
 
-def verify_entry(board: Board, name: str, shards: int, desk: Desk) -> list[Check]:
+def verify_entry(board: Board, name: str, shards: int, stager: InputStager) -> list[Check]:
     """The shards are drawn afresh each time, so that an entrant cannot know which."""
     _, event = board.latest(name)
     if event is None or event.job is None:
         raise BadInput(
             f"The board {board.rules.name} has no scored entry {name!r}. Check the name."
         )
-    job, result, evidence = finished_job(desk.weights, event.job)
+    job, result, evidence = finished_job(stager.weights, event.job)
     if result.superseded:
         raise BadInput(superseded_message(result))
-    desk.pin(job)
+    stager.hold(job)
     partial, checks = Output("partial", job.protocols[0].id), []
     policy = CodePolicy(tuple(each.partition(":")[0] for each in board.rules.generators), False)
-    runner = ShardRunner(desk.workspace.settings.device, desk.weights, policy)
+    runner = ShardRunner(stager.workspace.settings.device, stager.weights, policy)
     chosen = random.SystemRandom().sample(job.samples.shards, min(shards, len(job.samples.shards)))
     with closing(runner), outputs_required(job.id):
         for shard in sorted(chosen, key=lambda shard: shard.start):
             stored, work = (
                 read_output(board.store, shard.id, partial),
-                Work(job.samples, shard, (partial,)),
+                ShardWork(job.samples, shard, (partial,)),
             )
-            with desk.progress.stage("Recomputing", shard.count):
+            with stager.progress.stage("Recomputing", shard.count):
                 batch_size = stored.provenance.noise_batch_size
-                again = runner.compute(work, job.protocols, batch_size, desk.progress.advance_to)
+                again = runner.compute(work, job.protocols, batch_size, stager.progress.advance_to)
             error = relative_error(again.arrays[partial], stored.features)
             what = f"Features of samples {shard.start} to {shard.start + shard.count - 1}"
             checks.append(_check(what, error, FEATURE_TOLERANCE))

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from fidfleet.evidence import Evidence
 from fidfleet.metrics.neighbours import BLOCK, nearest_among, nearest_within
-from fidfleet_storage.records.result import Metric
-from fidfleet_workers.devices import cpu_threads, open_device
+from fidfleet.results.features import MetricInputs
+from fidfleet_storage.records.result import MetricValue
+from fidfleet_workers.runtime.devices import cpu_threads, open_device
 
 _SIDE = 16
 _LUMINANCE = (0.299, 0.587, 0.114)
@@ -29,11 +29,11 @@ class Copies:
     duplicated: np.ndarray  # (N,) bool: a near-copy of another sample
 
 
-def measure(evidence: Evidence) -> dict[str, Metric]:
+def measure(evidence: MetricInputs) -> dict[str, MetricValue]:
     found, reference = evidence.copies, evidence.reference.images
     return {
-        "copies": Metric(float(found.copied.mean()), details={"searched": reference.count}),
-        "duplicates": Metric(
+        "copies": MetricValue(float(found.copied.mean()), details={"searched": reference.count}),
+        "duplicates": MetricValue(
             float(found.duplicated.mean()), details={"searched": len(found.copied)}
         ),
     }

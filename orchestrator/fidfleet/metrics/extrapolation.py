@@ -6,19 +6,19 @@ import numpy as np
 
 from fidfleet.metrics.frechet import Factored, distance
 from fidfleet_storage.moments import Moments
-from fidfleet_storage.records.result import Metric
+from fidfleet_storage.records.result import MetricValue
 from fidfleet_workers.generators import streams
 
 if TYPE_CHECKING:
-    from fidfleet.evidence import Evidence
+    from fidfleet.results.features import MetricInputs
 
 _POINTS = 15
 
 
-def measure(evidence: "Evidence") -> dict[str, Metric]:
+def measure(evidence: "MetricInputs") -> dict[str, MetricValue]:
     points = evidence.curve
     details = {f"at_{count}": value for count, value in points.items()}
-    return {"fid-inf": Metric(float(fit(points)[1]), details=details)}
+    return {"fid-inf": MetricValue(float(fit(points)[1]), details=details)}
 
 
 def fid_by_count(features: np.ndarray, reference: Factored) -> dict[int, float]:

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.special import entr, softmax
 
-from fidfleet.evidence import Evidence
-from fidfleet_storage.records.result import Metric
+from fidfleet.results.features import MetricInputs
+from fidfleet_storage.records.result import MetricValue
 from fidfleet_workers.networks.inception import classifier
 
 _SPLITS = 10
@@ -12,7 +12,7 @@ _SEED = 2020  # torch-fidelity's
 _ADM_BLOCK = 5000
 
 
-def measure(evidence: Evidence) -> dict[str, Metric]:
+def measure(evidence: MetricInputs) -> dict[str, MetricValue]:
     weights = evidence.weights.path(evidence.samples.protocol)
     assert weights is not None
     last_layer = classifier(weights).double().numpy()
@@ -49,10 +49,10 @@ class _Splits:
         self._probabilities[present] += members @ probabilities
         self._entropies[present] += members @ entropies
 
-    def metric(self) -> Metric:
+    def metric(self) -> MetricValue:
         used = self._sizes > 0
         sizes = self._sizes[used]
         marginals = self._probabilities[used] / sizes[:, None]
         scores = np.exp(entr(marginals).sum(axis=1) - self._entropies[used] / sizes)
         details = {"deviation": float(scores.std())} if len(scores) > 1 else {}
-        return Metric(float(scores.mean()), details=details)
+        return MetricValue(float(scores.mean()), details=details)

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from fidfleet.evidence import Evidence
-from fidfleet_storage.records.result import Metric
+from fidfleet.results.features import MetricInputs
+from fidfleet_storage.records.result import MetricValue
 
 _SUBSETS, _SUBSET_SIZE = 100, 1000
 _SEED = 2020  # torch-fidelity's
 
 
-def measure(evidence: Evidence) -> dict[str, Metric]:
+def measure(evidence: MetricInputs) -> dict[str, MetricValue]:
     sets = evidence.samples.features, evidence.reference.features
     size, random = min(_SUBSET_SIZE, *map(len, sets)), np.random.RandomState(_SEED)
     values = []
@@ -20,7 +20,7 @@ def measure(evidence: Evidence) -> dict[str, Metric]:
     details: dict[str, float] = {"subset_size": size}
     if len(values) > 1:  # one subset that is the whole set says nothing of the spread
         details["deviation"] = float(np.std(values))
-    return {"kid": Metric(float(np.mean(values)), details=details)}
+    return {"kid": MetricValue(float(np.mean(values)), details=details)}
 
 
 def _kernel(x: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -3,17 +3,17 @@
 import numpy as np
 import torch
 
-from fidfleet.evidence import Evidence
 from fidfleet.metrics.neighbours import nearest_within, squared_distances
-from fidfleet_storage.records.result import Metric
-from fidfleet_workers.devices import cpu_threads, open_device
+from fidfleet.results.features import MetricInputs
+from fidfleet_storage.records.result import MetricValue
+from fidfleet_workers.runtime.devices import cpu_threads, open_device
 
 _PRECISION_K, _DENSITY_K = 3, 5
 
 
-def measure(evidence: Evidence) -> dict[str, Metric]:
+def measure(evidence: MetricInputs) -> dict[str, MetricValue]:
     values = overlap(evidence.samples.features, evidence.reference.features, evidence.device)
-    return {name: Metric(value) for name, value in values.items()}
+    return {name: MetricValue(value) for name, value in values.items()}
 
 
 def overlap(samples: np.ndarray, reference: np.ndarray, device: str | None) -> dict[str, float]:

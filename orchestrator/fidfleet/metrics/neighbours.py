@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fidfleet_workers.switches import full_precision
+from fidfleet_workers.runtime.torch_settings import full_precision
 
 BLOCK = 2048
 _ROUNDING = 1e-5  # of a squared distance in float32, relative to the two squared lengths

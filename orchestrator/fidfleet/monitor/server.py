@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from fidfleet.monitor.prometheus import exposition
-from fidfleet.monitor.snapshot import Observer, Snapshot
+from fidfleet.monitor.snapshot import FleetObserver, Snapshot
 from fidfleet.monitor.tables import sections
-from fidfleet.pages import render
+from fidfleet.report.pages import render
 from fidfleet_storage.errors import BadInput
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _STALE_SECONDS = 25
 class Monitor(ThreadingHTTPServer):
     """Requests never wait for the store or Redis, and any number of viewers cost the same."""
 
-    def __init__(self, host: str, port: int, observer: Observer) -> None:
+    def __init__(self, host: str, port: int, observer: FleetObserver) -> None:
         try:
             super().__init__((host, port), _Handler)
         except (OSError, OverflowError) as error:

@@ -10,8 +10,8 @@ from fidfleet.dispatch import policy
 from fidfleet.dispatch.view import JobView, unreadable_job
 from fidfleet.nightly.series import last_passes
 from fidfleet.workspace import Workspace
-from fidfleet_storage import documents
 from fidfleet_storage.errors import FidfleetError, Missing, Unreadable
+from fidfleet_storage.formats import documents
 from fidfleet_storage.records.job import Failure, Round
 from fidfleet_storage.records.nightly import Pass
 from fidfleet_workers.fleet.state import Fleet, Totals, Worker
@@ -74,7 +74,7 @@ class Snapshot:
     totals: Totals | None = None
 
 
-class Observer:
+class FleetObserver:
     """Takes snapshots. It never raises for an outage, and keeps what it can between them."""
 
     def __init__(self, workspace: Workspace) -> None:
@@ -198,7 +198,7 @@ def _job_row(view: JobView, fleet: Fleet | None, workers: list[WorkerRow]) -> Jo
         images_done=done,
         images_total=view.total_images,
         seconds_left=(view.total_images - done) / rate if rate else None,
-        hindrance=policy.hindrance(view.state(1), fleet, time.time()) if fleet else None,
+        hindrance=policy.blocking_reason(view.state(1), fleet, time.time()) if fleet else None,
     )
 
 

@@ -19,12 +19,12 @@ from typing import IO, Any
 
 from celery import Celery, beat, schedules
 
+from fidfleet.config.settings import FILE
 from fidfleet.nightly.series import last_passes
-from fidfleet.nightly.watch import Routine, Watch
-from fidfleet.settings import FILE
+from fidfleet.nightly.watch import Watch, WatchConfig
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput
-from fidfleet_workers.logs import log_context
+from fidfleet_workers.runtime.logs import log_context
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def inherited_place() -> dict[str, str]:
     return dict(json.loads(os.environ.get(_PLACE, "{}")))
 
 
-def schedule_of(routine: Routine) -> Any:
+def schedule_of(routine: WatchConfig) -> Any:
     app = Celery(set_as_current=False)
     app.conf.timezone = routine.timezone  # an app has one zone, so each watch has an app
     if isinstance(routine.schedule, int):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fidfleet.nightly.series import Series, last_passes, series_ids
-from fidfleet.pages import as_base64, as_csv, render
-from fidfleet.saving import replacing
-from fidfleet_storage.errors import BadInput, Unfit, unknown
+from fidfleet.report.pages import as_base64, as_csv, render
+from fidfleet.run.saving import replacing
+from fidfleet_storage.backends.store import Store
+from fidfleet_storage.errors import BadInput, WorkerUnusable, unknown
 from fidfleet_storage.records.nightly import Point
-from fidfleet_storage.store import Store
 
 _BAND_WIDTH = 24
 
@@ -98,7 +98,7 @@ def write_tensorboard(folder: Path, points: Sequence[Point]) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
         from tensorboard.summary.writer.record_writer import RecordWriter
     except ImportError:
-        raise Unfit("--tensorboard needs TensorBoard: pip install tensorboard") from None
+        raise WorkerUnusable("--tensorboard needs TensorBoard: pip install tensorboard") from None
     with (
         replacing(folder / "events.out.tfevents.0.fidfleet", parents=True) as draft,
         draft.open("wb") as file,

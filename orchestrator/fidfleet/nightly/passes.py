@@ -4,24 +4,24 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from fidfleet.comparison import compare_jobs
-from fidfleet.jobs import find_job, wait_for
-from fidfleet.metrics.catalogue import find_metrics
+from fidfleet.metrics.registry import find_metrics
 from fidfleet.nightly.checkpoints import Candidate, find_checkpoints
 from fidfleet.nightly.series import Series, record_pass
 from fidfleet.nightly.watch import Watch
-from fidfleet.nightly.webhook import Messenger
-from fidfleet.plan.desk import Desk
+from fidfleet.nightly.webhook import WebhookNotifier
 from fidfleet.plan.generated import plan_generator, with_checkpoint
 from fidfleet.plan.job import assemble_job, pin_protocols, plan_reference_of
-from fidfleet.results import stored_result
-from fidfleet.reuse import take_stock
-from fidfleet.run import start_job
-from fidfleet.scoring import open_desk
-from fidfleet_storage.errors import BadInput, FidfleetError, JobFailed, NoFitWorker
-from fidfleet_storage.lock import locked
+from fidfleet.plan.stager import InputStager
+from fidfleet.results.comparison import compare_jobs
+from fidfleet.results.stored import stored_result
+from fidfleet.run.jobs import start_job
+from fidfleet.run.reuse import check_store
+from fidfleet.run.scoring import open_stager
+from fidfleet.run.status import find_job, wait_for
+from fidfleet_storage.errors import BadInput, FidfleetError, JobFailed, NoUsableWorker
+from fidfleet_storage.locks.lock import locked
 from fidfleet_storage.records.job import Job
-from fidfleet_storage.records.nightly import Pass, Point, Sighting
+from fidfleet_storage.records.nightly import Pass, Point, SeenCheckpoint
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.records.sets import ImageSet, Output
 
@@ -40,15 +40,15 @@ def run_pass(watch: Watch, place: Mapping[str, str], retry: bool) -> Outcome:
     """`place` holds the command's own --store and --broker. Failures are returned, not raised."""
     outcome, routine = Outcome(watch.routine.name), watch.routine
     try:
-        with open_desk(watch.settings(place), check_broker=False) as desk:
-            store, settings = desk.workspace.patient_store, desk.workspace.settings
-            messenger = Messenger(store, routine.name, routine.webhook or settings.webhook)
+        with open_stager(watch.settings(place), check_broker=False) as stager:
+            store, settings = stager.workspace.retrying_store, stager.workspace.settings
+            notifier = WebhookNotifier(store, routine.name, routine.webhook or settings.webhook)
             with locked(store, f"watch-{routine.name}", 2 * settings.lease_seconds):
                 try:
-                    _Pass(watch, desk, outcome).run(messenger, retry)
+                    _Pass(watch, stager, outcome).run(notifier, retry)
                 except FidfleetError as error:
                     outcome.error = error
-                    messenger.tell([str(error), time.strftime("%F")], f"the pass failed. {error}")
+                    notifier.send([str(error), time.strftime("%F")], f"the pass failed. {error}")
                 record_pass(store, _summary(outcome))
     except FidfleetError as error:
         outcome.error = error
@@ -67,21 +67,21 @@ def describe_point(point: Point) -> str:
 
 
 class _Pass:
-    def __init__(self, watch: Watch, desk: Desk, outcome: Outcome) -> None:
-        self._watch, self._desk, self._outcome = watch, desk, outcome
-        self._store, settings = desk.workspace.patient_store, desk.workspace.settings
+    def __init__(self, watch: Watch, stager: InputStager, outcome: Outcome) -> None:
+        self._watch, self._desk, self._outcome = watch, stager, outcome
+        self._store, settings = stager.workspace.retrying_store, stager.workspace.settings
         if settings.broker:
-            desk.workspace.check_broker()
-        self._protocols, self._metrics = pin_protocols(desk), find_metrics(settings.metrics)
-        self._reference = plan_reference_of(watch.request, self._protocols[0], desk)
-        self._template = plan_generator(watch.request, settings.shard_size, desk)
+            stager.workspace.check_broker()
+        self._protocols, self._metrics = pin_protocols(stager), find_metrics(settings.metrics)
+        self._reference = plan_reference_of(watch.request, self._protocols[0], stager)
+        self._template = plan_generator(watch.request, settings.shard_size, stager)
         # A job without a checkpoint: its id covers every setting that could change a score.
         outcome.series = self._job(self._template).id[:12]
         self._series = Series(self._store, watch.routine.name, outcome.series)
         self._points = {point.digest: point for point in self._series.points()}
         self._planned = False
 
-    def run(self, messenger: Messenger, retry: bool) -> None:
+    def run(self, notifier: WebhookNotifier, retry: bool) -> None:
         routine, now = self._watch.routine, time.time()
         for point in [point for point in self._points.values() if point.error]:
             if retry or (point.job and stored_result(self._store, point.job)):
@@ -107,13 +107,13 @@ class _Pass:
                 self._number(self._points[sighting.digest], sighting)
             else:
                 self._finish(sighting)
-        self._tell(messenger, candidates)
+        self._tell(notifier, candidates)
 
-    def _tell(self, messenger: Messenger, candidates: list[Candidate]) -> None:
+    def _tell(self, notifier: WebhookNotifier, candidates: list[Candidate]) -> None:
         routine, now = self._watch.routine, time.time()
         for point in self._points.values():
             if point.error or point.worse_than:
-                messenger.tell(
+                notifier.send(
                     [self._series.id, point.digest, bool(point.error)], describe_point(point)
                 )
         times = [each.modified for each in candidates] or [p.time for p in self._points.values()]
@@ -122,49 +122,51 @@ class _Pass:
         elif routine.stale_hours and now - max(times) > routine.stale_hours * 3600:
             self._outcome.stale = f"no new checkpoint for {(now - max(times)) / 3600:.0f} hours."
         if self._outcome.stale:
-            messenger.tell(["stale", max(times, default=0)], self._outcome.stale)
+            notifier.send(["stale", max(times, default=0)], self._outcome.stale)
 
-    def _start(self, candidate: Candidate) -> Sighting | None:
+    def _start(self, candidate: Candidate) -> SeenCheckpoint | None:
         digest, job_id = candidate.stamp, None  # what stands for a file that cannot be read
         if digest in self._points:
             return None
         self._planned = True
-        with self._desk.aside() as desk:
+        with self._desk.aside() as stager:
             try:
-                job = self._job(with_checkpoint(self._template, candidate.location, desk))
+                job = self._job(with_checkpoint(self._template, candidate.location, stager))
                 digest, job_id = job.samples.id, job.id
                 known = self._points.get(digest)
                 # Taking stock refuses a score that is known to be wrong, or sets it aside.
-                if not known or not (known.error or take_stock(job, desk)[0]):
-                    start_job(job, desk)
+                if not known or not (known.error or check_store(job, stager)[0]):
+                    start_job(job, stager)
             except BadInput as error:
                 point = Point(digest, candidate.location, candidate.step, time.time(), job_id)
                 self._add(replace(point, error=str(error)))
         if job_id is None:
             return None
-        sighting = Sighting(digest, job_id, candidate.location, candidate.step, candidate.modified)
+        sighting = SeenCheckpoint(
+            digest, job_id, candidate.location, candidate.step, candidate.modified
+        )
         self._series.note(candidate.stamp, sighting)
         return sighting
 
-    def _restart(self, sighting: Sighting) -> None:
+    def _restart(self, sighting: SeenCheckpoint) -> None:
         """Under the watch's present settings, such as a queue that has been corrected."""
-        with self._desk.aside() as desk:
+        with self._desk.aside() as stager:
             try:
-                start_job(find_job(self._store, sighting.job), desk)
+                start_job(find_job(self._store, sighting.job), stager)
             except BadInput as error:
                 self._add(replace(_point(sighting), error=str(error)))
 
-    def _number(self, point: Point, twin: Sighting) -> None:
+    def _number(self, point: Point, twin: SeenCheckpoint) -> None:
         if point.step is None and twin.step is not None and not point.superseded:
             self._series.remove(point)
             self._points[point.digest] = replace(point, checkpoint=twin.checkpoint, step=twin.step)
             self._series.add(self._points[point.digest])
 
-    def _finish(self, sighting: Sighting) -> None:
+    def _finish(self, sighting: SeenCheckpoint) -> None:
         point = _point(sighting)
         try:
             result = wait_for(self._desk.workspace, sighting.job, self._desk.progress)
-        except NoFitWorker:
+        except NoUsableWorker:
             raise
         except JobFailed as error:
             self._add(replace(point, error=str(error)))
@@ -197,7 +199,7 @@ class _Pass:
         return assemble_job(self._protocols, self._metrics, samples, self._reference, pictures)
 
 
-def _point(sighting: Sighting) -> Point:
+def _point(sighting: SeenCheckpoint) -> Point:
     return Point(sighting.digest, sighting.checkpoint, sighting.step, time.time(), sighting.job)
 
 

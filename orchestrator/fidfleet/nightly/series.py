@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import TypeVar
 
-from fidfleet.results import retired_result, stored_result
-from fidfleet_storage import documents, keys
-from fidfleet_storage.ahead import map_ahead
+from fidfleet.results.stored import retired_result, stored_result
+from fidfleet_storage.backends.store import Store
 from fidfleet_storage.digest import make_id
 from fidfleet_storage.errors import Unreadable
-from fidfleet_storage.layout import listed
-from fidfleet_storage.records.nightly import Pass, Point, Sighting
-from fidfleet_storage.store import Store
+from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.formats.layout import list_keys
+from fidfleet_storage.prefetch import prefetch_map
+from fidfleet_storage.records.nightly import Pass, Point, SeenCheckpoint
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Series:
 
     def points(self) -> list[Point]:
         """In order of step, and then of time."""
-        points = map_ahead(self._reviewed, self._read_all("points/", Point).values(), 8)
+        points = prefetch_map(self._reviewed, self._read_all("points/", Point).values(), 8)
         return sorted(points, key=lambda p: (p.step is None, p.step, p.time))
 
     def add(self, point: Point) -> None:
@@ -42,11 +42,11 @@ class Series:
     def remove(self, point: Point) -> None:
         self.store.delete(self._key(f"points/{point.digest}.json"))
 
-    def sightings(self) -> dict[str, Sighting]:
+    def sightings(self) -> dict[str, SeenCheckpoint]:
         """By stamp."""
-        return self._read_all("seen/", Sighting)
+        return self._read_all("seen/", SeenCheckpoint)
 
-    def note(self, stamp: str, sighting: Sighting) -> None:
+    def note(self, stamp: str, sighting: SeenCheckpoint) -> None:
         documents.write(self.store, self._key(f"seen/{stamp}.json"), sighting)
 
     def _reviewed(self, point: Point) -> Point:
@@ -62,8 +62,8 @@ class Series:
         return replace(point, fid=None, worse_than=None, worse_by=None, superseded=reason)
 
     def _read_all(self, folder: str, kind: type[T]) -> dict[str, T]:
-        names = listed(self.store, self._key(folder))
-        records = map_ahead(lambda key: documents.read(self.store, key, kind), names, 8)
+        names = list_keys(self.store, self._key(folder))
+        records = prefetch_map(lambda key: documents.read(self.store, key, kind), names, 8)
         return {PurePosixPath(key).stem: r for key, r in zip(names, records, strict=True)}
 
     def _key(self, name: str) -> str:
@@ -76,7 +76,7 @@ def told_key(watch: str, news: object) -> str:
 
 def series_ids(store: Store, watch: str) -> list[str]:
     prefix = f"{keys.SERIES}{watch}/"
-    names = (key.removeprefix(prefix).split("/") for key in listed(store, prefix))
+    names = (key.removeprefix(prefix).split("/") for key in list_keys(store, prefix))
     return sorted({parts[0] for parts in names if parts[1] == "points"})
 
 
@@ -84,7 +84,7 @@ def record_pass(store: Store, done: Pass) -> None:
     """Only the last few are kept, and the last that succeeded."""
     prefix, outcome = f"{keys.PASSES}{done.watch}/", "failed" if done.error else "ok"
     documents.write(store, f"{prefix}{done.time:017.6f}-{uuid.uuid4().hex[:6]}.{outcome}", done)
-    names = listed(store, prefix)
+    names = list_keys(store, prefix)
     for key in set(names[:-_PASSES_KEPT]) - {*[key for key in names if key.endswith(".ok")][-1:]}:
         store.delete(key)
 
@@ -96,7 +96,7 @@ def last_passes(
 
     A pass that cannot be read is reported, and counts as one that failed for that reason.
     """
-    names = listed(store, keys.PASSES)
+    names = list_keys(store, keys.PASSES)
     latest = {key.split("/")[2]: key for key in names}
     good = {key.split("/")[2]: key for key in names if key.endswith(".ok")}
     passes = {}

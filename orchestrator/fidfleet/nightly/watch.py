@@ -7,12 +7,12 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fidfleet.references import check_name
-from fidfleet.request import Request
-from fidfleet.settings import FILE, read_settings_file
-from fidfleet.validation import validating
-from fidfleet_storage.documents import from_json
+from fidfleet.config.settings import FILE, read_settings_file
+from fidfleet.config.specs import Request
+from fidfleet.config.validation import validating
 from fidfleet_storage.errors import BadInput, unknown
+from fidfleet_storage.formats.documents import from_json
+from fidfleet_storage.repositories.references import check_name
 
 NotNegative = Annotated[float, Field(ge=0)]
 _SCORE_KEYS = {each.name for each in fields(Request)} - {
@@ -23,7 +23,7 @@ _SCORE_KEYS = {each.name for each in fields(Request)} - {
 }
 
 
-class Routine(BaseModel):
+class WatchConfig(BaseModel):
     """The keys of a watch that are not those of `score`."""
 
     model_config = ConfigDict(frozen=True)
@@ -41,7 +41,7 @@ class Routine(BaseModel):
 
 @dataclass(frozen=True)
 class Watch:
-    routine: Routine
+    routine: WatchConfig
     request: Request  # with the pattern standing in for each checkpoint
 
     def settings(self, place: Mapping[str, str]) -> dict[str, object]:
@@ -65,12 +65,12 @@ def read_watches(only: str | None = None) -> list[Watch]:
 def _parse(table: dict[str, Any], number: int) -> Watch:
     place = f"watch {table.get('name', number)} of {FILE}"
     table = {key.replace("-", "_"): value for key, value in table.items()}
-    for key in table.keys() - _SCORE_KEYS - Routine.model_fields.keys():
-        raise unknown(f"key in {place}:", key, [*_SCORE_KEYS, *Routine.model_fields])
+    for key in table.keys() - _SCORE_KEYS - WatchConfig.model_fields.keys():
+        raise unknown(f"key in {place}:", key, [*_SCORE_KEYS, *WatchConfig.model_fields])
     if "generator" not in table or ("samples" in table) == ("n" in table):
         raise BadInput(f"The {place} needs a generator, and one count such as samples = 50000.")
     with validating(lambda key: f"{'samples' if key == 'n' else key or 'The settings'} in {place}"):
-        routine = Routine.model_validate(table)
+        routine = WatchConfig.model_validate(table)
         score = {"n" if key == "samples" else key: table[key] for key in table.keys() & _SCORE_KEYS}
         request = from_json(Request, score | {"checkpoint": routine.checkpoints})
     check_name("watch", routine.name)

@@ -8,19 +8,19 @@ import urllib.request
 from dataclasses import dataclass
 
 from fidfleet.nightly.series import told_key
-from fidfleet_storage import documents
-from fidfleet_storage.store import Store
+from fidfleet_storage.backends.store import Store
+from fidfleet_storage.formats import documents
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Messenger:
+class WebhookNotifier:
     store: Store
     watch: str
     url: str | None  # a secret, which is never stored or logged
 
-    def tell(self, news: object, text: str) -> None:
+    def send(self, news: object, text: str) -> None:
         """`news` identifies it. If the post fails, the next pass tries again."""
         key = told_key(self.watch, news)
         if not self.store.exists(key) and self._post(f"{self.watch}: {text}"):

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from fidfleet.plan.desk import Desk
 from fidfleet.plan.hashing import hash_shards, is_remote
-from fidfleet.superseding import supersede
-from fidfleet_storage import documents, keys
+from fidfleet.plan.stager import InputStager
+from fidfleet.results.superseding import supersede
 from fidfleet_storage.digest import if_set, make_id
 from fidfleet_storage.errors import BadInput
+from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.sets import ImageSet, Preparation, Shard
 from fidfleet_workers.generators import streams
 from fidfleet_workers.sources import decode, depth, limits
-from fidfleet_workers.sources.catalogue import Catalogue, Entry, catalogue, catalogue_array
 from fidfleet_workers.sources.container import ReadOptions
+from fidfleet_workers.sources.header_checks import HeaderChecks
+from fidfleet_workers.sources.index import Entry, ImageIndex, index_array, index_images
 from fidfleet_workers.sources.names import printable
-from fidfleet_workers.sources.screening import Screening
 from fidfleet_workers.sources.selection import EVERY_COLUMN
 from fidfleet_workers.sources.splits import split_folders
 
@@ -43,13 +43,13 @@ class FileSet:
         return os.fspath(self.source) if isinstance(self.source, str | os.PathLike) else None
 
 
-def plan_files(wanted: FileSet, shard_size: int | None, desk: Desk) -> ImageSet:
-    found = desk.lifetime.enter_context(closing(_catalogue(wanted, desk)))
+def plan_files(wanted: FileSet, shard_size: int | None, stager: InputStager) -> ImageSet:
+    found = stager.lifetime.enter_context(closing(_index(wanted, stager)))
     label = printable(wanted.location or found.label)
     entries, size = _draw(found, wanted), shard_size or DEFAULT_SHARD_SIZE
     limits.check_shards(label, len(entries), size)
-    stated, screening = _range_of_files(label, entries, wanted.options), Screening()
-    whole, contents = hash_shards(found, entries, size, screening, desk)
+    stated, screening = _range_of_files(label, entries, wanted.options), HeaderChecks()
+    whole, contents = hash_shards(found, entries, size, screening, stager)
     if stated and screening.deep_peak is None and not is_remote(entries):
         depth.check_range_of_8_bits(label, stated)
         stated = None
@@ -78,11 +78,13 @@ def plan_files(wanted: FileSet, shard_size: int | None, desk: Desk) -> ImageSet:
         notes=(f"The folders {', '.join(splits)} look like splits, and were scored together.",)
         * bool(splits),
     )
-    if (reason := screening.former_fault()) and (screening.cut_off or stated != depth.FULL_RANGE):
+    if (reason := screening.fault_in_first_release()) and (
+        screening.cut_off or stated != depth.FULL_RANGE
+    ):
         former_id = make_id(whole, wanted.preparation)  # as release 0.1.0 called the same files
-        supersede(desk.workspace.patient_store, former_id, "refused", reason)
+        supersede(stager.workspace.retrying_store, former_id, "refused", reason)
     if wanted.options.column and found.left_out and entries[0].holder.options == ReadOptions():
-        _supersede_unchosen(wanted, images, desk)
+        _supersede_unchosen(wanted, images, stager)
     if not stated:
         depth.check_uses_range(label, screening.deep_peak or 0)
     return images
@@ -101,26 +103,26 @@ def _range_of_files(
     return options.value_range if kinds == {False} else None
 
 
-def _supersede_unchosen(wanted: FileSet, images: ImageSet, desk: Desk) -> None:
+def _supersede_unchosen(wanted: FileSet, images: ImageSet, stager: InputStager) -> None:
     """Release 0.1.0 scored every image of a WebDataset's samples, whatever --column said."""
-    store = desk.workspace.patient_store
+    store = stager.workspace.retrying_store
     if wanted.options.exclude or store.exists(keys.inspected(images.id)):
         return
     everything = replace(wanted, options=ReadOptions(EVERY_COLUMN))
-    with suppress(BadInput), desk.aside(desk.allowed) as own:
-        found = own.lifetime.enter_context(closing(_catalogue(everything, own)))
+    with suppress(BadInput), stager.aside(stager.allowed) as own:
+        found = own.lifetime.enter_context(closing(_index(everything, own)))
         if len(found.entries) > (images.drawn_from or images.count):
             whole, _ = hash_shards(
-                found, _draw(found, wanted), DEFAULT_SHARD_SIZE, Screening(), own
+                found, _draw(found, wanted), DEFAULT_SHARD_SIZE, HeaderChecks(), own
             )
             reason = "Every image of each sample was scored, such as its mask."
             supersede(store, make_id(whole, wanted.preparation), "misread", reason)
     documents.write(store, keys.inspected(images.id), "Its other columns have been looked at.")
 
 
-def _catalogue(wanted: FileSet, desk: Desk) -> Catalogue:
+def _index(wanted: FileSet, stager: InputStager) -> ImageIndex:
     if wanted.location is not None:
-        return catalogue(wanted.location, wanted.options, desk.scratch, desk.allowed)
+        return index_images(wanted.location, wanted.options, stager.scratch, stager.allowed)
     values = wanted.source
     try:
         if hasattr(values, "detach"):  # a tensor, known without importing torch
@@ -134,10 +136,10 @@ def _catalogue(wanted: FileSet, desk: Desk) -> Catalogue:
             f"A {type(wanted.source).__name__} is not a set of images. "
             "Give a path, or one array or tensor of images of equal size."
         )
-    return catalogue_array("array", array, wanted.options)
+    return index_array("array", array, wanted.options)
 
 
-def _draw(found: Catalogue, wanted: FileSet) -> Sequence[Entry]:
+def _draw(found: ImageIndex, wanted: FileSet) -> Sequence[Entry]:
     total = len(found.entries)
     if total < 2:
         others = f" ({found.left_out:,} other files were left out)" if found.left_out else ""
@@ -151,4 +153,4 @@ def _draw(found: Catalogue, wanted: FileSet) -> Sequence[Entry]:
         raise BadInput(
             f"{found.label} has {total:,} images, fewer than the {wanted.count:,} asked for."
         )
-    return [found.entries[i] for i in streams.draw(wanted.seed, total, wanted.count)]
+    return [found.entries[i] for i in streams.subsample(wanted.seed, total, wanted.count)]

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from fidfleet.plan.desk import Desk
-from fidfleet.plan.prompts import lines_of, read_prompts
-from fidfleet.request import Request
-from fidfleet.superseding import LINES_AS_PROMPTS, supersede
+from fidfleet.config.prompts import lines_of, read_prompts
+from fidfleet.config.specs import Request
+from fidfleet.plan.stager import InputStager
+from fidfleet.results.superseding import LINES_AS_PROMPTS, supersede
 from fidfleet_storage.digest import make_id, sha256
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_storage.records.sets import (
@@ -22,8 +22,8 @@ from fidfleet_storage.records.sets import (
     Shard,
 )
 from fidfleet_workers.generators import hub
-from fidfleet_workers.generators.catalogue import BUILT_IN, kind_of
 from fidfleet_workers.generators.diffusion import planning
+from fidfleet_workers.generators.registry import BUILT_IN, kind_of
 from fidfleet_workers.generators.source_code import reachable_code
 from fidfleet_workers.sources import limits
 from fidfleet_workers.sources.names import printable
@@ -34,24 +34,24 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
 
 
-def plan_generated(request: Request, shard_size: int | None, desk: Desk) -> ImageSet:
-    return with_checkpoint(plan_generator(request, shard_size, desk), request.checkpoint, desk)
+def plan_generated(request: Request, shard_size: int | None, stager: InputStager) -> ImageSet:
+    return with_checkpoint(plan_generator(request, shard_size, stager), request.checkpoint, stager)
 
 
-def plan_generator(request: Request, shard_size: int | None, desk: Desk) -> ImageSet:
+def plan_generator(request: Request, shard_size: int | None, stager: InputStager) -> ImageSet:
     """Everything but the checkpoint."""
     assert request.generator and request.n
     kind = kind_of(request.generator)
     size = shard_size or kind.shard_size
     limits.check_shards(f"-n {request.n}", request.n, size)
     preparation = parse_preparation(request.prepare) if request.prepare else None
-    code, snapshot = _code(request.generator, request, desk)
-    prompts, listed = attach_prompts(request, desk)
+    code, snapshot = _code(request.generator, request, stager)
+    prompts, listed = attach_prompts(request, stager)
     generator = Generator(
         name=request.generator,
         seed=request.seed,
         options=request.options,
-        assets={name: _attach_asset(request, name, desk) for name in request.assets},
+        assets={name: _attach_asset(request, name, stager) for name in request.assets},
         code=code,
         snapshot=snapshot,
         classes=request.classes,
@@ -65,22 +65,24 @@ def plan_generator(request: Request, shard_size: int | None, desk: Desk) -> Imag
     return replace(images, notes=(unused,) * (listed > request.n))
 
 
-def with_checkpoint(images: ImageSet, location: str | None, desk: Desk) -> ImageSet:
+def with_checkpoint(images: ImageSet, location: str | None, stager: InputStager) -> ImageSet:
     """Complete what `plan_generator` began, and refuse all that shows without loading weights."""
     generator = images.generator
     assert generator
     is_diffusers = generator.name == "diffusers"
     if location is not None:
-        checkpoint = _attach_model(location, desk) if is_diffusers else desk.attach_copy(location)
+        checkpoint = (
+            _attach_model(location, stager) if is_diffusers else stager.attach_copy(location)
+        )
         generator = replace(generator, checkpoint=checkpoint)
         images = replace(images, label=printable(f"{images.label} {location}"))
-    store, former = desk.workspace.patient_store, generator
-    if generator.prompts and (lines := desk.prompt_lines.get(generator.prompts.sha256)):
+    store, former = stager.workspace.retrying_store, generator
+    if generator.prompts and (lines := stager.prompt_lines.get(generator.prompts.sha256)):
         former = replace(generator, prompts=lines)
         supersede(store, _varied(images, former).id, "misread", LINES_AS_PROMPTS)
     if is_diffusers and generator.checkpoint:
-        assets = {name: _folder(asset, desk) for name, asset in generator.assets.items()}
-        model = _folder(generator.checkpoint, desk), assets, generator.options
+        assets = {name: _folder(asset, stager) for name, asset in generator.assets.items()}
+        model = _folder(generator.checkpoint, stager), assets, generator.options
         if reason := planning.correction(*model):
             supersede(store, _varied(images, former).id, "misread", reason)
             generator = replace(generator, revision=generator.revision + 1)
@@ -108,21 +110,23 @@ def _cut(
     return ImageSet(make_id(identity, n), label, "generated", shards, generator, preparation)
 
 
-def attach_prompts(request: Request, desk: Desk) -> tuple[Attachment | None, int]:
+def attach_prompts(request: Request, stager: InputStager) -> tuple[Attachment | None, int]:
     """The prompts as a JSON list, and their number."""
     if request.prompts is None:
         return None, 0
     path = Path(request.prompts).expanduser()
     prompts = read_prompts(path, request.prompts_column)
-    attached = desk.attach_json("prompts.json", prompts)
+    attached = stager.attach_json("prompts.json", prompts)
     with suppress(BadInput):  # it is not text
         if (lines := lines_of(path)) != prompts:
             digest = sha256(json.dumps(lines).encode())
-            desk.prompt_lines[attached.sha256] = replace(attached, sha256=digest)
+            stager.prompt_lines[attached.sha256] = replace(attached, sha256=digest)
     return attached, len(prompts)
 
 
-def _code(name: str, request: Request, desk: Desk) -> tuple[dict[str, str], Attachment | None]:
+def _code(
+    name: str, request: Request, stager: InputStager
+) -> tuple[dict[str, str], Attachment | None]:
     if name in BUILT_IN:
         kind = BUILT_IN[name]
         for what, given, known in (
@@ -153,24 +157,26 @@ def _code(name: str, request: Request, desk: Desk) -> tuple[dict[str, str], Atta
     if request.code is None:
         return code.hashes(), None
     environments = tuple(f"{path.parent.name}/" for path in root.glob("*/pyvenv.cfg"))
-    return code.hashes(outside=root), desk.attach(
+    return code.hashes(outside=root), stager.attach(
         str(root),
         lambda file: file.endswith(_SOURCE_SUFFIXES) and not file.startswith(environments),
     )
 
 
-def _attach_asset(request: Request, name: str, desk: Desk) -> Attachment | HubModel:
+def _attach_asset(request: Request, name: str, stager: InputStager) -> Attachment | HubModel:
     location = request.assets[name]
     if request.generator == "diffusers" and name != "schedule" and is_hub_name(location):
-        return _attach_model(location, desk)
-    return desk.attach_copy(location)
+        return _attach_model(location, stager)
+    return stager.attach_copy(location)
 
 
-def _attach_model(location: str, desk: Desk) -> Attachment | HubModel:
+def _attach_model(location: str, stager: InputStager) -> Attachment | HubModel:
     """For diffusers. An outsider does not get the use of the operator's hub token."""
     if is_hub_name(location):
-        return hub.resolve(location, desk.allowed is None or desk.allowed.allows(HUB + location))
-    return desk.attach_copy(location, planning.is_needed)
+        return hub.resolve(
+            location, stager.allowed is None or stager.allowed.allows(HUB + location)
+        )
+    return stager.attach_copy(location, planning.is_needed)
 
 
 def is_hub_name(location: str) -> bool:
@@ -178,7 +184,7 @@ def is_hub_name(location: str) -> bool:
     return bool(_HUB_NAME.fullmatch(location)) and not os.path.exists(location.partition("/")[0])
 
 
-def _folder(model: Attachment | HubModel, desk: Desk) -> planning.Folder:
+def _folder(model: Attachment | HubModel, stager: InputStager) -> planning.Folder:
     if isinstance(model, HubModel):
         return hub.folder(model)
-    return planning.LocalFolder(desk.weights.inputs.attachment(model))
+    return planning.LocalFolder(stager.weights.inputs.attachment(model))

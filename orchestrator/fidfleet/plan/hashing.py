@@ -5,33 +5,37 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 
-from fidfleet.plan.desk import Desk
-from fidfleet_storage import documents, keys
-from fidfleet_storage.bundles import Files
+from fidfleet.plan.stager import InputStager
+from fidfleet_storage.blobs.bundles import Files
 from fidfleet_storage.digest import images_digest, make_id
 from fidfleet_storage.errors import BadInput
+from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.sets import Listing, RemotePart
-from fidfleet_workers.sources.catalogue import Catalogue, Entry
-from fidfleet_workers.sources.screening import Screening
+from fidfleet_workers.sources.header_checks import HeaderChecks
+from fidfleet_workers.sources.index import Entry, ImageIndex
 
 
 def hash_shards(
-    found: Catalogue, entries: Sequence[Entry], size: int, screening: Screening, desk: Desk
+    found: ImageIndex,
+    entries: Sequence[Entry],
+    size: int,
+    screening: HeaderChecks,
+    stager: InputStager,
 ) -> tuple[str, list[tuple[str, bool]]]:
     """The digest of all the entries; and each shard's, with whether it has a cut-off file."""
     remote, whole, contents = is_remote(entries), hashlib.sha256(), []
-    with desk.progress.stage(f"Reading {found.label}", len(entries)):
+    with stager.progress.stage(f"Reading {found.label}", len(entries)):
         for start in range(0, len(entries), size):
             part, cut_off = entries[start : start + size], screening.cut_off
             hashes = list(map(_remote_hash, part)) if remote else _hashes(found, part, screening)
             content = images_digest(hashes)
             if remote:
-                _store_listing(desk, content, part)
+                _store_listing(stager, content, part)
             else:
-                desk.local[content] = partial(_read_again, found, part, content)
+                stager.local[content] = partial(_read_again, found, part, content)
             contents.append((content, screening.cut_off > cut_off))
             whole.update(b"".join(hashes))
-            desk.progress.advance_to(start + len(part))
+            stager.progress.advance_to(start + len(part))
     return whole.hexdigest(), contents
 
 
@@ -39,7 +43,7 @@ def is_remote(entries: Sequence[Entry]) -> bool:
     return all(entry.holder.remote for entry in entries)
 
 
-def _hashes(found: Catalogue, entries: Sequence[Entry], screening: Screening) -> list[bytes]:
+def _hashes(found: ImageIndex, entries: Sequence[Entry], screening: HeaderChecks) -> list[bytes]:
     hashes = []
     for file in found.read(entries):
         hashes.append(hashlib.sha256(file.data).digest())
@@ -47,7 +51,7 @@ def _hashes(found: Catalogue, entries: Sequence[Entry], screening: Screening) ->
     return hashes
 
 
-def _read_again(found: Catalogue, entries: Sequence[Entry], content: str) -> Files:
+def _read_again(found: ImageIndex, entries: Sequence[Entry], content: str) -> Files:
     hashes = []
     for file in found.read(entries):
         hashes.append(hashlib.sha256(file.data).digest())
@@ -63,7 +67,7 @@ def _remote_hash(entry: Entry) -> bytes:
     return bytes.fromhex(make_id(entry.holder.remote, entry.holder.options, entry.member))
 
 
-def _store_listing(desk: Desk, content: str, entries: Sequence[Entry]) -> None:
+def _store_listing(stager: InputStager, content: str, entries: Sequence[Entry]) -> None:
     parts = []
     for holder, run in groupby(entries, lambda entry: entry.holder):
         assert holder.remote
@@ -80,5 +84,5 @@ def _store_listing(desk: Desk, content: str, entries: Sequence[Entry]) -> None:
                 options.value_range,
             )
         )
-    store = desk.workspace.patient_store
+    store = stager.workspace.retrying_store
     documents.write_or_restore(store, keys.listing(content), Listing(tuple(parts)))

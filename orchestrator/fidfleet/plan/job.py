@@ -2,52 +2,52 @@
 
 from collections.abc import Sequence
 
-from fidfleet.metrics.catalogue import MetricKind, check_possible, find_metrics
-from fidfleet.plan.desk import Desk
+from fidfleet.config.specs import Request
+from fidfleet.metrics.registry import MetricKind, check_possible, find_metrics
 from fidfleet.plan.files import FileSet, plan_files
 from fidfleet.plan.generated import plan_generated
 from fidfleet.plan.reference import plan_reference
-from fidfleet.request import Request
+from fidfleet.plan.stager import InputStager
 from fidfleet_storage.digest import if_set, make_id
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.sets import ImageSet, Output
-from fidfleet_workers.protocols import find_protocol
+from fidfleet_workers.networks.protocols import find_protocol
 from fidfleet_workers.sources.container import ReadOptions
 from fidfleet_workers.sources.preparation import parse_preparation
 
 
-def plan_job(request: Request, desk: Desk) -> Job:
-    metrics = find_metrics(desk.workspace.settings.metrics)
-    protocols = pin_protocols(desk)
-    samples = plan_samples(request, desk.workspace.settings.shard_size, desk)
-    reference = plan_reference_of(request, protocols[0], desk)
+def plan_job(request: Request, stager: InputStager) -> Job:
+    metrics = find_metrics(stager.workspace.settings.metrics)
+    protocols = pin_protocols(stager)
+    samples = plan_samples(request, stager.workspace.settings.shard_size, stager)
+    reference = plan_reference_of(request, protocols[0], stager)
     pictures = [Output("thumbnails")] * request.thumbnails
     saved = [Output("images")] * bool(request.save_samples)
     return assemble_job(protocols, metrics, samples, reference, pictures + saved)
 
 
-def plan_reference_of(request: Request, protocol: PinnedProtocol, desk: Desk) -> ImageSet:
-    metrics = find_metrics(desk.workspace.settings.metrics)
+def plan_reference_of(request: Request, protocol: PinnedProtocol, stager: InputStager) -> ImageSet:
+    metrics = find_metrics(stager.workspace.settings.metrics)
     return plan_reference(
         reference_files(request),
         protocol,
         protocol_was_named=request.protocol is not None,
         needs_images=any(metric.reference_images for metric in metrics),
-        desk=desk,
+        stager=stager,
     )
 
 
-def plan_samples(request: Request, shard_size: int | None, desk: Desk) -> ImageSet:
+def plan_samples(request: Request, shard_size: int | None, stager: InputStager) -> ImageSet:
     if request.generator:
-        return plan_generated(request, shard_size, desk)
+        return plan_generated(request, shard_size, stager)
     options = ReadOptions(request.column, request.layout, request.value_range, request.exclude)
     preparation = parse_preparation(request.prepare) if request.prepare else None
     wanted = FileSet(
         request.samples, options, preparation, request.n, request.seed, request.mixed_sizes
     )
-    return plan_files(wanted, shard_size, desk)
+    return plan_files(wanted, shard_size, stager)
 
 
 def reference_files(request: Request) -> FileSet:
@@ -66,11 +66,11 @@ def reference_files(request: Request) -> FileSet:
     )
 
 
-def pin_protocols(desk: Desk) -> tuple[PinnedProtocol, ...]:
+def pin_protocols(stager: InputStager) -> tuple[PinnedProtocol, ...]:
     """--weights applies to the first protocol, and to any other with the same standard file."""
-    settings = desk.workspace.settings
+    settings = stager.workspace.settings
     protocols = [find_protocol(name) for name in settings.protocol]
-    given = desk.attach(settings.weights) if settings.weights else None
+    given = stager.attach(settings.weights) if settings.weights else None
     if given and given.folder:
         raise BadInput(f"--weights needs one file, and {settings.weights} is a folder.")
     return tuple(

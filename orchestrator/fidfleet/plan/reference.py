@@ -4,16 +4,16 @@ import logging
 import os
 from dataclasses import replace
 
-from fidfleet.plan.desk import Desk
+from fidfleet.config.validation import as_option
 from fidfleet.plan.files import FileSet, plan_files
-from fidfleet.references import find_reference
-from fidfleet.validation import as_option
+from fidfleet.plan.stager import InputStager
 from fidfleet_storage.digest import make_id
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.sets import ImageSet, Statistics
-from fidfleet_storage.statistics import write_statistics
-from fidfleet_workers.protocols import protocol_of
+from fidfleet_storage.repositories.references import find_reference
+from fidfleet_storage.repositories.statistics import write_statistics
+from fidfleet_workers.networks.protocols import protocol_of
 from fidfleet_workers.sources.names import printable
 from fidfleet_workers.sources.statistics import StatisticsFile, read_statistics_file
 
@@ -25,13 +25,13 @@ def plan_reference(
     protocol: PinnedProtocol,
     protocol_was_named: bool,
     needs_images: bool,
-    desk: Desk,
+    stager: InputStager,
 ) -> ImageSet:
     """`needs_images` says whether any metric needs more of the reference than its statistics."""
-    shard_size, location = desk.workspace.settings.shard_size, wanted.location
+    shard_size, location = stager.workspace.settings.shard_size, wanted.location
     if location is None:
-        return plan_files(wanted, shard_size, desk)
-    if named := find_reference(desk.workspace.store, location):
+        return plan_files(wanted, shard_size, stager)
+    if named := find_reference(stager.workspace.store, location):
         _check_unchanged(wanted, f"{location} is a named reference", takes_options=False)
         if os.path.exists(location):
             log.warning(
@@ -40,7 +40,7 @@ def plan_reference(
         return replace(named, mixed_sizes=named.mixed_sizes or wanted.mixed_sizes)
     stored = read_statistics_file(location)
     if stored is None:
-        return plan_files(wanted, shard_size, desk)
+        return plan_files(wanted, shard_size, stager)
     _check_unchanged(wanted, f"{location} holds finished statistics", stored.has_images)
     if stored.protocol_id not in (None, protocol.id):
         raise BadInput(
@@ -55,8 +55,8 @@ def plan_reference(
         )
     images = ImageSet("", printable(location), "files", ())
     if stored.has_images and needs_images:
-        images = plan_files(wanted, shard_size, desk)
-    statistics = _import(location, stored, protocol, desk)
+        images = plan_files(wanted, shard_size, stager)
+    statistics = _import(location, stored, protocol, stager)
     return replace(images, id=make_id(statistics.id), statistics=statistics)
 
 
@@ -68,7 +68,7 @@ def _check_unchanged(wanted: FileSet, reason: str, takes_options: bool) -> None:
 
 
 def _import(
-    location: str, stored: StatisticsFile, protocol: PinnedProtocol, desk: Desk
+    location: str, stored: StatisticsFile, protocol: PinnedProtocol, stager: InputStager
 ) -> Statistics:
     width, declared = len(stored.gaussians["partial"].mean), protocol_of(protocol)
     # Other weights may be a narrower model of the same family; the reducer checks those.
@@ -77,5 +77,5 @@ def _import(
             f"{location} has statistics of {width} features, and protocol {protocol.name!r} "
             f"gives {declared.features}. Name the protocol that made them, or give images."
         )
-    statistics_id = write_statistics(desk.workspace.patient_store, stored.gaussians)
+    statistics_id = write_statistics(stager.workspace.retrying_store, stored.gaussians)
     return Statistics(statistics_id, protocol, "spatial" in stored.gaussians)

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fidfleet.evidence import Evidence, StoredSet
 from fidfleet.metrics import extrapolation
-from fidfleet.metrics.catalogue import METRICS
 from fidfleet.metrics.frechet import Factored
+from fidfleet.metrics.registry import METRICS
+from fidfleet.results.features import MetricInputs, StoredSet
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.generators import streams
 
@@ -27,7 +27,7 @@ class _Cloud:
 
 
 def draw_figures(
-    evidence: Evidence, features: Sequence[int]
+    evidence: MetricInputs, features: Sequence[int]
 ) -> tuple[dict[str, Figure], dict[str, str]]:
     """The figures by name, and for each one that the stored data cannot give, the reason."""
     width = len(evidence.samples.factored.mean)
@@ -59,7 +59,7 @@ def _some_rows(stored: StoredSet) -> np.ndarray | None:
     if stored.images.statistics:
         return None
     chosen = np.zeros(stored.images.count, bool)
-    chosen[streams.draw(0, len(chosen), _POINTS)] = True
+    chosen[streams.subsample(0, len(chosen), _POINTS)] = True
     shards = zip(stored.images.shards, stored.blocks(), strict=True)
     return np.concatenate([block[chosen[s.start : s.start + s.count]] for s, block in shards])
 

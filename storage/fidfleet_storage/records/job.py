@@ -8,7 +8,7 @@ from fidfleet_storage.records.sets import ImageSet, Output, Shard
 
 
 @dataclass(frozen=True)
-class Work:
+class ShardWork:
     """One shard, with the outputs that a job needs of it."""
 
     images: ImageSet
@@ -27,18 +27,18 @@ class Job:
     reference_outputs: tuple[Output, ...]
     exhibits: bool = False  # whether the reduce also draws and stores the report's pictures
 
-    def work(self) -> dict[str, Work]:
+    def work(self) -> dict[str, ShardWork]:
         """What must be computed, by shard id, in the order to do it.
 
         The reference comes first because other jobs wait for it too. An id that occurs twice
         is computed once, though the reducer counts it twice.
         """
-        work: dict[str, Work] = {}
+        work: dict[str, ShardWork] = {}
         sides = (self.reference, self.reference_outputs), (self.samples, self.sample_outputs)
         for images, outputs in sides:
             for shard in images.shards if outputs else ():
                 earlier = work[shard.id].outputs if shard.id in work else ()
-                work[shard.id] = Work(images, shard, tuple(dict.fromkeys(earlier + outputs)))
+                work[shard.id] = ShardWork(images, shard, tuple(dict.fromkeys(earlier + outputs)))
         return work
 
 
@@ -90,7 +90,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Pin:
+class GcHold:
     """Keeps gc away from what a running command needs."""
 
     job: Job | None  # None while inputs are being uploaded

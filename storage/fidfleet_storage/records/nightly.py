@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fidfleet_storage.records.result import Metric
+from fidfleet_storage.records.result import MetricValue
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Point:
     step: int | None
     time: float
     job: str | None = None
-    fid: Metric | None = None
+    fid: MetricValue | None = None
     error: str | None = None
     worse_than: str | None = None  # for a regression, the best checkpoint until then
     worse_by: float | None = None
@@ -22,7 +22,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class SeenCheckpoint:
     """What a file held while it had a certain ETag or change time, so that it is read once."""
 
     digest: str

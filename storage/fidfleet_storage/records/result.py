@@ -63,7 +63,7 @@ class SetSummary:
 
 
 @dataclass(frozen=True)
-class Metric:
+class MetricValue:
     value: float
     stderr: float | None = None
     interval: tuple[float, float] | None = None  # 95%
@@ -85,7 +85,7 @@ class Metric:
 @dataclass(frozen=True)
 class ProtocolScore:
     protocol: PinnedProtocol
-    metrics: dict[str, Metric]
+    metrics: dict[str, MetricValue]
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Superseded:
 class Result:
     job: str
     protocol: PinnedProtocol
-    metrics: dict[str, Metric]
+    metrics: dict[str, MetricValue]
     other_protocols: tuple[ProtocolScore, ...]
     samples: SetSummary
     reference: SetSummary

@@ -12,17 +12,17 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from fidfleet_storage.digest import canonical
-from fidfleet_storage.documents import from_json
 from fidfleet_storage.errors import BadInput, Unavailable, describe
+from fidfleet_storage.formats.documents import from_json
 from fidfleet_storage.records.job import Round
 from fidfleet_workers.fleet.state import (
     DURATION_BUCKETS,
     Fleet,
     Lease,
-    Presence,
     Task,
     Totals,
     Worker,
+    WorkerInfo,
 )
 
 # KEYS: the lease and its trail. ARGV: the worker, the lease's JSON, and milliseconds to live.
@@ -93,7 +93,7 @@ class Broker:
         """The name of a worker's own Celery queue."""
         return f"{self._prefix}inbox:{worker}"
 
-    def announce(self, presence: Presence) -> None:
+    def announce(self, presence: WorkerInfo) -> None:
         with self._translating():
             key = f"{self._prefix}worker:{presence.name}"
             self._redis.set(key, canonical(presence), px=self._milliseconds)
@@ -126,13 +126,13 @@ class Broker:
         with self._translating():
             self._redis.eval(_RELEASE, 2, *self._keys(task), worker)
 
-    def take_turn(self, dispatcher: str, seconds: float) -> bool:
+    def elect_leader(self, dispatcher: str, seconds: float) -> bool:
         """Whether this dispatcher is the one that sends tasks for the next `seconds`."""
         with self._translating():
             key, milliseconds = f"{self._prefix}turn", round(seconds * 1000)
             return bool(self._redis.eval(_TAKE_TURN, 1, key, dispatcher, milliseconds))
 
-    def tally(self, finished: Lease) -> None:
+    def count_finished(self, finished: Lease) -> None:
         """Count a finished shard, for monitoring."""
         totals, bucket = f"{self._prefix}totals", bisect_left(DURATION_BUCKETS, finished.seconds)
         with self._translating():
@@ -167,7 +167,7 @@ class Broker:
     def fleet(self) -> Fleet:
         """Inboxes are read before leases, the way a task moves, so that few slip between."""
         with self._translating():
-            presences = [from_json(Presence, value) for value in self._values("worker:")]
+            presences = [from_json(WorkerInfo, value) for value in self._values("worker:")]
             reading = self._redis.pipeline(transaction=False)
             for presence in presences:
                 reading.lrange(self.inbox(presence.name), 0, -1)

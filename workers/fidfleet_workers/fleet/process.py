@@ -13,16 +13,16 @@ from billiard.exceptions import TimeLimitExceeded
 from celery import bootsteps, signals
 
 from fidfleet_storage import FORMAT, VERSION
+from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.errors import FidfleetError
-from fidfleet_storage.joblog import JobLog
 from fidfleet_storage.records.job import EventKind
-from fidfleet_storage.store import open_store
+from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.fleet.app import REDUCE_TASK, SHARD_TASK, celery_app, inbox_queue
 from fidfleet_workers.fleet.broker import Broker, task_of
 from fidfleet_workers.fleet.lease import HEARTBEAT_SECONDS
-from fidfleet_workers.fleet.state import Lease, Presence
+from fidfleet_workers.fleet.state import Lease, WorkerInfo
 from fidfleet_workers.fleet.tasks import Reduce, TaskRunner, WorkerConfig
-from fidfleet_workers.logs import log_context
+from fidfleet_workers.runtime.logs import log_context
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class _Parent:
     def beat(self) -> None:
         config = self._config
         with suppress(FidfleetError):
-            presence = Presence(config.name, config.queues, config.device, FORMAT, VERSION)
+            presence = WorkerInfo(config.name, config.queues, config.device, FORMAT, VERSION)
             self._broker.announce(presence)
             if config.heartbeat_file:
                 config.heartbeat_file.touch()

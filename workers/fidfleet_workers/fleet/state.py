@@ -19,7 +19,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Presence:
+class WorkerInfo:
     """A worker's statement that it is taking tasks."""
 
     name: str
@@ -45,7 +45,7 @@ class Lease:
 
 @dataclass(frozen=True)
 class Worker:
-    presence: Presence
+    presence: WorkerInfo
     inbox: tuple[Task, ...] = ()
     running: Lease | None = None
     last: Lease | None = None  # as its latest shard ended

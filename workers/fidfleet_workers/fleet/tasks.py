@@ -12,24 +12,24 @@ from pathlib import Path
 from threading import Thread
 from typing import TYPE_CHECKING
 
-from fidfleet_storage import documents, keys
-from fidfleet_storage.cache import Cache
+from fidfleet_storage.backends.retrying import RetryingStore, RetryPolicy
+from fidfleet_storage.backends.store import Store, open_store
+from fidfleet_storage.blobs.cache import Cache
 from fidfleet_storage.errors import BadInput, FidfleetError, Missing, Unavailable, describe, redact
-from fidfleet_storage.joblog import JobLog
-from fidfleet_storage.outputs import missing_outputs
-from fidfleet_storage.patient import Patience, PatientStore
-from fidfleet_storage.records.job import EventKind, Job, Round, Submission, Work
-from fidfleet_storage.store import Store, open_store
+from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.records.job import EventKind, Job, Round, ShardWork, Submission
+from fidfleet_storage.repositories.joblog import JobLog
+from fidfleet_storage.repositories.outputs import missing_outputs
 from fidfleet_workers.fleet.broker import Broker
 from fidfleet_workers.fleet.lease import Abandoned, HeldLease
 from fidfleet_workers.fleet.state import Lease, Task
 from fidfleet_workers.generators.user_code import CodePolicy
-from fidfleet_workers.inputs import Inputs
-from fidfleet_workers.logs import log_context
-from fidfleet_workers.weights import WeightsFinder
+from fidfleet_workers.networks.weights import WeightsFinder
+from fidfleet_workers.runtime.logs import log_context
+from fidfleet_workers.sources.inputs import Inputs
 
 if TYPE_CHECKING:
-    from fidfleet_workers.shard import ShardRunner
+    from fidfleet_workers.shard.runner import ShardRunner
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +134,7 @@ class TaskRunner:
         self._upload.start()
 
     def _compute(
-        self, work: Work, job: Job, submission: Submission, held: HeldLease
+        self, work: ShardWork, job: Job, submission: Submission, held: HeldLease
     ) -> dict[str, bytes]:
         held.set_preparing(True)
         self._shards.prepare(job.protocols)
@@ -155,21 +155,21 @@ class TaskRunner:
         return dict(computed.objects())
 
     def _store(self, objects: dict[str, bytes], held: HeldLease) -> None:
-        store = self._patient_store(partial(_report_outage, held))
+        store = self._retrying_store(partial(_report_outage, held))
         with self._reporting(held):
             for key, data in objects.items():
                 store.create(key, data)
             with suppress(Unavailable):
-                self._broker.tally(held.lease)
+                self._broker.count_finished(held.lease)
             log.info("Finished in %.2f s", held.lease.seconds)
         held.release()
 
-    def _read_job_from_store(self, of: Round) -> tuple[Job, Submission, dict[str, Work]]:
+    def _read_job_from_store(self, of: Round) -> tuple[Job, Submission, dict[str, ShardWork]]:
         job = documents.read(self._log.store, keys.job(of.job), Job)
         return job, self._log.submission(of), job.work()
 
-    def _patient_store(self, on_outage: Callable[[str], None]) -> Store:
-        return PatientStore(self._impatient_log.store, Patience(_OUTAGE_SECONDS, on_outage))
+    def _retrying_store(self, on_outage: Callable[[str], None]) -> Store:
+        return RetryingStore(self._impatient_log.store, RetryPolicy(_OUTAGE_SECONDS, on_outage))
 
     @cached_property
     def _impatient_log(self) -> JobLog:
@@ -177,7 +177,7 @@ class TaskRunner:
 
     @cached_property
     def _log(self) -> JobLog:
-        return JobLog(self._patient_store(lambda cause: _report_outage(self._held, cause)))
+        return JobLog(self._retrying_store(lambda cause: _report_outage(self._held, cause)))
 
     @cached_property
     def _weights(self) -> WeightsFinder:
@@ -187,7 +187,7 @@ class TaskRunner:
     @cached_property
     def _shards(self) -> "ShardRunner":
         # Celery gives a child only seconds to start, and CUDA does not survive a fork.
-        from fidfleet_workers.shard import ShardRunner
+        from fidfleet_workers.shard.runner import ShardRunner
 
         config = self._config
         return ShardRunner(config.device, self._weights, config.policy, config.cuda_graphs)

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 
 from fidfleet_storage.records.sets import Generator
-from fidfleet_workers.devices import to_device
 from fidfleet_workers.generators import streams
+from fidfleet_workers.runtime.devices import to_device
 
 
 class Batch:

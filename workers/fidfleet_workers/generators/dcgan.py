@@ -11,7 +11,7 @@ from fidfleet_workers.checkpoints.contents import Contents, read_contents
 from fidfleet_workers.checkpoints.errors import WeightsRefused
 from fidfleet_workers.checkpoints.weights import choose_weights, fill_model
 from fidfleet_workers.generators.batch import Batch, Sampler
-from fidfleet_workers.switches import full_precision
+from fidfleet_workers.runtime.torch_settings import full_precision
 
 # The first convolution's weight: in a state dict, without its dots, or first in a list.
 _FIRST_WEIGHT = re.compile(r"(^|\.)(gen\.0\.0\.weight|0)$|gen00weight$")

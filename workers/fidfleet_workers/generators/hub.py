@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fidfleet_storage.errors import BadInput, FidfleetError, Unfit, describe
+from fidfleet_storage.errors import BadInput, FidfleetError, WorkerUnusable, describe
 from fidfleet_storage.records.sets import HubModel
 from fidfleet_workers.generators.diffusion.folders import Folder, LocalFolder, Source
 from fidfleet_workers.generators.diffusion.layout import survey
@@ -131,7 +131,7 @@ def _library() -> Any:
     try:
         import huggingface_hub.errors
     except ImportError:
-        raise Unfit(INSTALL) from None
+        raise WorkerUnusable(INSTALL) from None
     return huggingface_hub
 
 
@@ -158,7 +158,7 @@ def _fetching(model: HubModel) -> Iterator[None]:
     except FidfleetError:
         raise
     except Exception as error:
-        raise Unfit(
+        raise WorkerUnusable(
             f"Cannot download {model.repository} ({describe(error)[:200]}). "
             "Download it yourself and give its folder in place of its name."
         ) from error

@@ -11,18 +11,18 @@ from pathlib import Path
 
 import torch
 
-from fidfleet_storage.errors import BadInput, FidfleetError, Unfit, describe
+from fidfleet_storage.errors import BadInput, FidfleetError, WorkerUnusable, describe
 from fidfleet_storage.records.sets import Attachment, Generator, HubModel
 from fidfleet_workers.checkpoints import chosen_key
-from fidfleet_workers.devices import is_out_of_memory
 from fidfleet_workers.generators import hub
 from fidfleet_workers.generators.batch import Sampler
-from fidfleet_workers.generators.catalogue import kind_of
 from fidfleet_workers.generators.global_random import GlobalRandom
 from fidfleet_workers.generators.libraries import is_library
+from fidfleet_workers.generators.registry import kind_of
 from fidfleet_workers.generators.user_code import imported_afresh, is_hashed
-from fidfleet_workers.inputs import Inputs
-from fidfleet_workers.switches import Switches
+from fidfleet_workers.runtime.devices import is_out_of_memory
+from fidfleet_workers.runtime.torch_settings import TorchSettings
+from fidfleet_workers.sources.inputs import Inputs
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class LoadedGenerator:
     sample: Sampler
     prompts: list[str] | None
     check_imports: Callable[[], None]
-    switches: Switches
+    switches: TorchSettings
     notes: tuple[str, ...]
 
 
@@ -49,14 +49,14 @@ def load_generator(
     listed = generator.prompts
     prompts = json.loads(inputs.attachment(listed).read_bytes()) if listed else None
 
-    built_in, switches = kind_of(generator.name).loader, Switches()
+    built_in, switches = kind_of(generator.name).loader, TorchSettings()
     check_imports: Callable[[], None] = lambda: None  # noqa: E731
     if built_in is None:
         root = inputs.attachment(generator.snapshot) if generator.snapshot else Path.cwd()
         check_imports = lifetime.enter_context(imported_afresh(generator, root))
     with (
-        blamed_on(f"Loading {generator.name}"),
-        switches.in_force(),
+        reported_as_bad_input(f"Loading {generator.name}"),
+        switches.applied(),
         # Seeded, so that a layer that the checkpoint leaves out is the same on every worker.
         GlobalRandom(device).seeded(0),
     ):
@@ -96,7 +96,7 @@ def _check_is_own(generator: Generator, load: object) -> None:
 
 
 @contextmanager
-def blamed_on(action: str) -> Iterator[None]:
+def reported_as_bad_input(action: str) -> Iterator[None]:
     """Report a generator's exception as bad input, unless the machine is at fault."""
     try:
         yield
@@ -111,7 +111,7 @@ def blamed_on(action: str) -> Iterator[None]:
             'under `if __name__ == "__main__":`.'
         ) from error
     except ModuleNotFoundError as error:
-        raise Unfit(f"{action} failed: {error}. Install it on this machine.") from error
+        raise WorkerUnusable(f"{action} failed: {error}. Install it on this machine.") from error
     except Exception as error:
         if is_out_of_memory(error):
             raise

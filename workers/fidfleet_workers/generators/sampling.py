@@ -8,12 +8,12 @@ import torch
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.sets import Generator
-from fidfleet_workers import value_range
-from fidfleet_workers.devices import to_device
 from fidfleet_workers.generators.batch import Batch
-from fidfleet_workers.generators.catalogue import BUILT_IN
 from fidfleet_workers.generators.global_random import GlobalRandom
-from fidfleet_workers.generators.loading import LoadedGenerator, blamed_on
+from fidfleet_workers.generators.loading import LoadedGenerator, reported_as_bad_input
+from fidfleet_workers.generators.registry import BUILT_IN
+from fidfleet_workers.runtime.devices import to_device
+from fidfleet_workers.sources import value_range
 
 _CHECK_SECONDS = 1.0  # reading a value waits for the device, so it is not done for every batch
 
@@ -38,8 +38,8 @@ class Sampling:
             span = indices[start : start + batch_size]
             batch = Batch(self._record, span, self._device, self._loaded.prompts)
             with (
-                blamed_on(f"Generating {_name(span)} with {self._record.name}"),
-                self._loaded.switches.in_force(),
+                reported_as_bad_input(f"Generating {_name(span)} with {self._record.name}"),
+                self._loaded.switches.applied(),
                 self.random.seeded(batch.seeds[0]),
                 torch.no_grad(),
                 torch.autocast(self._device.type, enabled=False),

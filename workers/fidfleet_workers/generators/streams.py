@@ -46,7 +46,7 @@ def seeds(seed: int, indices: range) -> list[int]:
     return [int(value) for value in mixed]
 
 
-def draw(seed: int, total: int, count: int) -> list[int]:
+def subsample(seed: int, total: int, count: int) -> list[int]:
     """`count` of the indices below `total`, ascending. A larger draw contains a smaller one."""
     return sorted(shuffle(seed, total)[:count].tolist())
 

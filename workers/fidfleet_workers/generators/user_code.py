@@ -11,10 +11,10 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType
 
-from fidfleet_storage.errors import BadInput, Unfit
+from fidfleet_storage.errors import BadInput, WorkerUnusable
 from fidfleet_storage.records.sets import Generator
-from fidfleet_workers.generators.catalogue import BUILT_IN
 from fidfleet_workers.generators.libraries import is_library
+from fidfleet_workers.generators.registry import BUILT_IN
 from fidfleet_workers.generators.source_code import Code, Source, locate, reachable_code
 
 
@@ -30,11 +30,13 @@ class CodePolicy:
             return
         module = generator.name.partition(":")[0]
         if generator.snapshot and not self.snapshots:
-            raise Unfit("This worker does not run shipped code. Start it with --allow-code.")
+            raise WorkerUnusable(
+                "This worker does not run shipped code. Start it with --allow-code."
+            )
         if generator.snapshot or self.modules is None:
             return
         if not any(f"{module}.".startswith(f"{allowed}.") for allowed in self.modules):
-            raise Unfit(
+            raise WorkerUnusable(
                 f"This worker may not import {module!r}. Start it with --allow-generator {module}."
             )
 
@@ -123,7 +125,7 @@ def _check_same(generator: Generator, code: Code, root: Path) -> None:
     here = code.hashes(outside=root if generator.snapshot else None)  # its digest covers the rest
     differing = sorted({name for name, _ in here.items() ^ generator.code.items()})
     if differing:
-        raise Unfit(
+        raise WorkerUnusable(
             f"The code of {', '.join(differing[:5])} in {root} is missing, or is not what the job "
             "was submitted with. Copy the same code there and submit again, or use --code DIR."
         )

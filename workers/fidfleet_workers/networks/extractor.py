@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from fidfleet_storage.errors import BadInput, FidfleetError, Unfit, describe
-from fidfleet_workers.networks.graphs import Replayed
+from fidfleet_storage.errors import BadInput, FidfleetError, WorkerUnusable, describe
+from fidfleet_workers.networks.graphs import CudaGraphNetwork
+from fidfleet_workers.networks.protocols import Protocol
 from fidfleet_workers.networks.resize import resize
-from fidfleet_workers.protocols import Protocol
 
 Network = Callable[[torch.Tensor], dict[str, torch.Tensor]]
 
@@ -24,7 +24,9 @@ class Extractor:
         cuda_graphs: bool = False,
     ) -> None:
         if precision != "float32" and device.type != "cuda":
-            raise Unfit(f"--precision {precision} needs a GPU. Leave it out to run on {device}.")
+            raise WorkerUnusable(
+                f"--precision {precision} needs a GPU. Leave it out to run on {device}."
+            )
         self._protocol, self._device = protocol, device
         self._dtype: torch.dtype = getattr(torch, precision)
         self._mean, self._std = (
@@ -33,13 +35,15 @@ class Extractor:
         )
         try:
             network = _named(pkgutil.resolve_name(protocol.network)(weights, device, self._dtype))
-            self._network = Replayed(network) if cuda_graphs and device.type == "cuda" else network
+            self._network = (
+                CudaGraphNetwork(network) if cuda_graphs and device.type == "cuda" else network
+            )
             if device.type == "cpu":  # lays out the weights, before threads share them
                 self([torch.zeros(2, 3, 8, 8, dtype=torch.uint8)])
         except FidfleetError:
             raise
         except Exception as error:
-            raise Unfit(
+            raise WorkerUnusable(
                 f"The network of protocol {protocol.name!r} does not load on {device} "
                 f"({describe(error)}). Check --weights and --device."
             ) from error

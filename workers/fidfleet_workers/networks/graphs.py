@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 
-class Replayed:
+class CudaGraphNetwork:
     """Keeps a graph for the largest batch so far. Smaller batches fill its first rows.
 
     The network must treat each row alone, and never wait for the device.

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import torch
 
-from fidfleet_storage.ahead import map_ahead
 from fidfleet_storage.errors import BadInput
-from fidfleet_workers.switches import full_precision
+from fidfleet_storage.prefetch import prefetch_map
+from fidfleet_workers.runtime.torch_settings import full_precision
 
 K = TypeVar("K")
 
@@ -47,7 +47,7 @@ def run_batches(
 
     def on_cpu() -> Generator[tuple[int, Mapping[K, torch.Tensor]]]:
         with full_precision(device):
-            yield from map_ahead(
+            yield from prefetch_map(
                 alone, _batches(runs, batch_size, _CPU_PIXELS), threads, _memory_share
             )
 

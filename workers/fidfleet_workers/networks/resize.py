@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from fidfleet_workers.devices import by_channel_if_large, on_capable_device, to_device
-from fidfleet_workers.protocols import Resize
+from fidfleet_workers.networks.protocols import Resize
+from fidfleet_workers.runtime.devices import by_channel_if_large, on_capable_device, to_device
 
 _PILLOW_BITS = 22  # Pillow's filters for 8-bit images are fixed-point numbers
 

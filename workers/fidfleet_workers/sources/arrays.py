@@ -9,7 +9,7 @@ import numpy as np
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_workers.sources import limits
 from fidfleet_workers.sources.container import Contents, Member, NoImages, ReadOptions
-from fidfleet_workers.value_range import check_mostly_inside, far_limits, quantiser
+from fidfleet_workers.sources.value_range import check_mostly_inside, far_limits, quantiser
 
 _BLOCK_BYTES = 16 << 20
 _CHANNELS = (1, 3, 4)

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from PIL import ImageFile as pillow_files
 
-from fidfleet_storage.ahead import map_ahead
 from fidfleet_storage.errors import BadInput
+from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.sets import Preparation
 from fidfleet_workers.sources import depth, limits
 from fidfleet_workers.sources.container import ImageFile, reading
@@ -37,7 +37,7 @@ _PILLOW_SETTINGS = (
 
 
 @dataclass
-class Tally:
+class DecodeStats:
     """What was in some files and is not in their 8-bit RGB pixels."""
 
     exif_rotated: int = 0
@@ -59,7 +59,7 @@ class Decoded:
     """Consecutive images of one size."""
 
     pixels: np.ndarray  # (N, H, W, 3) uint8
-    tally: Tally
+    stats: DecodeStats
 
 
 @dataclass
@@ -77,7 +77,9 @@ def decode(
     """Decode in order. Memory is bounded, whatever the number and the size of the images."""
     work = partial(_decode_all, preparation=preparation, value_range=value_range)
     with pillow_settings():
-        for runs in map_ahead(work, _tasks(files), threads, lambda task: task.size / _AHEAD_BYTES):
+        for runs in prefetch_map(
+            work, _tasks(files), threads, lambda task: task.size / _AHEAD_BYTES
+        ):
             yield from runs
 
 
@@ -112,18 +114,18 @@ def open_image(file: ImageFile) -> pillow_files.ImageFile:
 
 def to_rgb(
     file: ImageFile, image: pillow_files.ImageFile, value_range: tuple[float, float] | None
-) -> tuple[Image.Image, Tally]:
+) -> tuple[Image.Image, DecodeStats]:
     """Load the pixels of `open_image(file)`."""
-    tally = Tally(several_frames=_has_several_frames(image))
+    stats = DecodeStats(several_frames=_has_several_frames(image))
     converted: Image.Image = image
     with reading(file.name):
         if depth.is_deep(image):
-            converted, tally.deep_peak = depth.to_8_bits(file.name, file.data, image, value_range)
+            converted, stats.deep_peak = depth.to_8_bits(file.name, file.data, image, value_range)
         converted.load()
         rgb = converted if converted.mode == "RGB" else converted.convert("RGB")
-        tally.transparent = _is_transparent(image)
-    tally.exif_rotated = _is_rotated(image)
-    return rgb, tally
+        stats.transparent = _is_transparent(image)
+    stats.exif_rotated = _is_rotated(image)
+    return rgb, stats
 
 
 def _tasks(files: Iterable[ImageFile]) -> Iterator[_Task]:
@@ -146,15 +148,15 @@ def _decode_all(
     decoded = []
     while task.files:  # emptied, so that each file is freed as soon as it is done with
         file, image = task.files.pop(0)
-        rgb, tally = to_rgb(file, image, value_range)
+        rgb, stats = to_rgb(file, image, value_range)
         with reading(file.name):
-            decoded.append((np.asarray(prepare(rgb, preparation) if preparation else rgb), tally))
+            decoded.append((np.asarray(prepare(rgb, preparation) if preparation else rgb), stats))
         image.close()
     runs = []
     for _, group in groupby(decoded, lambda each: each[0].shape):
-        (pixels, tallies), total = zip(*group, strict=True), Tally()
-        for tally in tallies:
-            total += tally
+        (pixels, tallies), total = zip(*group, strict=True), DecodeStats()
+        for stats in tallies:
+            total += stats
         runs.append(Decoded(np.stack(pixels), total))
     return runs
 

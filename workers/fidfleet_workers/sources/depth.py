@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from fidfleet_storage.errors import BadInput
-from fidfleet_workers.value_range import quantiser
+from fidfleet_workers.sources.value_range import quantiser
 
 FULL_RANGE = (0, 65535)
 SMALL_PEAK = 2**14 - 1  # a set that never passes this holds values of 14 bits or fewer

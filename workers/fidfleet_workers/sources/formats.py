@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, BinaryIO
 
-from fidfleet_storage.errors import Unfit
+from fidfleet_storage.errors import WorkerUnusable
 from fidfleet_workers.sources import limits, names
 from fidfleet_workers.sources.archives import Tar, Zip
 from fidfleet_workers.sources.arrays import Array
@@ -86,7 +86,7 @@ def _spool(label: str, stream: IO[bytes] | gzip.GzipFile, scratch: Path, suffix:
         while piece := stream.read(1 << 22):
             limits.check_bytes(label, plain.tell(), limits.MAX_UNPACKED_BYTES)
             if shutil.disk_usage(scratch).free < _SPARE_DISK_BYTES:
-                raise Unfit(
+                raise WorkerUnusable(
                     f"There is no room to unpack {label} in {scratch.parent}. "
                     "Make room there, or set FIDFLEET_CACHE to another folder."
                 )

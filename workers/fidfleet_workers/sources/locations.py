@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources import limits
 from fidfleet_workers.sources.patterns import is_chosen, split_pattern
-from fidfleet_workers.sources.places import Places
+from fidfleet_workers.sources.places import AllowedSources
 
 if TYPE_CHECKING:
     from fidfleet_workers.sources.remote import RemoteFile
@@ -28,7 +28,7 @@ class Found:
     by_pattern: bool = False
 
 
-def find(location: str, allowed: Places | None = None) -> Found:
+def find(location: str, allowed: AllowedSources | None = None) -> Found:
     """A location is a pattern only if nothing has that very name.
 
     With `allowed`, a path, URL or link that leads anywhere else is refused before it is read.
@@ -65,7 +65,7 @@ def size_of(file: File) -> int:
     return file.size
 
 
-def walk(root: Path, allowed: Places | None = None) -> dict[str, Path]:
+def walk(root: Path, allowed: AllowedSources | None = None) -> dict[str, Path]:
     """The files under a folder. Links are followed, but no folder is entered twice."""
     files: dict[str, Path] = {}
     entered: set[tuple[int, int]] = set()
@@ -92,7 +92,7 @@ def walk(root: Path, allowed: Places | None = None) -> dict[str, Path]:
     return files
 
 
-def _on_disk(location: str, allowed: Places | None) -> Found | None:
+def _on_disk(location: str, allowed: AllowedSources | None) -> Found | None:
     path = Path(location).expanduser().absolute()
     if not location or not os.path.exists(path):
         return None
@@ -100,7 +100,9 @@ def _on_disk(location: str, allowed: Places | None) -> Found | None:
     return Found(location, files=walk(path, allowed)) if path.is_dir() else Found(location, path)
 
 
-def _matching_on_disk(folder: Path, pattern: str, allowed: Places | None) -> dict[str, Path]:
+def _matching_on_disk(
+    folder: Path, pattern: str, allowed: AllowedSources | None
+) -> dict[str, Path]:
     if "**" in pattern:  # glob would go round and round a link to a folder above
         found = walk(folder, allowed)
         return {name: path for name, path in found.items() if is_chosen(name, pattern)}
@@ -114,7 +116,7 @@ def _matching_on_disk(folder: Path, pattern: str, allowed: Places | None) -> dic
     return files
 
 
-def _check_readable(path: Path, allowed: Places | None) -> None:
+def _check_readable(path: Path, allowed: AllowedSources | None) -> None:
     if allowed:
         allowed.check(path)
     if os.path.exists(path) and not (path.is_file() or path.is_dir()):

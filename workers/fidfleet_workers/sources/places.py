@@ -12,7 +12,7 @@ HUB = "hf://"
 
 
 @dataclass(frozen=True)
-class Places:
+class AllowedSources:
     """Files, folders, S3 prefixes and hf://OWNER, each with everything beneath it."""
 
     locations: tuple[str, ...]
@@ -51,6 +51,6 @@ def place_named_by(location: str) -> str | None:
     if "://" not in place:
         path = Path(place).expanduser().absolute()
         for step in filter(os.path.islink, [path, *path.parents]):
-            if not Places((str(step.parent),)).allows(step):
+            if not AllowedSources((str(step.parent),)).allows(step):
                 return None
     return place

@@ -7,11 +7,11 @@ from functools import cache, lru_cache
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from fidfleet_storage.ahead import map_ahead
+from fidfleet_storage.backends.retrying import RetryPolicy
+from fidfleet_storage.backends.s3 import S3Store
 from fidfleet_storage.errors import BadInput, Missing
-from fidfleet_storage.patient import Patience
+from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.sets import Listing, RemotePart
-from fidfleet_storage.s3 import S3Store
 from fidfleet_workers.sources import names
 from fidfleet_workers.sources.archives import Zip
 from fidfleet_workers.sources.container import Container, ImageFile, Member, ReadOptions, reading
@@ -20,7 +20,7 @@ from fidfleet_workers.sources.formats import open_container
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-_PATIENTLY = Patience(30)
+_PATIENTLY = RetryPolicy(30)
 
 
 @cache
@@ -79,7 +79,7 @@ def read_listing(listing: Listing) -> Iterator[ImageFile]:
             for part in parts:
                 yield from _read_members(part)
         else:
-            yield from map_ahead(_read_whole, parts, 16)
+            yield from prefetch_map(_read_whole, parts, 16)
 
 
 def _read_whole(part: RemotePart) -> ImageFile:

@@ -6,7 +6,7 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fidfleet_storage.errors import BadInput, Unfit
+from fidfleet_storage.errors import BadInput, WorkerUnusable
 from fidfleet_workers.sources import limits
 from fidfleet_workers.sources.arrays import choose_column
 from fidfleet_workers.sources.container import Contents, Member, ReadOptions, refuse_option
@@ -101,5 +101,5 @@ def _pyarrow(label: str) -> Any:
     try:
         import pyarrow.parquet
     except ImportError:
-        raise Unfit(f"Reading {label} needs pyarrow: pip install pyarrow") from None
+        raise WorkerUnusable(f"Reading {label} needs pyarrow: pip install pyarrow") from None
     return pyarrow

@@ -9,7 +9,7 @@ from typing import Any
 import diffusers
 import torch
 
-from fidfleet_storage.errors import BadInput, Unfit, unknown
+from fidfleet_storage.errors import BadInput, WorkerUnusable, unknown
 from fidfleet_workers.generators.diffusion import components, schedules
 from fidfleet_workers.generators.diffusion.folders import INDEX, first_few
 from fidfleet_workers.generators.diffusion.layout import unknown_weights
@@ -73,7 +73,7 @@ def _check_copies(recipe: Recipe, roots: Mapping[str, Path]) -> None:
 def _pipeline_class(name: str) -> Any:
     found = getattr(diffusers, name, None)
     if not (isinstance(found, type) and issubclass(found, diffusers.DiffusionPipeline)):
-        raise Unfit(
+        raise WorkerUnusable(
             f"This machine's diffusers has no pipeline {name}. Upgrade it, or load the model in a "
             "generator function and pass --generator MODULE:FUNCTION."
         )

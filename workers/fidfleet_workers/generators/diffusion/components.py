@@ -14,12 +14,12 @@ import transformers
 from diffusers.pipelines.pipeline_loading_utils import simple_get_class_obj
 from safetensors import safe_open
 
-from fidfleet_storage.errors import BadInput, FidfleetError, Unfit, describe
-from fidfleet_workers.devices import is_out_of_memory
+from fidfleet_storage.errors import BadInput, FidfleetError, WorkerUnusable, describe
 from fidfleet_workers.generators.diffusion.folders import first_few
 from fidfleet_workers.generators.diffusion.guards import own_code
 from fidfleet_workers.generators.diffusion.parts import CONFIGS, Part, Reading
 from fidfleet_workers.generators.diffusion.slots import is_autoencoder
+from fidfleet_workers.runtime.devices import is_out_of_memory
 
 # Published models hold these: a constant table of positions, and a caption used only in training.
 _HARMLESS_TENSORS = re.compile(r"(.*\.)?position_ids|caption_projection\.y_embedding")
@@ -39,7 +39,7 @@ def component_class(library: str, name: str) -> Any:
     try:
         found = simple_get_class_obj(library, name)
     except AttributeError:
-        raise Unfit(
+        raise WorkerUnusable(
             f"This machine's {library} has no class {name}. Upgrade diffusers and transformers, "
             "or load the model in a generator function and pass --generator MODULE:FUNCTION."
         ) from None
@@ -78,7 +78,9 @@ def blamed_on_input(label: str) -> Iterator[None]:
     except FidfleetError:
         raise
     except ImportError as error:
-        raise Unfit(f"{label} needs a package ({describe(error)}). Install it here.") from error
+        raise WorkerUnusable(
+            f"{label} needs a package ({describe(error)}). Install it here."
+        ) from error
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, MemoryError | torch.AcceleratorError):
             raise

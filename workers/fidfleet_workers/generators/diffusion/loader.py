@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fidfleet_storage.errors import BadInput, Unfit
+from fidfleet_storage.errors import BadInput, WorkerUnusable
 from fidfleet_workers.generators import hub
 from fidfleet_workers.generators.batch import Sampler
 from fidfleet_workers.generators.diffusion.options import check_options
@@ -17,7 +17,7 @@ try:
     import diffusers
     import transformers
 except ImportError:
-    raise Unfit(hub.INSTALL) from None
+    raise WorkerUnusable(hub.INSTALL) from None
 
 from fidfleet_workers.generators.diffusion.assembly import assemble
 from fidfleet_workers.generators.diffusion.samplers import PipelineSampler, UNetSampler
@@ -93,7 +93,9 @@ def _call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     if "clean_caption" in accepted and settings.setdefault("clean_caption", False):
         utils = diffusers.utils
         if not (utils.is_ftfy_available() and utils.is_bs4_available()):
-            raise Unfit("--option clean_caption=true needs: pip install ftfy beautifulsoup4")
+            raise WorkerUnusable(
+                "--option clean_caption=true needs: pip install ftfy beautifulsoup4"
+            )
     # PixArt rounds a size to one that it was trained on, and knows those for four models only.
     if title.startswith("PixArt") and "use_resolution_binning" in accepted:
         size = pipeline.transformer.config.sample_size

@@ -11,8 +11,8 @@ import diffusers
 import torch
 
 from fidfleet_storage.errors import BadInput, describe
-from fidfleet_workers.devices import is_out_of_memory
 from fidfleet_workers.generators.batch import Batch
+from fidfleet_workers.runtime.devices import is_out_of_memory
 
 
 @dataclass(frozen=True)

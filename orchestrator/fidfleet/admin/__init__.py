@@ -1,0 +1,1 @@
+"""Looking after a store: named references, health checks and garbage collection."""

@@ -1,0 +1,98 @@
+"""Checks each thing that a job depends on. A failed check says how to mend it."""
+
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from fidfleet.config.settings import load_settings
+from fidfleet.plan.job import pin_protocols
+from fidfleet.plan.stager import InputStager
+from fidfleet.progress import Progress
+from fidfleet.workspace import Workspace
+from fidfleet_storage import FORMAT, VERSION
+from fidfleet_storage.errors import FidfleetError, WorkerUnusable
+from fidfleet_storage.formats import keys
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    ok: bool
+    message: str
+
+
+def examine(options: Mapping[str, object]) -> list[Finding]:
+    workspace = Workspace(load_settings(options))
+    findings = [_finding("store", _store, workspace)]
+    if findings[0].ok:  # the others find their way through it
+        findings.append(_finding("broker", _broker, workspace))
+        if workspace.settings.broker and findings[-1].ok:
+            findings.append(_finding("workers", _workers, workspace))
+        findings.append(_finding("weights", _weights, workspace))
+    return [*findings, _finding("device", _device, workspace)]
+
+
+def _finding(name: str, check: Callable[[Workspace], str], workspace: Workspace) -> Finding:
+    try:
+        return Finding(name, True, check(workspace))
+    except FidfleetError as error:
+        return Finding(name, False, str(error))
+
+
+def _store(workspace: Workspace) -> str:
+    store, key = workspace.store, keys.PROBES + uuid.uuid4().hex
+    store.create(key, b"first")
+    overwrote, content, listed = store.create(key, b"second"), store.get(key), store.keys(key)
+    store.delete(key)
+    if overwrote or content != b"first":
+        raise WorkerUnusable(
+            f"{store.url} ignores put-if-absent (If-None-Match), so simultaneous writers can lose "
+            "each other's records. Update the S3 server, or use a shared folder."
+        )
+    if listed != [key]:
+        raise WorkerUnusable(
+            f"{store.url} does not list an object that was just written. Use another store."
+        )
+    return f"{store.url} reads, writes, lists, deletes and honours put-if-absent."
+
+
+def _broker(workspace: Workspace) -> str:
+    if not workspace.settings.broker:
+        return "None is set, so jobs run in one process."
+    workspace.broker.ping()
+    if workspace.broker.has_dispatcher():
+        return "Redis answers, and jobs are being dispatched."
+    return "Redis answers. Detached jobs will need `fidfleet orchestrator`."
+
+
+def _workers(workspace: Workspace) -> str:
+    workers = [worker.presence for worker in workspace.broker.fleet().workers]
+    if not workers:
+        raise WorkerUnusable(
+            "There are none. Start `fidfleet worker` with the same store and broker."
+        )
+    if others := [
+        f"{w.name} has {w.version}" for w in workers if (w.version, w.format) != (VERSION, FORMAT)
+    ]:
+        raise WorkerUnusable(
+            f"This is {VERSION}, but {', '.join(others[:5])}. Install one version everywhere."
+        )
+    return f"{len(workers)} running, all of version {VERSION}."
+
+
+def _weights(workspace: Workspace) -> str:
+    with ExitStack() as lifetime:
+        stager = InputStager(workspace, Progress(False), lifetime)
+        protocols = pin_protocols(stager)
+        for protocol in protocols:
+            stager.weights.path(protocol)
+    return f"Here and checked by hash: {'; '.join(map(str, protocols))}."
+
+
+def _device(workspace: Workspace) -> str:
+    from fidfleet_workers.runtime.cpus import usable_cpus
+    from fidfleet_workers.runtime.devices import device_name, open_device  # torch is slow to import
+
+    name = device_name(open_device(workspace.settings.device))
+    return f"{name} works, with {usable_cpus()} CPU cores."

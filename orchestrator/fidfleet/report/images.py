@@ -1,0 +1,67 @@
+"""Draws everything that a report shows, from a job's stored outputs."""
+
+import base64
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from fidfleet.metrics.registry import METRICS
+from fidfleet.report.figures import draw_figures
+from fidfleet.report.pages import as_base64
+from fidfleet.results.features import MetricInputs
+from fidfleet_storage.records.job import Job
+from fidfleet_storage.records.report import ReportImages
+from fidfleet_storage.records.sets import Output
+from fidfleet_workers.generators import streams
+
+DEFAULT_FEATURES = (2, 4, 5)
+_COLUMNS, _SHOWN = 8, 32
+
+
+def make_report_images(
+    job: Job, evidence: MetricInputs, features: Sequence[int] = DEFAULT_FEATURES
+) -> ReportImages:
+    figures, left_out = draw_figures(evidence, features)
+    pictures = {name: as_base64(figure) for name, figure in figures.items()}
+    if Output("thumbnails") not in job.sample_outputs:
+        reason = "The job was run with --no-thumbnails."
+        return ReportImages(
+            pictures, left_out | dict.fromkeys(("samples", "worst", "copies"), reason)
+        )
+
+    thumbnails, summary = evidence.samples.thumbnails, None
+    copied = np.zeros(len(thumbnails), bool)
+    if Output("thumbnails") not in job.reference_outputs:
+        left_out["copies"] = "The reference is stored statistics, with no images to search."
+    elif max(job.samples.count, job.reference.count) > (METRICS["copies"].most or 0):
+        left_out["copies"] = "The sets are too large to search."
+    else:
+        found = evidence.copies
+        copied, shown = found.copied, np.flatnonzero(found.copied)[: _SHOWN // 2]
+        summary = (
+            f"{copied.mean():.2%} of the samples are near-copies of the {job.reference.count:,} "
+            f"reference images searched, and {found.duplicated.mean():.2%} of another sample."
+        )
+        if len(shown):
+            originals = evidence.reference.thumbnails[found.original[shown]]
+            pictures["copies"] = _grid(np.dstack([thumbnails[shown], originals]), _COLUMNS // 2)
+    orders = {"samples": streams.shuffle(0, len(copied)), "worst": np.argsort(-evidence.psi)}
+    for name, order in orders.items():
+        if copied.all():
+            left_out[name] = "Every sample is a near-copy of a reference image."
+        else:
+            pictures[name] = _grid(thumbnails[order[~copied[order]][:_SHOWN]], _COLUMNS)
+    return ReportImages(pictures, left_out, summary)
+
+
+def _grid(tiles: np.ndarray, columns: int) -> str:
+    height, width = tiles.shape[1] + 2, tiles.shape[2] + 2
+    sheet = Image.new("RGB", (columns * width, -(-len(tiles) // columns) * height), "white")
+    for index, tile in enumerate(tiles):
+        sheet.paste(
+            Image.fromarray(tile), (index % columns * width + 1, index // columns * height + 1)
+        )
+    sheet.save(buffer := io.BytesIO(), "PNG")
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,1 @@
+"""Reads results and features from the store, checks them, and compares them."""

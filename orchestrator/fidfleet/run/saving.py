@@ -1,0 +1,81 @@
+"""Writes a job's generated samples out of the store, for --save-samples."""
+
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fidfleet.results.features import StoredSet
+from fidfleet_storage.backends.store import Store
+from fidfleet_storage.errors import BadInput, JobFailed, Missing
+from fidfleet_storage.records.job import Job
+from fidfleet_storage.records.sets import Output
+from fidfleet_workers.generators import streams
+
+
+def check_destination(location: str) -> None:
+    """Before any work. Earlier samples are never overwritten, nor mixed with new ones."""
+    path = Path(location).expanduser()
+    if "://" in location or not os.access(path.absolute().parent, os.W_OK):
+        raise BadInput(
+            f"Cannot save samples as {location}. Give a path in a local, writable folder."
+        )
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise BadInput(
+            f"{location} exists. Give --save-samples a new .npz file, or an empty folder."
+        )
+
+
+def save_samples(store: Store, job: Job, location: str) -> None:
+    """As an npz in ADM's layout, or else as a folder of PNG files."""
+    path = Path(location).expanduser()
+    stored = StoredSet(store, job.samples, job.protocols[0]).stream(Output("images"))
+    blocks = (each.pictures for each in stored)
+    try:
+        with replacing(path) as draft:
+            (_write_npz if path.suffix.lower() == ".npz" else _write_pngs)(draft, job, blocks)
+    except Missing as error:
+        raise JobFailed(f"{error} Run the command again to generate those samples anew.") from error
+
+
+@contextmanager
+def replacing(path: Path, parents: bool = False) -> Iterator[Path]:
+    """A draft beside `path` that takes its place only once it is complete."""
+    try:
+        if parents:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            prefix=".unfinished-", dir=path.absolute().parent
+        ) as folder:
+            yield Path(folder, "draft")
+            Path(folder, "draft").replace(path)
+    except OSError as error:
+        raise BadInput(f"Cannot write {path}: {error.strerror}. Check the folder.") from error
+
+
+def _write_pngs(folder: Path, job: Job, blocks: Iterator[np.ndarray]) -> None:
+    folder.mkdir()
+    digits = max(6, len(str(job.samples.count - 1)))
+    for index, pixels in enumerate(chain.from_iterable(blocks)):
+        Image.fromarray(pixels).save(folder / f"{index:0{digits}d}.png", compress_level=3)
+
+
+def _write_npz(path: Path, job: Job, blocks: Iterator[np.ndarray]) -> None:
+    count, generator, first = job.samples.count, job.samples.generator, next(blocks)
+    with zipfile.ZipFile(path, "w") as archive:
+        with archive.open("arr_0.npy", "w", force_zip64=True) as entry:
+            header = {"descr": "|u1", "fortran_order": False, "shape": (count, *first.shape[1:])}
+            np.lib.format.write_array_header_1_0(entry, header)
+            for block in chain([first], blocks):
+                if block.shape[1:] != first.shape[1:]:
+                    raise BadInput("An npz needs samples of one size. Save them to a folder.")
+                entry.write(block.data)
+        if generator and generator.classes:
+            with archive.open("arr_1.npy", "w") as entry:
+                np.lib.format.write_array(entry, streams.labels(generator, range(count)))

@@ -1,0 +1,160 @@
+"""Looking at, cancelling and retrying a job that is in the store."""
+
+import re
+import time
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from fidfleet.dispatch import policy
+from fidfleet.dispatch.view import JobView, unreadable_job
+from fidfleet.progress import Progress
+from fidfleet.results.stored import retired_result, stored_result
+from fidfleet.workspace import Workspace
+from fidfleet_storage.backends.store import Store
+from fidfleet_storage.errors import BadInput, JobFailed, Unavailable, Unreadable
+from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.records.job import Event, Job, Round
+from fidfleet_storage.records.result import Result
+from fidfleet_storage.repositories.joblog import JobLog
+from fidfleet_storage.repositories.outputs import unfinished
+
+State = Literal["running", "done", "superseded", "failed", "cancelled", "local"]
+
+
+@dataclass(frozen=True)
+class JobProgress:
+    shards_done: int
+    shards_total: int
+    images_done: int
+    images_total: int
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """A job is "local" when it was begun in one process, and has not finished."""
+
+    job: str
+    state: State
+    progress: JobProgress
+    message: str | None = None
+    result: Result | None = None
+
+
+def find_job_id(store: Store, name: str) -> str:
+    """`name` is an id, or a start of an id that no other job shares."""
+    found = store.keys(keys.JOBS + name) if re.fullmatch("[0-9a-f]{4,}", name) else []
+    ids = sorted({job for key in found if key == keys.job(job := key.split("/")[2])})
+    if len(ids) != 1:
+        problem = f"Several jobs start with {name}" if ids else f"There is no job {name!r}"
+        raise BadInput(f"{problem} in the store {store.url}. Check the id and --store.")
+    return ids[0]
+
+
+def find_job(store: Store, name: str) -> Job:
+    return documents.read(store, keys.job(find_job_id(store, name)), Job)
+
+
+def superseded_message(result: Result) -> str:
+    assert result.superseded
+    return (
+        f"The result of job {result.job} is superseded. {result.superseded.reason} "
+        "Run its score command again."
+    )
+
+
+def job_status(workspace: Workspace, name: str) -> JobStatus:
+    job_id = find_job_id(workspace.store, name)
+    try:
+        return _status(workspace, documents.read(workspace.store, keys.job(job_id), Job))
+    except Unreadable as error:
+        latest = workspace.log.latest_round(job_id)
+        if latest is None or workspace.store.exists(keys.result(job_id)):
+            raise
+        unknown = JobProgress(0, 0, 0, 0)
+        if workspace.log.is_open(latest):
+            return JobStatus(job_id, "running", unknown, unreadable_job(job_id, error))
+        if ending := workspace.log.ending(latest):
+            return JobStatus(job_id, _ended(ending), unknown, ending.message)
+        raise
+
+
+def _ended(ending: Event) -> State:
+    return "cancelled" if ending.kind == "cancelled" else "failed"
+
+
+def _status(workspace: Workspace, job: Job) -> JobStatus:
+    work = job.work()
+
+    def progress(pending: list[str]) -> JobProgress:
+        images = sum(each.shard.count for each in work.values())
+        left = sum(work[shard].shard.count for shard in pending)
+        return JobProgress(len(work) - len(pending), len(work), images - left, images)
+
+    result, latest = stored_result(workspace.store, job.id), workspace.log.latest_round(job.id)
+    if result is None and not (latest and workspace.log.is_open(latest)):
+        result = retired_result(workspace.store, job.id)
+    if result and result.superseded:
+        return JobStatus(job.id, "superseded", progress([]), result.superseded.reason, result)
+    if result:
+        return JobStatus(job.id, "done", progress([]), result=result)
+    if latest is None:
+        message = "It is running in one process, or was stopped. The same command resumes it."
+        return JobStatus(
+            job.id, "local", progress(list(unfinished(workspace.store, work))), message
+        )
+    view = JobView(workspace.log, latest)
+    if ending := view.ending:
+        return JobStatus(job.id, _ended(ending), progress(list(view.pending)), ending.message)
+    return JobStatus(job.id, "running", progress(list(view.pending)), _hindrance(workspace, view))
+
+
+def wait_for(workspace: Workspace, job: str, progress: Progress) -> Result:
+    from fidfleet.dispatch.follow import follow  # Celery is slow to import
+
+    if result := stored_result(workspace.retrying_store, job):
+        if result.superseded:
+            raise JobFailed(superseded_message(result))
+        return result
+    latest = JobLog(workspace.retrying_store).latest_round(job)
+    if latest is None:
+        raise JobFailed(f"Job {job} was never sent to a fleet. Run its command again.")
+    return follow(workspace, latest, progress)
+
+
+def cancel_job(workspace: Workspace, name: str) -> None:
+    """Finished shards are kept. Running ones stop within seconds."""
+    job, latest = _unfinished_round(workspace, name, "cancel")
+    workspace.log.record(latest, "cancelled", f"To go on with it: fidfleet retry {job}")
+
+
+def retry_job(workspace: Workspace, name: str) -> Round:
+    """Open a new round, with no attempts or refusals counted against it."""
+    job, latest = _unfinished_round(workspace, name, "retry")
+    work, earlier = find_job(workspace.store, job).work(), workspace.log.submission(latest)
+    reused = len(work) - sum(1 for _ in unfinished(workspace.store, work))
+    return workspace.log.reopen(latest, replace(earlier, time=time.time(), reused=reused))
+
+
+def _unfinished_round(workspace: Workspace, name: str, action: str) -> tuple[str, Round]:
+    job = find_job_id(workspace.store, name)
+    latest = workspace.log.latest_round(job)
+    if stored_result(workspace.store, job):
+        raise BadInput(f"Job {job} is done, so there is nothing to {action}.")
+    if latest is None:
+        raise BadInput(
+            f"Job {job} was never sent to a fleet, so there is nothing to {action}. Its own "
+            "command resumes it; for a watch, that is: fidfleet nightly --once --retry"
+        )
+    return job, latest
+
+
+def _hindrance(workspace: Workspace, view: JobView) -> str | None:
+    if not workspace.settings.broker:
+        return None
+    try:
+        reason = policy.blocking_reason(view.state(1), workspace.broker.fleet(), time.time())
+        if reason is None and not workspace.broker.has_dispatcher():
+            return "Nothing is dispatching. Start `fidfleet orchestrator`."
+    except Unavailable as error:
+        return str(error)
+    return reason

@@ -1,0 +1,60 @@
+"""Waiting out failures that pass."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import tenacity
+
+from fidfleet_storage.backends.store import Store
+from fidfleet_storage.errors import Unavailable
+from fidfleet_storage.records.objects import StoredObject
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RetryPolicy:
+    """Repeats a call that raises `Unavailable`, with jittered backoff, for up to `seconds`."""
+
+    seconds: float
+    on_wait: Callable[[str], None] = lambda cause: None
+
+    def __call__(self, attempt: Callable[[], T]) -> T:
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Unavailable),
+            wait=tenacity.wait_random_exponential(multiplier=0.25, max=10),
+            stop=tenacity.stop_after_delay(self.seconds),
+            before_sleep=lambda call: self.on_wait(str(call.outcome and call.outcome.exception())),
+            reraise=True,
+        )(attempt)
+
+
+@dataclass(frozen=True)
+class RetryingStore:
+    """A store that waits for an outage to end, so that finished work is not thrown away."""
+
+    store: Store
+    retry: RetryPolicy
+
+    @property
+    def url(self) -> str:
+        return self.store.url
+
+    def create(self, key: str, data: bytes) -> bool:
+        return self.retry(lambda: self.store.create(key, data))
+
+    def get(self, key: str) -> bytes:
+        return self.retry(lambda: self.store.get(key))
+
+    def exists(self, key: str) -> bool:
+        return self.retry(lambda: self.store.exists(key))
+
+    def keys(self, prefix: str) -> list[str]:
+        return self.retry(lambda: self.store.keys(prefix))
+
+    def objects(self, prefix: str) -> Iterator[StoredObject]:
+        return iter(self.retry(lambda: list(self.store.objects(prefix))))
+
+    def delete(self, key: str) -> None:
+        self.retry(lambda: self.store.delete(key))

@@ -1,0 +1,163 @@
+"""A store in an S3 bucket. Credentials and the endpoint are boto3's own."""
+
+import base64
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import boto3
+from botocore import exceptions as boto
+from botocore.config import Config
+
+from fidfleet_storage.errors import (
+    BadInput,
+    FidfleetError,
+    Missing,
+    Unavailable,
+    WorkerUnusable,
+    describe,
+)
+from fidfleet_storage.records.objects import StoredObject
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+_CONFIG = Config(
+    connect_timeout=5,
+    read_timeout=60,
+    max_pool_connections=32,
+    retries={"mode": "standard", "total_max_attempts": 3},
+    # We send Content-MD5, which every S3 server checks, and verify our own hash on reading.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+_DROPPED = (
+    boto.ConnectionError,
+    boto.HTTPClientError,
+    boto.IncompleteReadError,
+    boto.CredentialRetrievalError,
+)
+_PASSING_STATUSES = {408, 409, 429}  # AWS answers 409 when conditional writes race
+_PASSING_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody"}
+
+
+class Changed(BadInput):
+    """A conditional request found another object than it expected."""
+
+
+class S3Store:
+    """Beyond `Store`, it reads ranges by ETag, which users' inputs on S3 need."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+        self._bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
+        self._prefix = f"{prefix}/" if prefix else ""
+        with self._translating(""):
+            self._client: S3Client = boto3.Session().client("s3", config=_CONFIG)
+
+    def create(self, key: str, data: bytes) -> bool:
+        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        try:
+            with self._translating(key):
+                self._client.put_object(
+                    Bucket=self._bucket,
+                    Key=self._prefix + key,
+                    Body=data,
+                    ContentMD5=md5,
+                    IfNoneMatch="*",
+                )
+        except Changed:
+            return False
+        return True
+
+    def get(self, key: str) -> bytes:
+        with self._translating(key):
+            reply = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)
+            return reply["Body"].read()
+
+    def exists(self, key: str) -> bool:
+        try:
+            self.stat(key)
+        except Missing:
+            return False
+        return True
+
+    def keys(self, prefix: str) -> list[str]:
+        return sorted(found.key for found in self.objects(prefix))
+
+    def delete(self, key: str) -> None:
+        with self._translating(key):
+            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+
+    def stat(self, key: str) -> StoredObject:
+        with self._translating(key):
+            reply = self._client.head_object(Bucket=self._bucket, Key=self._prefix + key)
+        return StoredObject(
+            key, reply["ContentLength"], reply["LastModified"].timestamp(), reply["ETag"]
+        )
+
+    def objects(self, prefix: str) -> Iterator[StoredObject]:
+        pages = self._client.get_paginator("list_objects_v2")
+        with self._translating(prefix):
+            for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix):
+                for item in page.get("Contents", []):
+                    key = item["Key"].removeprefix(self._prefix)
+                    yield StoredObject(
+                        key, item["Size"], item["LastModified"].timestamp(), item["ETag"]
+                    )
+
+    def read_range(self, key: str, etag: str, start: int, stop: int) -> bytes:
+        """Bytes `start` to `stop - 1`; raise `Changed` if the object has been replaced."""
+        with self._translating(key):
+            return self._client.get_object(
+                Bucket=self._bucket,
+                Key=self._prefix + key,
+                IfMatch=etag,
+                Range=f"bytes={start}-{stop - 1}",
+            )["Body"].read()
+
+    def replace(self, key: str, data: bytes, content_type: str) -> None:
+        """Write over an object, which only a published site needs."""
+        with self._translating(key):
+            self._client.put_object(
+                Bucket=self._bucket, Key=self._prefix + key, Body=data, ContentType=content_type
+            )
+
+    @contextmanager
+    def _translating(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except boto.ClientError as error:
+            raise self._explain(error, key) from error
+        except _DROPPED as error:
+            raise Unavailable(
+                f"Cannot reach {self.url} ({describe(error)}). "
+                "Check that the server is up, and AWS_ENDPOINT_URL if it is not AWS."
+            ) from error
+        except (boto.BotoCoreError, ValueError) as error:
+            raise WorkerUnusable(
+                f"Cannot use {self.url} ({describe(error)}). Check the bucket's name, "
+                "AWS_ENDPOINT_URL, and AWS_PROFILE or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            ) from error
+
+    def _explain(self, error: boto.ClientError, key: str) -> FidfleetError:
+        # Only the code is repeated, because a server's message can quote the access key.
+        code = error.response.get("Error", {}).get("Code", "")
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        if code == "NoSuchBucket":
+            return WorkerUnusable(
+                f"The bucket of {self.url} does not exist. Create it, or mend the URL."
+            )
+        if status == 404:
+            return Missing(f"{self.url}/{key} does not exist.")
+        if status == 412:
+            return Changed(
+                f"{self.url}/{key} changed after the job was submitted. Submit it again."
+            )
+        if status >= 500 or status in _PASSING_STATUSES or code in _PASSING_CODES:
+            return Unavailable(f"{self.url} answered {status} {code}. Check the S3 server.")
+        return WorkerUnusable(
+            f"{self.url} refused access ({status} {code}). "
+            "Check your AWS credentials and the bucket's policy."
+        )

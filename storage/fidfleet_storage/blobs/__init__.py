@@ -1,0 +1,1 @@
+"""Large files: uploads in the store, and each machine's cache of them."""

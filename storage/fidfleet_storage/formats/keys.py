@@ -1,0 +1,108 @@
+"""Where each object lives in a store. docs/storage.md explains the layout."""
+
+from fidfleet_storage import FORMAT
+from fidfleet_storage.records.job import Round
+from fidfleet_storage.records.sets import Output
+
+STORE_ID = "store.json"
+_ROOT = f"v{FORMAT}/"
+OPEN = f"{_ROOT}open/"
+JOBS = f"{_ROOT}jobs/"
+REFERENCES = f"{_ROOT}references/"
+SHARDS = f"{_ROOT}shards/"
+FACTORS = f"{_ROOT}factors/"
+BUNDLES = f"{_ROOT}bundles/"
+CHUNKS = f"{_ROOT}chunks/"
+WEIGHTS = f"{_ROOT}weights/"
+GC_HOLDS = f"{_ROOT}pins/"
+LOCKS = f"{_ROOT}locks/"
+FAILURES = f"{_ROOT}failures/"
+BOARDS = f"{_ROOT}boards/"
+SERIES = f"{_ROOT}series/"
+PASSES = f"{_ROOT}passes/"
+PROBES = f"{_ROOT}probes/"
+STATISTICS = f"{_ROOT}statistics/"
+LISTINGS = f"{_ROOT}listings/"
+SETS = f"{_ROOT}sets/"
+SET_ASIDE = f"{_ROOT}set-aside/"
+
+
+def shard(shard_id: str) -> str:
+    return f"{SHARDS}{shard_id}/"
+
+
+def output(shard_id: str, wanted: Output) -> str:
+    suffix = f"-{wanted.protocol}" if wanted.protocol else ""
+    return f"{shard(shard_id)}{wanted.kind}{suffix}.h5"
+
+
+def statistics(statistics_id: str) -> str:
+    return f"{STATISTICS}{statistics_id}.h5"
+
+
+def factor(factor_id: str) -> str:
+    return f"{FACTORS}{factor_id}.h5"
+
+
+def manifest(digest: str) -> str:
+    return f"{BUNDLES}{digest}.json"
+
+
+def incomplete(digest: str) -> str:
+    return f"{BUNDLES}{digest}.incomplete"
+
+
+def chunk(digest: str) -> str:
+    return f"{CHUNKS}{digest}"
+
+
+def listing(digest: str) -> str:
+    return f"{LISTINGS}{digest}.json"
+
+
+def reference(name: str) -> str:
+    return f"{REFERENCES}{name}.json"
+
+
+def job(job_id: str) -> str:
+    return f"{JOBS}{job_id}/job.json"
+
+
+def result(job_id: str) -> str:
+    return f"{JOBS}{job_id}/result.json"
+
+
+def earlier_results(job_id: str) -> str:
+    return f"{JOBS}{job_id}/earlier/"
+
+
+def faults(set_id: str) -> str:
+    return f"{SETS}{set_id}/faults/"
+
+
+def rechecked(set_id: str) -> str:
+    return f"{SETS}{set_id}/rechecked.json"
+
+
+def inspected(set_id: str) -> str:
+    return f"{SETS}{set_id}/inspected.json"
+
+
+def exhibits(job_id: str) -> str:
+    return f"{JOBS}{job_id}/exhibits.json"
+
+
+def submissions(job_id: str) -> str:
+    return f"{JOBS}{job_id}/submissions/"
+
+
+def submission(of: Round) -> str:
+    return f"{submissions(of.job)}{of.number:06d}.json"
+
+
+def events(of: Round) -> str:
+    return f"{JOBS}{of.job}/events/{of.number:06d}/"
+
+
+def marker(of: Round) -> str:
+    return f"{OPEN}{of.job}.{of.number:06d}"

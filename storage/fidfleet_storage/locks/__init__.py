@@ -1,0 +1,1 @@
+"""Locks and holds that are kept in the store, and so need no Redis."""

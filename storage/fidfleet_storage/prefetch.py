@@ -1,0 +1,37 @@
+"""A lazy, ordered map that works a bounded distance ahead in threads."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from typing import TypeVar
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def prefetch_map(
+    function: Callable[[A], B],
+    items: Iterable[A],
+    ahead: int,
+    share: Callable[[A], float] = lambda item: 0,
+) -> Iterator[B]:
+    """Like `map`, with up to `ahead` calls running while the caller uses an earlier result.
+
+    `share` says how much of a memory budget an item takes. Together, the running calls keep
+    within that budget, though one call always runs.
+    """
+    pool = ThreadPoolExecutor(ahead)
+    started: deque[tuple[Future[B], float]] = deque()
+    try:
+        for item in items:
+            needed = share(item)
+            while needed and started and needed + sum(taken for _, taken in started) > 1:
+                yield started.popleft()[0].result()
+            started.append((pool.submit(copy_context().run, function, item), needed))
+            if len(started) > ahead:
+                yield started.popleft()[0].result()
+        while started:
+            yield started.popleft()[0].result()
+    finally:
+        pool.shutdown(cancel_futures=True)

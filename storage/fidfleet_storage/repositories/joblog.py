@@ -1,0 +1,116 @@
+"""The changing state of jobs on a fleet, kept as objects that never change."""
+
+import time
+import uuid
+from dataclasses import dataclass, replace
+
+from fidfleet_storage.backends.store import Store
+from fidfleet_storage.errors import Missing, Unreadable, redact
+from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.formats.layout import list_keys
+from fidfleet_storage.records.job import Event, EventKind, Failure, Round, Submission
+
+_ENDING = "ending.json"
+
+
+def _day(moment: float) -> str:
+    return time.strftime("%Y%m%d", time.gmtime(moment))
+
+
+@dataclass(frozen=True)
+class JobLog:
+    store: Store
+
+    def store_id(self) -> str:
+        """A random name for this store, by which its workers and dispatchers find each other."""
+        while True:
+            try:
+                return documents.read(self.store, keys.STORE_ID, str)
+            except Missing:
+                documents.write(self.store, keys.STORE_ID, uuid.uuid4().hex[:12])
+
+    def open_rounds(self) -> list[Round]:
+        names = (
+            key.removeprefix(keys.OPEN).partition(".") for key in list_keys(self.store, keys.OPEN)
+        )
+        return [Round(job, int(number)) for job, _, number in names]
+
+    def latest_round(self, job: str) -> Round | None:
+        names = list_keys(self.store, keys.submissions(job))
+        return Round(job, int(names[-1].rpartition("/")[2].partition(".")[0])) if names else None
+
+    def submission(self, of: Round) -> Submission:
+        return documents.read(self.store, keys.submission(of), Submission)
+
+    def open(self, job: str, submission: Submission) -> Round:
+        """Join the job's open round if it is untroubled and runs the same way; else start anew."""
+        latest = self.latest_round(job)
+        if latest and self._joinable(latest, submission):
+            return latest
+        return self.reopen(latest or Round(job, 0), submission)
+
+    def reopen(self, latest: Round, submission: Submission) -> Round:
+        """Start the round after `latest`. Of two who do so at once, one joins the other."""
+        following = Round(latest.job, latest.number + 1)
+        documents.write(self.store, keys.submission(following), submission)
+        documents.write(self.store, keys.marker(following), following)
+        self.close(latest)
+        return following
+
+    def is_open(self, of: Round) -> bool:
+        return self.store.exists(keys.marker(of))
+
+    def is_wanted(self, job: str) -> bool:
+        """Whether any round of a job is open."""
+        return bool(list_keys(self.store, f"{keys.OPEN}{job}."))
+
+    def close(self, of: Round) -> None:
+        self.store.delete(keys.marker(of))
+
+    def record(
+        self,
+        of: Round,
+        kind: EventKind,
+        message: str,
+        task: str | None = None,
+        worker: str | None = None,
+    ) -> None:
+        """Log an event. Of those that end a round the first wins, and the round is closed."""
+        ends = kind in ("failed", "cancelled")
+        name = _ENDING if ends else f"{uuid.uuid4().hex}.json"
+        event = Event(kind, time.time(), redact(message), task, worker)
+        documents.write(self.store, keys.events(of) + name, event)
+        if kind != "cancelled":
+            name = f"{_day(event.time)}/{event.time:.6f}-{uuid.uuid4().hex[:6]}.{kind}"
+            documents.write(self.store, keys.FAILURES + name, Failure(of.job, event))
+        if ends:
+            self.close(of)
+
+    def recent_failures(self, now: float) -> list[str]:
+        """The keys of today's and yesterday's, oldest first. Each ends in the event's kind."""
+        days = _day(now - 86_400), _day(now)
+        return [key for day in days for key in list_keys(self.store, f"{keys.FAILURES}{day}/")]
+
+    def ending(self, of: Round) -> Event | None:
+        return self._event(keys.events(of) + _ENDING)
+
+    def new_events(self, of: Round, known: dict[str, Event]) -> dict[str, Event]:
+        """The round's events by key, apart from those that are `known`."""
+        names = (key for key in list_keys(self.store, keys.events(of)) if key not in known)
+        return {key: event for key in names if (event := self._event(key))}
+
+    def _event(self, key: str) -> Event | None:
+        try:
+            return documents.read(self.store, key, Event)
+        except Missing:
+            return None
+
+    def _joinable(self, latest: Round, wanted: Submission) -> bool:
+        if not self.is_open(latest) or list_keys(self.store, keys.events(latest)):
+            return False
+        try:
+            return (
+                replace(self.submission(latest), time=wanted.time, reused=wanted.reused) == wanted
+            )
+        except (Missing, Unreadable):
+            return False

@@ -1,0 +1,114 @@
+"""What a shard leaves in the store: partials, and pictures."""
+
+import json
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import get_args
+
+import h5py
+import numpy as np
+
+from fidfleet_storage.backends.store import Store
+from fidfleet_storage.digest import canonical
+from fidfleet_storage.errors import Missing
+from fidfleet_storage.formats import hdf5, keys
+from fidfleet_storage.formats.documents import from_json
+from fidfleet_storage.formats.layout import list_keys
+from fidfleet_storage.moments import Moments
+from fidfleet_storage.records.job import ShardWork
+from fidfleet_storage.records.result import Provenance
+from fidfleet_storage.records.sets import Output, OutputKind
+
+
+def encode_partial(
+    key: str, features: np.ndarray, moments: Moments, provenance: Provenance
+) -> bytes:
+    """One row of features for each image, and their sums."""
+
+    def fill(file: h5py.File) -> None:
+        file.attrs["count"] = len(features)
+        file.attrs["provenance"] = canonical(provenance).decode()
+        hdf5.add(file, "features", features, "One row for each image, in the shard's order")
+        rows = [row[: i + 1] for i, row in enumerate(moments.scatter)]
+        hdf5.add(file, "mean", moments.mean, "The mean of the features")
+        hdf5.add(
+            file,
+            "scatter",
+            np.concatenate(rows),
+            "The sum of (x - mean)(x - mean)^T: its lower triangle, row after row",
+        )
+
+    return hdf5.encode(key, fill)
+
+
+def encode_pictures(key: str, pictures: np.ndarray, provenance: Provenance) -> bytes:
+    def fill(file: h5py.File) -> None:
+        file.attrs["provenance"] = canonical(provenance).decode()
+        hdf5.add(file, "pictures", pictures, "8-bit RGB: image, row, column, channel")
+
+    return hdf5.encode(key, fill)
+
+
+@dataclass(frozen=True)
+class StoredOutput:
+    """A verified object. Each part is unpacked only if it is asked for."""
+
+    file: h5py.File
+
+    @cached_property
+    def features(self) -> np.ndarray:
+        """(N, D) float32."""
+        return np.asarray(self.file["features"])
+
+    @cached_property
+    def pictures(self) -> np.ndarray:
+        """(N, H, W, 3) uint8."""
+        return np.asarray(self.file["pictures"])
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return from_json(Provenance, json.loads(self.file.attrs["provenance"]))
+
+    @cached_property
+    def moments(self) -> Moments:
+        mean, triangle = np.asarray(self.file["mean"]), np.asarray(self.file["scatter"])
+        scatter = np.empty((len(mean), len(mean)))
+        for i in range(len(mean)):
+            start = i * (i + 1) // 2
+            scatter[i, : i + 1] = scatter[: i + 1, i] = triangle[start : start + i + 1]
+        return Moments(int(self.file.attrs["count"]), mean, scatter)
+
+
+def read_output(store: Store, shard_id: str, output: Output) -> StoredOutput:
+    return StoredOutput(hdf5.read_or_discard(store, keys.output(shard_id, output)))
+
+
+def read_provenance(store: Store, shard_id: str, output: Output) -> Provenance | None:
+    """None if the output is missing, or holds pictures that release 0.1.0 stored without one."""
+    with suppress(Missing), (stored := read_output(store, shard_id, output)).file as file:
+        return stored.provenance if "provenance" in file.attrs else None
+    return None
+
+
+def stored_outputs(store: Store, shard_id: str) -> list[Output]:
+    """Those of every job and protocol, of the kinds that this release knows."""
+    names = (key.rpartition("/")[2] for key in list_keys(store, keys.shard(shard_id)))
+    parts = (name.removesuffix(".h5").partition("-") for name in names)
+    kinds = {kind: kind for kind in get_args(OutputKind)}
+    return [Output(kinds[kind], protocol or None) for kind, _, protocol in parts if kind in kinds]
+
+
+def missing_outputs(store: Store, work: ShardWork) -> tuple[Output, ...]:
+    """The outputs still to be made; the shard is done when there are none. One request."""
+    present = set(store.keys(keys.shard(work.shard.id)))
+    return tuple(out for out in work.outputs if keys.output(work.shard.id, out) not in present)
+
+
+def unfinished(store: Store, work: Mapping[str, ShardWork]) -> Iterator[str]:
+    """The ids of the shards that are not done, in order."""
+    with ThreadPoolExecutor(8) as pool:
+        missing = pool.map(lambda each: missing_outputs(store, each), work.values())
+        yield from (shard_id for shard_id, outputs in zip(work, missing, strict=True) if outputs)

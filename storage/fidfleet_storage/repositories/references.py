@@ -1,0 +1,56 @@
+"""References that have a name in the store."""
+
+import re
+
+from fidfleet_storage.backends.store import Store
+from fidfleet_storage.errors import BadInput, Missing, unknown
+from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.formats.layout import list_keys
+from fidfleet_storage.records.sets import ImageSet
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+
+
+def check_name(what: str, name: str) -> None:
+    """Names become parts of keys and of file names."""
+    if not _NAME.fullmatch(name):
+        raise BadInput(
+            f"{name!r} cannot name a {what}. Use up to 100 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit."
+        )
+
+
+def find_reference(store: Store, name: str) -> ImageSet | None:
+    try:
+        return (
+            documents.read(store, keys.reference(name), ImageSet) if _NAME.fullmatch(name) else None
+        )
+    except Missing:
+        return None
+
+
+def get_reference(store: Store, name: str) -> ImageSet:
+    found = find_reference(store, name)
+    if found is None:
+        raise unknown("reference", name, reference_names(store) or ["(there are none)"])
+    return found
+
+
+def reference_names(store: Store) -> list[str]:
+    return [key[len(keys.REFERENCES) : -len(".json")] for key in list_keys(store, keys.REFERENCES)]
+
+
+def check_free(store: Store, images: ImageSet) -> None:
+    """A name keeps its meaning, because earlier scores were made against it."""
+    existing = find_reference(store, images.label)
+    if existing and (existing.id, existing.statistics) != (images.id, images.statistics):
+        raise BadInput(
+            f"The reference {images.label!r} exists, with other contents. Choose another name, "
+            f"or first run: fidfleet reference remove {images.label}"
+        )
+
+
+def save_reference(store: Store, images: ImageSet) -> None:
+    """Store a set under its label."""
+    if not documents.write(store, keys.reference(images.label), images):
+        check_free(store, images)

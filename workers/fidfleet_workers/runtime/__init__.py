@@ -1,0 +1,1 @@
+"""The machine and the process: CPUs, devices, torch settings, logs and versions."""

@@ -1,0 +1,1 @@
+"""Computes one shard and stores its outputs. It needs no Celery or Redis."""

@@ -1,0 +1,83 @@
+"""The models that a process keeps loaded from one shard to the next."""
+
+import gc
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from fidfleet_storage.digest import make_id
+from fidfleet_storage.records.protocol import PinnedProtocol
+from fidfleet_storage.records.sets import Generator
+from fidfleet_workers.generators.loading import LoadedGenerator, load_generator
+from fidfleet_workers.generators.user_code import CodePolicy
+from fidfleet_workers.networks.extractor import Extractor
+from fidfleet_workers.networks.protocols import protocol_of
+from fidfleet_workers.networks.weights import WeightsFinder
+
+log = logging.getLogger(__name__)
+
+
+class Models:
+    """One job's extractors and one generator. Each is freed before its successor loads."""
+
+    def __init__(
+        self, device: torch.device, weights: WeightsFinder, policy: CodePolicy, cuda_graphs: bool
+    ) -> None:
+        self._cuda_graphs = cuda_graphs
+        self._device, self._weights, self._policy = device, weights, policy
+        self._extractors: dict[str, Extractor] = {}
+        self._protocols: tuple[PinnedProtocol, ...] = ()
+        self._generator: tuple[str, LoadedGenerator] | None = None
+        self._imports = ExitStack()
+
+    def extractors(self, protocols: Sequence[PinnedProtocol]) -> dict[str, Extractor]:
+        """By the id of their protocol."""
+        if any(pinned.id not in self._extractors for pinned in protocols):
+            if self._protocols != tuple(protocols):
+                self.free_generator()  # it is an earlier job's, and may have filled the device
+            self._protocols = tuple(protocols)
+            self.free_extractors()
+            self._extractors = {
+                pinned.id: Extractor(
+                    protocol_of(pinned),
+                    self._weights.path(pinned),
+                    self._device,
+                    pinned.precision,
+                    self._cuda_graphs,
+                )
+                for pinned in protocols
+            }
+        return self._extractors
+
+    def generator(self, record: Generator) -> LoadedGenerator:
+        self._policy.check(record)
+        model_id = make_id(replace(record, seed=0, classes=None, labels=None, value_range=None))
+        if self._generator is None or self._generator[0] != model_id:
+            self.free_generator()
+            log.debug("Loading the generator %s", record.name)
+            loaded = load_generator(record, self._weights.inputs, self._device, self._imports)
+            self._generator = model_id, loaded
+        return self._generator[1]
+
+    @property
+    def holds_generator(self) -> bool:
+        return self._generator is not None
+
+    def free_generator(self) -> None:
+        was_loaded, self._generator = self._generator is not None, None
+        self._imports.close()
+        if was_loaded:
+            self._reclaim()
+
+    def free_extractors(self) -> None:
+        if self._extractors:
+            self._extractors = {}
+            self._reclaim()
+
+    def _reclaim(self) -> None:
+        gc.collect()  # modules and their hooks form cycles
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()

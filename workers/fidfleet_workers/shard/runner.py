@@ -1,0 +1,264 @@
+"""Turns one shard into its outputs. One process and a fleet both run this."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from fidfleet_storage.backends.store import Store
+from fidfleet_storage.errors import BadInput, WorkerUnusable
+from fidfleet_storage.formats import keys
+from fidfleet_storage.moments import Moments
+from fidfleet_storage.records.job import ShardWork
+from fidfleet_storage.records.protocol import PinnedProtocol
+from fidfleet_storage.records.result import Provenance
+from fidfleet_storage.records.sets import Generator, Output
+from fidfleet_storage.repositories.outputs import encode_partial, encode_pictures
+from fidfleet_workers.generators.registry import kind_of
+from fidfleet_workers.generators.sampling import Runs, Sampling
+from fidfleet_workers.generators.user_code import CodePolicy
+from fidfleet_workers.networks.pipeline import network_batch_size, run_batches
+from fidfleet_workers.networks.protocols import protocol_of
+from fidfleet_workers.networks.weights import WeightsFinder
+from fidfleet_workers.runtime import devices
+from fidfleet_workers.runtime.torch_settings import TorchSettings
+from fidfleet_workers.runtime.versions import versions_in_use
+from fidfleet_workers.shard.earlier_samples import find_earlier
+from fidfleet_workers.shard.models import Models
+from fidfleet_workers.shard.thumbnails import thumbnails
+from fidfleet_workers.sources.decode import DecodeStats, decode
+from fidfleet_workers.sources.preparation import prepare_all
+
+log = logging.getLogger(__name__)
+
+_NETWORK_OUTPUTS = {"partial": "features", "spatial": "spatial"}
+
+
+@dataclass(frozen=True)
+class ShardResult:
+    """A finished shard, off the device. Storing it can overlap with computing the next."""
+
+    shard_id: str
+    arrays: dict[Output, np.ndarray]
+    moments: dict[Output, Moments]
+    provenance: Provenance
+
+    def objects(self) -> Iterator[tuple[str, bytes]]:
+        for output, array in self.arrays.items():
+            key = keys.output(self.shard_id, output)
+            if output.protocol:
+                yield key, encode_partial(key, array, self.moments[output], self.provenance)
+            else:
+                yield key, encode_pictures(key, array, self.provenance)
+
+    def store_in(self, store: Store) -> None:
+        for key, data in self.objects():
+            store.create(key, data)
+
+
+@dataclass
+class _Seen:
+    resolutions: Counter[str] = field(default_factory=Counter)
+    stats: DecodeStats = field(default_factory=DecodeStats)
+    images: list[np.ndarray] = field(default_factory=list)
+
+
+class ShardRunner:
+    def __init__(
+        self,
+        device: str | None,
+        weights: WeightsFinder,
+        policy: CodePolicy,
+        cuda_graphs: bool = False,
+    ) -> None:
+        self.device = devices.open_device(device)
+        self._inputs = weights.inputs
+        self._models = Models(self.device, weights, policy, cuda_graphs)
+        self._halvings: Counter[str] = Counter()  # by image set, after running out of memory
+
+    def prepare(self, protocols: Sequence[PinnedProtocol]) -> None:
+        """Load the networks. What fails here is this machine's fault, and not a shard's."""
+        with self._computing():
+            self._models.extractors(protocols)
+
+    def compute(
+        self,
+        work: ShardWork,
+        protocols: Sequence[PinnedProtocol],
+        batch_size: int | None,
+        on_progress: Callable[[int], None],
+    ) -> ShardResult:
+        """`on_progress` is given the number of images done so far, and may raise to stop."""
+        generator = work.images.generator
+        side = max(protocol_of(pinned).size for pinned in protocols)
+        network_batch = network_batch_size(self.device, batch_size, side)
+        generator_batch = (batch_size or kind_of(generator.name).batch_size) if generator else 1
+        earlier = find_earlier(self._inputs.store, work, protocols)
+        while True:
+            halvings = self._halvings[work.images.id]
+            sizes = max(1, network_batch >> halvings), max(1, generator_batch >> halvings)
+            try:
+                with self._computing() as threads:
+                    if earlier is None:
+                        return self._compute(work, protocols, sizes, threads, on_progress)
+                    both, same = earlier.widened(work), (sizes[0], earlier.batch_size)
+                    computed = self._compute(both, protocols, same, threads, on_progress)
+                earlier.check(work, computed.arrays)
+                return computed
+            except (RuntimeError, MemoryError) as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+            if generator is None and self._models.holds_generator:
+                with devices.current(self.device):
+                    self._models.free_generator()  # files have no use for it
+                continue
+            if max(sizes) == 1:
+                del self._halvings[work.images.id]
+                least = f"{earlier.batch_size} samples" if earlier else "one image"
+                raise WorkerUnusable(
+                    f"{work.images.label} runs out of memory on {self.device} even {least} "
+                    "at a time. Use a device with more free memory."
+                )
+            log.warning("Out of memory at a batch size of %d; halving it", max(sizes))
+            self._halvings[work.images.id] += 1
+            self._models.free_extractors()  # a captured graph keeps its batch's memory
+
+    def try_generator(self, record: Generator, count: int, batch_size: int | None) -> None:
+        """Load a generator, and check its first `count` samples, which are then thrown away."""
+        with self._computing(), self._refusing_if_out_of_memory(record.name):
+            sampling = Sampling(record, self._models.generator(record), self.device)
+            for _ in sampling.runs(range(count), batch_size or kind_of(record.name).batch_size):
+                pass
+            sampling.check_stated_range()
+
+    @contextmanager
+    def _computing(self) -> Iterator[int]:
+        """On this device, under torch's default switches. Gives the number of threads to use."""
+        with (
+            devices.current(self.device),
+            TorchSettings().applied(),
+            devices.cpu_threads() as threads,
+        ):
+            yield threads
+
+    @contextmanager
+    def _refusing_if_out_of_memory(self, model: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            raise WorkerUnusable(
+                f"{model} runs out of memory on {self.device}. Use a device with more free memory."
+            ) from None
+
+    def memory(self) -> int:
+        return devices.memory_in_use(self.device)
+
+    def close(self) -> None:
+        with devices.current(self.device):
+            self._models.free_generator()
+            self._models.free_extractors()
+
+    def _compute(
+        self,
+        work: ShardWork,
+        protocols: Sequence[PinnedProtocol],
+        sizes: tuple[int, int],
+        threads: int,
+        on_progress: Callable[[int], None],
+    ) -> ShardResult:
+        extractors = self._models.extractors(protocols)
+        record, shard, seen = work.images.generator, work.shard, _Seen()
+        sampling = None
+        if record:
+            with self._refusing_if_out_of_memory(record.name):  # no batch size would help
+                sampling = Sampling(record, self._models.generator(record), self.device)
+            runs = sampling.runs(range(shard.start, shard.start + shard.count), sizes[1])
+        else:
+            runs = self._decoded(work, threads, seen)
+
+        def step(batch: Sequence[torch.Tensor]) -> dict[Output, torch.Tensor]:
+            ids = dict.fromkeys(output.protocol for output in work.outputs if output.protocol)
+            named = {protocol: extractors[protocol](batch) for protocol in ids}
+            return {
+                output: named[output.protocol][_NETWORK_OUTPUTS[output.kind]]
+                if output.protocol
+                else thumbnails(batch)
+                for output in work.outputs
+                if output.kind != "images"
+            }
+
+        on_progress(0)
+        with closing(runs):
+            watched = self._watched(runs, work, seen)
+            tensors = run_batches(
+                watched, shard.count, step, sizes[0], self.device, threads, on_progress
+            )
+        moments = {out: self._moments(t, work) for out, t in tensors.items() if out.protocol}
+        arrays = {output: devices.to_host(tensor) for output, tensor in tensors.items()}
+        if seen.images:
+            arrays[Output("images")] = np.concatenate(seen.images)
+        provenance = Provenance(
+            device=devices.device_name(self.device),
+            versions=versions_in_use(with_generator=record is not None),
+            resolutions=dict(seen.resolutions),
+            exif_rotated=seen.stats.exif_rotated,
+            float_range=sampling.float_range if sampling else None,
+            noise_batch_size=sizes[1] if sampling and sampling.random.used else None,
+            notes=tuple(sampling.notes()) if sampling else (),
+            transparent=seen.stats.transparent,
+            several_frames=seen.stats.several_frames,
+            deep_peak=seen.stats.deep_peak,
+            far_outside=sampling.far_outside if sampling else None,
+        )
+        return ShardResult(shard.id, arrays, moments, provenance)
+
+    def _decoded(self, work: ShardWork, threads: int, seen: _Seen) -> Runs:
+        files = self._inputs.images(work.images, work.shard)
+        images = work.images
+        with closing(decode(files, images.preparation, threads, images.value_range)) as runs:
+            for run in runs:
+                seen.stats += run.stats
+                yield self._uploaded(run.pixels)
+
+    def _watched(
+        self, runs: Iterator[torch.Tensor], work: ShardWork, seen: _Seen
+    ) -> Iterator[torch.Tensor]:
+        for run in runs:
+            if work.images.generator and work.images.preparation:
+                pixels = run.permute(0, 2, 3, 1).cpu().numpy()
+                run = self._uploaded(prepare_all(pixels, work.images.preparation))
+            seen.resolutions[f"{run.shape[3]}x{run.shape[2]}"] += len(run)
+            if Output("images") in work.outputs:
+                if len(seen.resolutions) > 1:
+                    raise BadInput(
+                        "--save-samples needs samples of one size. Add --prepare adm:SIZE."
+                    )
+                seen.images.append(run.permute(0, 2, 3, 1).cpu().numpy())
+            yield run
+
+    def _uploaded(self, pixels: np.ndarray) -> torch.Tensor:
+        return devices.to_device(torch.from_numpy(pixels), self.device).permute(0, 3, 1, 2)
+
+    def _moments(self, features: torch.Tensor, work: ShardWork) -> Moments:
+        if (bad := _first_not_finite(features)) is not None:
+            raise BadInput(
+                f"Image {work.shard.start + bad} of {work.images.label} "
+                "has NaN or infinite features. Check --weights, and use --precision float32."
+            )
+        if self.device.type != "cuda":
+            return Moments.of(features.cpu().numpy())
+        centred = features.double()
+        mean = centred.mean(dim=0)
+        centred -= mean
+        return Moments(len(centred), devices.to_host(mean), devices.to_host(centred.T @ centred))
+
+
+def _first_not_finite(rows: torch.Tensor) -> int | None:
+    finite = rows.isfinite().all(dim=1)
+    return None if finite.all() else int(finite.int().argmin())
