@@ -29,6 +29,7 @@ from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.networks import resize
 from fidfleet_workers.runtime import devices
 from fidfleet_workers.shard.runner import ShardRunner
+from fidfleet_workers.shard.thumbnails import thumbnails
 from making import pictures, write_folder
 
 aten = torch.ops.aten
@@ -87,7 +88,9 @@ def faked(device, watcher):
         mock.patch.object(torch.cuda, "get_device_name", str),
         mock.patch.object(torch.cuda, "empty_cache"),
         mock.patch.object(sampling.Sampling, "_check_values", read("check", lambda self: None)),
-        mock.patch.object(runner, "_first_not_finite", read("finite", lambda features: None)),
+        mock.patch(
+            "fidfleet_workers.shard.runner._first_not_finite", read("finite", lambda features: None)
+        ),
         mock.patch.object(FakeTensor, "numpy", zeros, create=True),
         mock.patch("fidfleet_workers.generators.global_random._torch_generators", lambda _: []),
     ):
@@ -169,7 +172,7 @@ def test_every_resize_and_the_thumbnails_run_on(device, method):
     watcher = Watcher()
     with faked(device, watcher), FakeTensorMode(allow_non_fake_inputs=True), watcher:
         images = torch.zeros(2, 3, 50, 70, dtype=torch.uint8, device=device)
-        resized, small = resize.resize(images, method, 224), runner.thumbnails([images])
+        resized, small = resize.resize(images, method, 224), thumbnails([images])
     assert (resized.shape, str(resized.device)) == ((2, 3, 224, 224), device)
     assert small.shape == (2, 32, 32, 3)
     assert device == "mps:0" or not watcher.log
