@@ -253,7 +253,7 @@ def test_containers_that_share_items_or_hold_themselves():
     loop = [torch.ones(2)]
     loop.append(loop)
     assert_loads(saved({"model": RAW, "log": doubled([0], 60), "loop": loop}), RAW)
-    assert "unfolds" in refusal(saved({"model": RAW, "log": doubled([torch.ones(2)], 60)}))
+    assert "expands" in refusal(saved({"model": RAW, "log": doubled([torch.ones(2)], 60)}))
 
 
 def with_pickle(data, compression=zipfile.ZIP_STORED):
@@ -273,7 +273,7 @@ def with_pickle(data, compression=zipfile.ZIP_STORED):
         (b"c__builtin__\nbytearray\nI99999999999\n\x85R.", "no tensors"),
         (
             b"c__builtin__\nlist\nq\0(" + b"N" * 50_000 + b"l\x85q\1" + b"h\0h\1R" * 50_000,
-            "unfolds",
+            "expands",
         ),
     ],
     ids=["deep lists", "shared key", "far memo", "long bytes", "large call", "repeated copy"],
@@ -283,7 +283,7 @@ def test_small_pickles_that_ask_for_a_lot(data, reason):
 
 
 def test_compressed_archives_are_not_unpacked():
-    assert "unfolds" in refusal(with_pickle(b"N" * 20_000_000, zipfile.ZIP_DEFLATED))
+    assert "expands" in refusal(with_pickle(b"N" * 20_000_000, zipfile.ZIP_DEFLATED))
     torch.save(RAW, original := io.BytesIO())
     with zipfile.ZipFile(original) as source, zipfile.ZipFile("g.pt", "w") as repacked:
         for name in source.namelist():

@@ -1,8 +1,8 @@
-"""Weights as training scripts really save them, read without running a pickle.
+"""Loads weights from checkpoints as training scripts save them, without running pickled code.
 
-`reading` turns a file or folder into containers of tensors, and `contents` names each tensor.
-`sets` finds those that have the model's names, `survey` accounts for the rest, `selection` picks
-one set or refuses, and `weights` loads it.
+`reading` turns a file or folder into containers of tensors, and `contents` gives each tensor a
+dotted name. `sets` finds the groups of tensors that have the model's names, `analysis` checks which
+of those sets can be loaded, `selection` picks one or raises an error, and `weights` loads it.
 """
 
 from fidfleet_workers.checkpoints.choice import KeyChoice, chosen_key

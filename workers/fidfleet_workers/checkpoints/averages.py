@@ -1,4 +1,4 @@
-"""Matches an EMA that is not a whole state dict to the parameters of a model."""
+"""Maps saved parameters that are not a whole state dict, usually an EMA, to a model's names."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,96 +10,106 @@ import torch
 
 from fidfleet_workers.checkpoints.layout import Layout
 
-Saved = Mapping[str, torch.Tensor]
-Match = dict[str, str]
-"""For some of the model's names, the name of the saved tensor."""
+SavedTensors = Mapping[str, torch.Tensor]
+NameMap = dict[str, str]
+"""Maps some or all of the model's canonical names to the names of saved tensors."""
 
 _DOTLESS_WRAPPERS = re.compile("_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module")
 
 
-class Matcher:
+class ParameterMatcher:
+    """Matches saved tensors to a model's parameters, by list position, name or name suffix."""
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
 
-    def match(self, saved: Saved, of_submodule: bool) -> Match | None:
-        """The one way to give every saved tensor a place in the model, if there is just one.
+    def match(self, saved: SavedTensors, of_submodule: bool) -> NameMap | None:
+        """Map the model's names to the saved tensors, or return None if that fails or is ambiguous.
 
-        With `of_submodule`, the saved names may be those of a part of the model.
+        Args:
+            saved: The tensors to match, named relative to the prefix that they share.
+            of_submodule: Whether the names may also be relative to one of the model's submodules.
         """
-        attempts = [self._by_position(saved), self._by_name(saved, [""]), self._by_ending(saved)]
+        attempts = [self._by_position(saved), self._by_name(saved, [""]), self._by_suffix(saved)]
         if of_submodule:
-            attempts.append(self._by_name(saved, self._spellings))
+            attempts.append(self._by_name(saved, self._aliases))
         for attempt in attempts:
-            found = [match for match in attempt if self._is_sound(match, saved)]
+            found = [match for match in attempt if self._is_valid(match, saved)]
             if found:
                 return found[0] if all(match == found[0] for match in found) else None
         return None
 
-    def _is_sound(self, match: Match, saved: Saved) -> bool:
+    def _is_valid(self, match: NameMap, saved: SavedTensors) -> bool:
         fits = all(self.layout.fits(name, saved[source]) for name, source in match.items())
         return fits and self.layout.covers_whole_layers(match)
 
-    def _by_position(self, saved: Saved) -> Iterator[Match]:
-        """A list in the order of `model.parameters()`, as `shadow_params` is."""
+    def _by_position(self, saved: SavedTensors) -> Iterator[NameMap]:
+        """Match a list that is in the order of `model.parameters()`, as `shadow_params` is."""
         sources = [str(index) for index in range(len(saved))]
         if not all(source in saved for source in sources):
             return
         for names in (self.layout.parameters, self.layout.trainable):
             if len(names) == len(sources):
                 match = dict(zip(names, sources, strict=True))
-                if self._is_sound(match, saved):
+                if self._is_valid(match, saved):
                     yield match
                     return
         for names in self._layers_that_fit([saved[source] for source in sources]):
             yield dict(zip(names, sources, strict=True))
 
     def _layers_that_fit(self, tensors: list[torch.Tensor]) -> list[list[str]]:
-        """Up to two ways of leaving out whole layers, as frozen, so that the rest are `tensors`."""
-        ways: dict[int, list[list[str]]] = {0: [[]]}  # by the number of tensors that they explain
+        """Find lists of parameters with the shapes of `tensors`, skipping whole layers as frozen.
+
+        At most two lists are returned, which is enough to show that a match is ambiguous.
+        """
+        options: dict[int, list[list[str]]] = {0: [[]]}  # keyed by the number of tensors matched
         for _, group in groupby(self.layout.parameters, lambda name: name.rpartition(".")[0]):
             layer = list(group)
-            for start, earlier in list(ways.items()):
+            for start, earlier in list(options.items()):
                 end = start + len(layer)
                 if end <= len(tensors) and all(map(self.layout.fits, layer, tensors[start:end])):
-                    ways[end] = [*ways.get(end, []), *(way + layer for way in earlier)][:2]
-        return ways.get(len(tensors), [])
+                    extended = [option + layer for option in earlier]
+                    options[end] = (options.get(end, []) + extended)[:2]
+        return options.get(len(tensors), [])
 
-    def _by_name(self, saved: Saved, submodules: Iterable[str]) -> Iterator[Match]:
+    def _by_name(self, saved: SavedTensors, submodules: Iterable[str]) -> Iterator[NameMap]:
         for submodule in submodules:
-            spellings = self._spellings[submodule]
+            aliases = self._aliases[submodule]
             match = {}
             for source in saved:
-                if (name := spellings.get(_DOTLESS_WRAPPERS.sub("", source))) is None:
+                if (name := aliases.get(_DOTLESS_WRAPPERS.sub("", source))) is None:
                     break
                 match[name] = source
             else:
                 yield match
 
-    def _by_ending(self, saved: Saved) -> Iterator[Match]:
-        """Dotless names from a wrapper around the model, such as `diffusion_modelconvweight`."""
+    def _by_suffix(self, saved: SavedTensors) -> Iterator[NameMap]:
+        """Match dotless names saved from a wrapper of the model: `diffusion_modelconvweight`."""
         names = self.layout.trainable or self.layout.parameters
         if not names or any("." in source for source in saved):
             return
-        ending = max(names, key=len).replace(".", "")
-        for stem in [source.removesuffix(ending) for source in saved if source.endswith(ending)][
-            :9
-        ]:
-            inside = {n.removeprefix(stem): t for n, t in saved.items() if n.startswith(stem)}
+        suffix = max(names, key=len).replace(".", "")
+        prefixes = [source.removesuffix(suffix) for source in saved if source.endswith(suffix)]
+        for prefix in prefixes[:9]:
+            inside = {n.removeprefix(prefix): t for n, t in saved.items() if n.startswith(prefix)}
             for match in self._by_name(inside, [""]):
-                yield {name: stem + source for name, source in match.items()}
+                yield {name: prefix + source for name, source in match.items()}
 
     @cached_property
-    def _spellings(self) -> dict[str, dict[str, str]]:
-        """For the model ("") and each submodule, its own names with and without dots."""
+    def _aliases(self) -> dict[str, dict[str, str]]:
+        """For the model ("") and each submodule, map relative names to canonical names.
+
+        Each relative name is listed both with and without its dots.
+        """
         dotted: dict[str, dict[str, str]] = defaultdict(dict, {"": {}})
-        for name, first in self.layout.first_name.items():
+        for name, canonical in self.layout.canonical_names.items():
             parts = name.split(".")
-            for cut in range(len(parts)):
-                dotted[".".join(parts[:cut])][".".join(parts[cut:])] = first
+            for depth in range(len(parts)):
+                dotted[".".join(parts[:depth])][".".join(parts[depth:])] = canonical
         return {submodule: _dotless(names) | names for submodule, names in dotted.items()}
 
 
 def _dotless(names: dict[str, str]) -> dict[str, str]:
-    """Leaves out names that are the same without their dots, such as a.1.1 and a.11."""
+    """Remove the dots from the keys, dropping keys that then collide, such as a.1.1 and a.11."""
     counts = Counter(name.replace(".", "") for name in names)
     return {short: own for n, own in names.items() if counts[short := n.replace(".", "")] == 1}

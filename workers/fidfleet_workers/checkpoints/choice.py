@@ -11,15 +11,24 @@ from fidfleet_workers.checkpoints.errors import UnknownKey
 
 @dataclass
 class KeyChoice:
-    """The key that the user gave, and what `load_weights` did while it applied."""
+    """The user's `--option key=`, and how the `load_weights` calls of a generator used it.
+
+    Attributes:
+        key: The name of the set of weights to load, or None if the user gave none.
+        checkpoint: The job's `--checkpoint`. Unlike any other file, it must contain the key.
+        used: Whether some call loaded the set that the key names.
+        notes: Remarks for the result, such as which set was loaded.
+        deferred_error: The error from the first file that lacked the key and was loaded without it.
+            It is raised when the `chosen_key` block ends, unless `was_effective`.
+        was_effective: Whether the key selected an average, or a set in a file that requires a key.
+    """
 
     key: str | None
-    checkpoint: Path | None = None  # the job's own, which the key is surely meant for
+    checkpoint: Path | None = None
     used: bool = False
     notes: list[str] = field(default_factory=list)
-    # Why a file was loaded without the key. That stands only if the key chose in another file.
-    unknown: UnknownKey | None = None
-    has_chosen: bool = False
+    deferred_error: UnknownKey | None = None
+    was_effective: bool = False
 
 
 _CURRENT: ContextVar[KeyChoice | None] = ContextVar("chosen_key", default=None)
@@ -27,17 +36,21 @@ _CURRENT: ContextVar[KeyChoice | None] = ContextVar("chosen_key", default=None)
 
 @contextmanager
 def chosen_key(key: str | None, checkpoint: Path | None = None) -> Iterator[KeyChoice]:
-    """Within this block, `load_weights` takes `key` unless it is given a key of its own."""
-    choice = KeyChoice(None if key is None else str(key), checkpoint)  # key=1 gives a number
+    """Make `key` the default for every `load_weights` call inside the block.
+
+    `checkpoint` is the job's main file, which must contain the key. Any other file that has a
+    single set of weights may lack it, provided that the key takes effect in some file.
+    """
+    choice = KeyChoice(None if key is None else str(key), checkpoint)  # key=1 parses as an int
     token = _CURRENT.set(choice)
     try:
         yield choice
     finally:
         _CURRENT.reset(token)
-    if choice.unknown and not choice.has_chosen:
-        raise choice.unknown
+    if choice.deferred_error and not choice.was_effective:
+        raise choice.deferred_error
 
 
 def current_choice() -> KeyChoice:
-    """The choice of the enclosing `chosen_key` block, or an empty one outside any."""
+    """Return the `KeyChoice` of the enclosing `chosen_key` block, or an empty one outside any."""
     return _CURRENT.get() or KeyChoice(None)

@@ -1,4 +1,4 @@
-"""Every tensor of a checkpoint under one dotted name, however deeply it was nested."""
+"""Flattens a checkpoint, so that every tensor has a dotted name however deeply it was nested."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,98 +7,129 @@ from pathlib import Path
 
 import torch
 
-from fidfleet_workers.checkpoints.errors import unfolds
-from fidfleet_workers.checkpoints.names import bare
+from fidfleet_workers.checkpoints.errors import expands_too_much
+from fidfleet_workers.checkpoints.names import strip_wrappers
 from fidfleet_workers.checkpoints.placeholders import Global, Placeholder
-from fidfleet_workers.checkpoints.reading import read_checkpoint, refused_as, size_on_disk
+from fidfleet_workers.checkpoints.reading import read_checkpoint, size_on_disk, wrap_read_errors
 from fidfleet_workers.checkpoints.tensors import array_to_tensor
 
-_DEEPEST = 300
-_SMALL_MODEL = 4_000_000  # elements
+_MAX_DEPTH = 300
+_SPARE_ELEMENTS = 4_000_000  # a model this small is allowed whatever the size of the file
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where in the checkpoint a tensor was found."""
+class TensorLocation:
+    """Where in the checkpoint a tensor was found.
 
-    holder: tuple[str, ...] = ()  # the keys that lead to its dict or list
-    object_name: str | None = None  # the outermost pickled object around it
-    classes: str = ""  # the classes of all the objects around it
+    Attributes:
+        container: The keys that lead to the dict or list that holds the tensor.
+        object_name: The dotted name of the outermost pickled object around it, if there is one.
+        classes: The class names of all the pickled objects around it, joined by dots.
+        in_module: Whether one of those objects is an `nn.Module`.
+        is_array: Whether it was saved as a NumPy array.
+    """
+
+    container: tuple[str, ...] = ()
+    object_name: str | None = None
+    classes: str = ""
     in_module: bool = False
     is_array: bool = False
 
 
 @dataclass
 class Contents:
+    """The tensors of a checkpoint, by dotted name without wrapper prefixes such as `module.`.
+
+    Attributes:
+        path: The checkpoint's file or folder.
+        size: Its size on disk, in bytes.
+        tensors: The first tensor that was found under each name.
+        locations: Where each of `tensors` was found.
+        duplicates: Further tensors that have the same name once wrapper prefixes are removed.
+        embedded_files: The names of byte strings that are themselves a zip archive or a pickle.
+        swaps_ema: Whether the file is from MMEngine, whose hook saves the average as `state_dict`
+            and the raw weights as `ema_state_dict`.
+    """
+
     path: Path
-    size: int  # bytes on disk
+    size: int
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    places: dict[str, Place] = field(default_factory=dict)
-    # Tensors that have the name of another one, once `module.` and the like are dropped.
-    namesakes: dict[str, list[torch.Tensor]] = field(default_factory=dict)
-    # The names of bytes that are themselves a saved file.
+    locations: dict[str, TensorLocation] = field(default_factory=dict)
+    duplicates: dict[str, list[torch.Tensor]] = field(default_factory=dict)
     embedded_files: list[str] = field(default_factory=list)
-    # MMEngine's hook saves the average as `state_dict`, and the raw weights as `ema_state_dict`.
     swaps_ema: bool = False
 
     def could_hold(self, elements: int) -> bool:
-        """Expanded or overlapping tensors can claim any size. Real weights take up room."""
-        return elements <= self.size + _SMALL_MODEL
+        """Return whether the checkpoint is large enough to store this many tensor elements.
+
+        Expanded or overlapping tensors can claim any shape, whereas real weights take up disk
+        space. This check stops a small file from causing a huge allocation.
+        """
+        return elements <= self.size + _SPARE_ELEMENTS
 
 
 def read_contents(path: Path) -> Contents:
+    """Read a checkpoint file or folder, and flatten it into named tensors."""
     saved = read_checkpoint(path)
-    with refused_as(path):
+    with wrap_read_errors(path):
         contents = Contents(path, size_on_disk(path))
         if isinstance(saved, dict):
             contents.swaps_ema = saved.keys() >= {"message_hub", "state_dict", "ema_state_dict"}
-        _Walk(saved, contents).visit(saved, "", Place())
+        _TensorCollector(saved, contents).visit(saved, "", TensorLocation())
     return contents
 
 
-class _Walk:
+class _TensorCollector:
+    """Walks nested containers depth first, adding each tensor to a `Contents`.
+
+    A shared container is visited once under each of its names, and the number of names can grow
+    exponentially. `budget` limits that work in proportion to the size of the structure.
+    """
+
     def __init__(self, saved: object, contents: Contents) -> None:
         self.contents = contents
         self.children = _branches_with_tensors(saved)
-        # A container that is shared is visited under each of its names, which can multiply.
         self.budget = 2_000_000 + 2_000 * sum(map(len, self.children.values()))
-        self.open: set[int] = set()
+        self.ancestors: set[int] = set()
         self.seen_objects: set[int] = set()
 
-    def visit(self, value: object, path: str, place: Place) -> None:
+    def visit(self, value: object, path: str, location: TensorLocation) -> None:
+        """Collect the tensors in `value`, whose dotted name is `path` (with a trailing dot)."""
         self.budget -= 200 + len(path)
-        if self.budget < 0 or len(self.open) > _DEEPEST:
-            raise unfolds()
+        if self.budget < 0 or len(self.ancestors) > _MAX_DEPTH:
+            raise expands_too_much()
         if _is_leaf(value):
-            self._add(bare(path).rstrip("."), value, place)
+            self._add(strip_wrappers(path).rstrip("."), value, location)
             return
-        if id(value) in self.open or id(value) in self.seen_objects:
+        if id(value) in self.ancestors or id(value) in self.seen_objects:
             return
         if isinstance(value, Placeholder):
             self.seen_objects.add(id(value))
-            place = replace(
-                place,
-                object_name=place.object_name or bare(path).rstrip(".") or "root",
-                classes=f"{place.classes}.{value.name.rpartition('.')[2]}"[-500:],
-                in_module=place.in_module or value.is_module,
+            location = replace(
+                location,
+                object_name=location.object_name or strip_wrappers(path).rstrip(".") or "root",
+                classes=f"{location.classes}.{value.name.rpartition('.')[2]}"[-500:],
+                in_module=location.in_module or value.is_module,
             )
-        self.open.add(id(value))
+        self.ancestors.add(id(value))
         for key, child in self.children.get(id(value), ()):
             name = _key_to_text(key)
-            inner = place if _is_leaf(child) else replace(place, holder=(*place.holder, name))
+            inner = location
+            if not _is_leaf(child):
+                inner = replace(location, container=(*location.container, name))
             self.visit(child, path if key is _SAME_NAME else f"{path}{name}.", inner)
-        self.open.remove(id(value))
+        self.ancestors.remove(id(value))
 
-    def _add(self, name: str, value: object, place: Place) -> None:
+    def _add(self, name: str, value: object, location: TensorLocation) -> None:
         contents = self.contents
         if isinstance(value, Placeholder):
-            value, place = array_to_tensor(value), replace(place, is_array=True)
+            value, location = array_to_tensor(value), replace(location, is_array=True)
         if not isinstance(value, torch.Tensor):
             contents.embedded_files.append(name)
         elif name not in contents.tensors:
-            contents.tensors[name], contents.places[name] = value, place
+            contents.tensors[name], contents.locations[name] = value, location
         elif contents.tensors[name] is not value:
-            contents.namesakes.setdefault(name, []).append(value)
+            contents.duplicates.setdefault(name, []).append(value)
 
 
 _SAME_NAME = object()
@@ -119,7 +150,7 @@ def _children(value: object) -> Iterator[tuple[object, object]]:
     elif isinstance(value, list | tuple):
         yield from enumerate(value)
     elif isinstance(value, Placeholder):
-        if value.is_module:  # gives the names of its state_dict
+        if value.is_module:  # name its tensors as its state_dict() would
             for part in ("_parameters", "_buffers", "_modules"):
                 yield _SAME_NAME, value.attributes.get(part)
         else:
@@ -129,9 +160,9 @@ def _children(value: object) -> Iterator[tuple[object, object]]:
 
 
 def _branches_with_tensors(saved: object) -> dict[int, list[tuple[object, object]]]:
-    """By the id of each container, its children that lead to a tensor.
+    """Map the id of each container to its (key, child) pairs that lead to a tensor.
 
-    Each container is looked at once, so logs and settings cost little however they are nested.
+    Each container is examined once, so logs and settings cost little however they are nested.
     """
     values = {id(saved): saved}
     parents = defaultdict(list)
@@ -147,11 +178,11 @@ def _branches_with_tensors(saved: object) -> dict[int, list[tuple[object, object
                 if id(child) not in values:
                     values[id(child)] = child
                     pending.append(child)
-    useful, rising = set(leaves), list(leaves)
-    while rising:
-        new = set(parents[rising.pop()]) - useful
+    useful, frontier = set(leaves), list(leaves)
+    while frontier:
+        new = set(parents[frontier.pop()]) - useful
         useful |= new
-        rising.extend(new)
+        frontier.extend(new)
     return {
         each: [(key, child) for key, child in _children(values[each]) if id(child) in useful]
         for each in useful.difference(leaves)
@@ -159,6 +190,6 @@ def _branches_with_tensors(saved: object) -> dict[int, list[tuple[object, object
 
 
 def _key_to_text(key: object) -> str:
-    if isinstance(key, Global | Placeholder):  # Lightning once keyed callbacks by their class
+    if isinstance(key, Global | Placeholder):  # older Lightning keys callbacks by their class
         return key.name.rpartition(".")[2]
     return str(key) if isinstance(key, str | int | float | bytes | tuple | None) else "_"

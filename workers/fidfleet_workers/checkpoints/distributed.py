@@ -1,7 +1,8 @@
-"""The folders that torch.distributed.checkpoint writes.
+"""Reads the folders that torch.distributed.checkpoint writes.
 
-Torch's own reader passes `.metadata` to pickle.load, so the format is read here instead: the
-metadata says where each chunk of each tensor is, and each chunk is a small torch.save file.
+Torch's own reader passes `.metadata` to pickle.load, which could run code, so the format is parsed
+here instead. The metadata says where each chunk of each tensor is, and each chunk is a small
+torch.save file.
 """
 
 import io
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fidfleet_workers.checkpoints.errors import Unreadable, unfolds
+from fidfleet_workers.checkpoints.errors import Unreadable, expands_too_much
 from fidfleet_workers.checkpoints.pickles import read_pickle
 from fidfleet_workers.checkpoints.shards import file_beside
 from fidfleet_workers.checkpoints.tensors import build_tensor
@@ -29,50 +30,52 @@ Chunk = tuple[tuple[int, ...], Any]
 
 
 def read_distributed(path: Path) -> dict[Any, Any]:
-    """The state that the `.metadata` file at `path` describes, nested as it was when saved."""
+    """Read the state that the `.metadata` file at `path` describes, nested as it was saved."""
     metadata = read_pickle(io.BytesIO(path.read_bytes()), build_tensor).attributes
     nesting = metadata.get("planner_data") or {}
     state: dict[Any, Any] = {}
     chunks = _read_chunks(path, metadata["storage_data"])
     for name, entry in metadata["state_dict_metadata"].items():
-        size = entry.attributes.get("size")  # only tensors have one
-        *outer, last = map(_plain, nesting.get(name, (name,)))
-        holder = state
+        size = entry.attributes.get("size")  # None for an entry that is not a tensor
+        *outer, last = map(_key_to_text, nesting.get(name, (name,)))
+        container = state
         for key in outer:
-            holder = holder.setdefault(key, {})
-        holder[last] = chunks[name][0][1] if size is None else _join(name, size, chunks[name])
+            container = container.setdefault(key, {})
+        parts = chunks[name]
+        container[last] = parts[0][1] if size is None else _join_chunks(name, size, parts)
     return state
 
 
-def _read_chunks(path: Path, places: dict[Any, Any]) -> dict[str, list[Chunk]]:
+def _read_chunks(path: Path, locations: dict[Any, Any]) -> dict[str, list[Chunk]]:
     files: dict[Path, memoryview] = {}
     chunks = defaultdict(list)
     total = 0
-    for index, entry in places.items():
-        place = entry.attributes
-        file = file_beside(path, place["relative_path"])
-        if place.get("transform_descriptors") or file.suffix == ".safetensors":
+    for index, entry in locations.items():
+        location = entry.attributes
+        file = file_beside(path, location["relative_path"])
+        if location.get("transform_descriptors") or file.suffix == ".safetensors":
             raise Unreadable(f"describes chunks that are not plain torch.save files. {_CONVERT}")
         if file not in files:
-            files[file] = _map(file)
-        data = files[file][place["offset"] : place["offset"] + place["length"]]
+            files[file] = _memory_map(file)
+        data = files[file][location["offset"] : location["offset"] + location["length"]]
         total += len(data)
         if total > sum(map(len, files.values())):
-            raise unfolds()
+            raise expands_too_much()
         chunk = read_archive(io.BytesIO(data), data)
         if isinstance(chunk, torch.Tensor) and chunk.numel() > max(len(data), 1 << 16):
-            raise unfolds()
-        chunks[_plain(index.attributes["fqn"])].append((index.attributes.get("offset"), chunk))
+            raise expands_too_much()
+        name = _key_to_text(index.attributes["fqn"])
+        chunks[name].append((index.attributes.get("offset"), chunk))
     return chunks
 
 
-def _map(file: Path) -> memoryview:
-    """Unlike Python's mmap, this keeps no file open, and there is a file for every rank."""
+def _memory_map(file: Path) -> memoryview:
+    """Memory-map a file. Python's mmap would keep it open, and there is a file for every rank."""
     mapped = torch.from_file(str(file), shared=False, size=file.stat().st_size, dtype=torch.uint8)
     return mapped.numpy().data
 
 
-def _join(name: str, size: tuple[int, ...], chunks: list[Chunk]) -> torch.Tensor:
+def _join_chunks(name: str, size: tuple[int, ...], chunks: list[Chunk]) -> torch.Tensor:
     if not all(isinstance(length, int) for length in size):
         raise ValueError("a tensor's size is not made of whole numbers")
     first: torch.Tensor = chunks[0][1]
@@ -88,7 +91,7 @@ def _join(name: str, size: tuple[int, ...], chunks: list[Chunk]) -> torch.Tensor
     raise Unreadable(f"lacks part of {name}. Save the checkpoint again, from every rank.")
 
 
-def _plain(key: object) -> str:
+def _key_to_text(key: object) -> str:
     if not isinstance(key, str | int):
         raise ValueError("a name is neither a string nor a number")
     return str(key)

@@ -1,4 +1,4 @@
-"""The ways in which a checkpoint is refused."""
+"""The errors that are raised for a checkpoint that cannot be loaded."""
 
 from fidfleet_storage.errors import BadInput
 
@@ -17,22 +17,28 @@ class WeightsUnreadable(WeightsRefused):
 
 
 class UnknownKey(WeightsRefused):
-    """A key names nothing in a checkpoint."""
+    """The requested key matches no set of weights in the checkpoint."""
 
 
 class Unreadable(Exception):
-    """Raised where the file's name is not known. Its text completes "NAME ..."."""
+    """A read failure, raised by code that does not know the file's name.
+
+    Its message is a sentence without a subject, such as "is a folder with ...".
+    `reading.wrap_read_errors` puts the file's name in front and raises `WeightsUnreadable`.
+    """
 
 
-def runs_code(name: str) -> Unreadable:
+def unsafe_pickle(name: str) -> Unreadable:
+    """Build the error for a pickle that needs the function or class `name`, and could run code."""
     return Unreadable(
         f"is a pickle that needs {name[:200]}, and loading it could run any code. "
         f"Save the state_dict alone; or, {LOAD_IT_YOURSELF}"
     )
 
 
-def unfolds() -> Unreadable:
+def expands_too_much() -> Unreadable:
+    """Build the error for a file that needs far more memory or time than its size warrants."""
     return Unreadable(
-        "unfolds into far more data than the file holds, through compression, nesting or shared "
+        "expands into far more data than the file holds, through compression, nesting or shared "
         "items. Save the model's state_dict alone, with torch.save or safetensors."
     )

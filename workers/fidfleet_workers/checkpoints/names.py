@@ -1,4 +1,4 @@
-"""What the name of a tensor says about it. docs/checkpoints.md lists the same words."""
+"""Classifies tensors by the words in their names. docs/checkpoints.md lists the same words."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -36,13 +36,13 @@ _COUNTER = re.compile(
 )
 
 
-def bare(name: str) -> str:
-    """The name without the prefixes that DDP, torch.compile and FSDP add."""
+def strip_wrappers(name: str) -> str:
+    """Remove the prefixes that DDP, torch.compile and FSDP add, wherever they occur in `name`."""
     return _WRAPPERS.sub("", name)
 
 
 def shared_depth(paths: Iterable[Sequence[str]]) -> int:
-    """How many leading parts the paths have in common."""
+    """Count the leading components that all the paths have in common."""
     agree = (len(set(parts)) == 1 for parts in zip(*paths, strict=False))
     return sum(takewhile(bool, agree))
 
@@ -52,40 +52,45 @@ def _snake_case(name: str) -> str:
     return ".".join("_".join(_WORD.findall(part)).lower() for part in name.split("."))
 
 
-def names_ema(name: str) -> bool:
-    """Whether the name can only mean an EMA."""
-    return _says(_EMA, name)
+def is_ema_name(name: str) -> bool:
+    """Return whether the name can only mean an EMA, as `ema` and `shadow_params` do."""
+    return _mentions(_EMA, name)
 
 
-def names_average(name: str) -> bool:
-    """Whether the name suggests averaged weights, as `avg` and `shadow` do."""
-    return names_ema(name) or (_says(_AVERAGE, name) and not is_training_state(name))
+def is_average_name(name: str) -> bool:
+    """Return whether the name suggests averaged weights, as `ema`, `avg` and `shadow` do."""
+    return is_ema_name(name) or (_mentions(_AVERAGE, name) and not is_training_state(name))
 
 
-def _says(words: re.Pattern[str], name: str) -> bool:
-    """Whether the name has one of the words, after any part that marks the raw weights."""
+def _mentions(words: re.Pattern[str], name: str) -> bool:
+    """Return whether the name has one of `words`, after the last marker of raw weights if any."""
     return any(
         words.search(_RAW_COPY.split(form)[-1]) for form in (_snake_case(name), name.lower())
     )
 
 
 def is_raw_copy(name: str) -> bool:
-    return bool(_RAW_COPY.search(_snake_case(name))) and not names_average(name)
+    """Return whether the name is that of the raw weights inside an EMA library's own state."""
+    return bool(_RAW_COPY.search(_snake_case(name))) and not is_average_name(name)
 
 
 def is_training_state(name: str) -> bool:
-    """Whether the name is that of optimizer state, random state or a log."""
+    """Return whether the name is that of optimizer state, random state or a log."""
     return any(_TRAINING_STATE.search(part) for part in _snake_case(name).split("."))
 
 
 def is_training_network(name: str) -> bool:
-    """Whether the name is that of a discriminator or a loss, which sampling never uses."""
+    """Return whether the name is that of a discriminator or a loss, which sampling never uses."""
     parts = name.split(".")
     return "D" in parts or any(_TRAINING_NETWORK.fullmatch(_snake_case(part)) for part in parts)
 
 
-def cannot_matter(name: str, tensor: torch.Tensor) -> bool:
-    """Whether a tensor that lies among a model's weights, as `name`, is plainly not one of them."""
+def is_ignorable(name: str, tensor: torch.Tensor) -> bool:
+    """Return whether an extra tensor in a state dict is clearly not one of the model's weights.
+
+    That is true of discriminators, losses, training state and counters. `name` is relative to the
+    state dict.
+    """
     first, last = name.partition(".")[0], name.rpartition(".")[2]
     if "." in name and is_training_network(first):
         return True

@@ -1,10 +1,10 @@
-"""Reads a pickle of any protocol as plain data, in time and memory that its size bounds."""
+"""Reads a pickle of any protocol as plain data, with time and memory bounded by its size."""
 
 import pickletools
 from collections.abc import Callable, Sized
 from typing import IO, Any
 
-from fidfleet_workers.checkpoints.errors import unfolds
+from fidfleet_workers.checkpoints.errors import expands_too_much
 from fidfleet_workers.checkpoints.placeholders import Global, Placeholder, check_call, to_global
 
 Build = Callable[[Placeholder], object]
@@ -17,19 +17,23 @@ _LITERALS = {
 }
 _DICTS = {"builtins.dict", "collections.OrderedDict", "collections.Counter"}
 _LISTS = {"builtins.list", "collections.deque"}
-_COPIES = {*_DICTS, *_LISTS, "_codecs.encode", "torch.storage._load_from_bytes"}
-_MOST_STEPS = 50_000_000
+_COPYING_CALLS = {*_DICTS, *_LISTS, "_codecs.encode", "torch.storage._load_from_bytes"}
+_MAX_OPCODES = 50_000_000
 
 
 def read_pickle(file: IO[bytes], build: Build) -> Any:
-    """Read one pickle from `file`. A persistent id reaches `build` as a call of "persistent"."""
+    """Read one pickle from `file`, without importing or calling anything that it names.
+
+    `build` is given each call other than those that make built-in containers and bytes, and returns
+    the value to use for it. A persistent id reaches `build` as a call named "persistent".
+    """
     reader = _Reader(build)
     start = file.tell()
     for step, (opcode, argument, position) in enumerate(pickletools.genops(file)):
         reader.apply(opcode.name, argument)
-        # One long list or string can be passed to any number of calls that each copy it.
-        if reader.copied > 4 * ((position or 0) - start) + 1_000_000 or step > _MOST_STEPS:
-            raise unfolds()
+        # Limit copying: a pickle can pass one long list or string to any number of calls.
+        if reader.copied > 4 * ((position or 0) - start) + 1_000_000 or step > _MAX_OPCODES:
+            raise expands_too_much()
     return reader.stack.pop()
 
 
@@ -44,6 +48,7 @@ class _Reader:
         self.copied = 0
 
     def apply(self, opcode: str, argument: Any) -> None:
+        """Execute one opcode, given its name and its decoded argument."""
         if opcode in _LITERALS:
             self.stack.append(argument)
             return
@@ -124,7 +129,7 @@ class _Reader:
         if not isinstance(arguments, tuple):
             raise ValueError("the arguments of a call are not a tuple")
         first = arguments[0] if arguments else ()
-        if name in _COPIES and isinstance(first, Sized):
+        if name in _COPYING_CALLS and isinstance(first, Sized):
             self.copied += len(first)
         if name in _DICTS and isinstance(first, dict):
             return dict(first)
@@ -132,7 +137,7 @@ class _Reader:
             return _dict([part for key, value in first for part in (key, value)])
         if name in _LISTS and isinstance(first, list | tuple):
             return list(first)
-        if name == "_codecs.encode" and isinstance(first, str):  # bytes, in protocol 2
+        if name == "_codecs.encode" and isinstance(first, str):  # how protocol 2 stores bytes
             return first.encode("latin-1")
         if name == "collections.defaultdict":
             return {}
@@ -147,11 +152,11 @@ class _Reader:
 
 
 def _dict(keys_and_values: list[Any]) -> dict[Any, Any]:
-    return dict(zip(map(_key, keys_and_values[::2]), keys_and_values[1::2], strict=True))
+    return dict(zip(map(_hashable_key, keys_and_values[::2]), keys_and_values[1::2], strict=True))
 
 
-def _key(key: object) -> object:
-    """Hashing nested tuples that share their items can take for ever, so those are wrapped."""
+def _hashable_key(key: object) -> object:
+    """Wrap a nested key in a placeholder: hashing tuples that share items can take for ever."""
     parts = key if isinstance(key, tuple) and len(key) <= 16 else (key,)
     if any(isinstance(part, tuple | list | dict | bytearray) for part in parts):
         return Placeholder("builtins.tuple", (key,))

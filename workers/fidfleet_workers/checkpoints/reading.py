@@ -25,13 +25,16 @@ _SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", 
 
 
 def read_checkpoint(path: Path) -> object:
-    """What was saved at `path`. A folder with several files gives a dict, by file name."""
-    with refused_as(path):
+    """Read what was saved in a file or folder, without running any pickled code.
+
+    A folder with several weights files gives a dict, keyed by each file's dotted relative path.
+    """
+    with wrap_read_errors(path):
         return _read_folder(path) if path.is_dir() else _read_file(path)
 
 
 def size_on_disk(path: Path) -> int:
-    """The bytes in a checkpoint. An index stands for the folder that it is in."""
+    """Return a checkpoint's size in bytes. For an index file, count all the files beside it."""
     if path.is_file() and not _is_index(path):
         return path.stat().st_size
     files = path.rglob("*") if path.is_dir() else path.parent.iterdir()
@@ -39,8 +42,8 @@ def size_on_disk(path: Path) -> int:
 
 
 @contextmanager
-def refused_as(path: Path) -> Iterator[None]:
-    """Turn any failure to read `path` into one message that names it."""
+def wrap_read_errors(path: Path) -> Iterator[None]:
+    """Turn a failure inside the block into a `WeightsUnreadable` whose message names `path`."""
     name = f"{path.parent.name}/{path.name}" if path.name == METADATA else path.name
     try:
         with warnings.catch_warnings():
@@ -81,11 +84,11 @@ def _read_file(path: Path) -> object:
 
 
 def _read_weights(path: Path) -> object:
-    """A safetensors or torch file, told apart by content."""
-    with refused_as(path):
+    """Read a safetensors or torch file, telling them apart by content."""
+    with wrap_read_errors(path):
         with path.open("rb") as file:
             start = file.read(9)
-        if start[7:] == b"\0{":  # the length of a JSON header, and the header's first byte
+        if start[7:] == b"\0{":  # safetensors starts with an 8-byte length, then a JSON header
             return safetensors.torch.load_file(path)
         return read_torch_file(path)
 
@@ -114,7 +117,7 @@ def _read_folder(folder: Path) -> object:
 
 
 def _weights_files(folder: Path) -> list[Path]:
-    """Every file with weights, in subfolders too. An index stands for its shards."""
+    """List the weights files, in subfolders too. An index is listed in place of its shards."""
     files = [
         file
         for file in sorted(folder.rglob("*"))
@@ -127,7 +130,7 @@ def _weights_files(folder: Path) -> list[Path]:
     indexed: set[Path] = set()
     for file in files:
         if INDEX.fullmatch(file.name):
-            with refused_as(file):
+            with wrap_read_errors(file):
                 indexed.update(shards_of(file))
     for file in files:
         if SHARD.fullmatch(file.name) and file not in indexed:
@@ -146,7 +149,7 @@ def _weights_files(folder: Path) -> list[Path]:
 
 
 def _stem(relative: Path) -> str:
-    """The key of a file in a folder: unet_ema/model.safetensors is unet_ema.model."""
+    """Return a file's key within its folder: unet_ema/model.safetensors is unet_ema.model."""
     if relative.name == METADATA:
         return ".".join(relative.parent.parts) or "distributed"
     index = INDEX.fullmatch(relative.name)

@@ -5,35 +5,48 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from fidfleet_workers.checkpoints import names
-from fidfleet_workers.checkpoints.averages import Match, Matcher
+from fidfleet_workers.checkpoints.averages import NameMap, ParameterMatcher
 from fidfleet_workers.checkpoints.contents import Contents
 from fidfleet_workers.checkpoints.layout import Layout
 
-_HOLDS_A_MODEL = ("model", "state_dict", "params")
+_MODEL_KEYS = ("model", "state_dict", "params")
 
 
 @dataclass(eq=False)
 class WeightSet:
-    key: str  # what the user gives to choose it
+    """One candidate for the model's weights in a checkpoint, such as the raw weights or an EMA.
+
+    Attributes:
+        key: The name by which the user chooses this set.
+        prefix: The start that its tensors' names share: empty, or ending in a dot.
+        layout: The layout of the model that it was matched to.
+        sources: For each of the model's names that it supplies, the name in the checkpoint.
+        is_average: Whether the weights are averaged, as an EMA's are.
+        is_state_dict: Whether it is a whole state dict, rather than parameters only.
+        base: For a set of parameters only, the raw weights that supply the remaining tensors.
+        unexpected: The names of tensors in the same state dict that the model does not have.
+    """
+
+    key: str
     prefix: str
     layout: Layout
-    sources: Match
+    sources: NameMap
     is_average: bool
     is_state_dict: bool = True
-    # For an EMA of parameters only, the raw weights that supply the rest.
     base: "WeightSet | None" = None
-    # Tensors that lie among the weights and have no place in the model.
     unexpected: list[str] = field(default_factory=list)
 
-    def all_sources(self) -> Match:
+    def all_sources(self) -> NameMap:
+        """Return `sources`, completed with the tensors that `base` supplies."""
         return (self.base.sources if self.base else {}) | self.sources
 
     def own_tensors(self) -> set[str]:
-        """The names in the file that belong to this set, with every name of a tied tensor."""
-        return {*self.sources.values(), *(self.prefix + n for n in self.layout.first_name)}
+        """Return the checkpoint names that belong to this set, with every name of a tied tensor."""
+        return {*self.sources.values(), *(self.prefix + n for n in self.layout.canonical_names)}
 
 
 def find_sets(contents: Contents, layout: Layout) -> list[WeightSet]:
+    """Find the whole state dicts and the parameter-only sets that have the model's names."""
     whole = list(_state_dicts(contents, layout))
     taken = {name for each in whole for name in each.own_tensors()}
     partial = list(_parameter_sets(contents, layout, taken))
@@ -43,51 +56,56 @@ def find_sets(contents: Contents, layout: Layout) -> list[WeightSet]:
 
 def _state_dicts(contents: Contents, layout: Layout) -> Iterator[WeightSet]:
     tensors = contents.tensors
-    needed = layout.needed or list(layout.shapes)[:1]
-    anchors = [name for name, first in layout.first_name.items() if first == needed[0]]
+    required = layout.required or list(layout.shapes)[:1]
+    anchors = [alias for alias, name in layout.canonical_names.items() if name == required[0]]
     prefixes = dict.fromkeys(
         name.removesuffix(anchor)
         for name in tensors
         for anchor in anchors
         if f".{name}".endswith(f".{anchor}")
     )
-    spellings = {first: list(map(names.bare, real)) for first, real in layout.real_names.items()}
+    aliases = {
+        name: list(map(names.strip_wrappers, keys)) for name, keys in layout.state_dict_keys.items()
+    }
 
     def source(prefix: str, name: str) -> str | None:
-        return next((prefix + each for each in spellings[name] if prefix + each in tensors), None)
+        return next((prefix + each for each in aliases[name] if prefix + each in tensors), None)
 
     for prefix in prefixes:
-        if all(source(prefix, name) is not None for name in needed):
-            sources = {name: found for name in spellings if (found := source(prefix, name))}
-            average = _is_average(prefix, sources[needed[0]], contents)
+        if all(source(prefix, name) is not None for name in required):
+            sources = {name: found for name in aliases if (found := source(prefix, name))}
+            average = _is_average(prefix, sources[required[0]], contents)
             yield WeightSet(prefix.rstrip(".") or "root", prefix, layout, sources, average)
 
 
 def _is_average(prefix: str, member: str, contents: Contents) -> bool:
+    """Return whether the set under `prefix` is averaged. `member` names any of its tensors."""
     parts = prefix.split(".")
     if contents.swaps_ema and parts[0] in ("state_dict", "ema_state_dict"):
         return parts[0] == "state_dict"
-    if any(".".join([*parts[:cut], "n_averaged"]) in contents.tensors for cut in range(len(parts))):
+    counters = (".".join([*parts[:depth], "n_averaged"]) for depth in range(len(parts)))
+    if any(counter in contents.tensors for counter in counters):
         return True  # torch's AveragedModel
     # Lightning's WeightAveraging saves the average as `state_dict`.
     outer, lightning, _ = prefix.partition("state_dict.")
     if lightning and f"{outer}averaging_state.n_averaged" in contents.tensors:
         return True
-    return names.names_average(f"{contents.places[member].classes}.{prefix}")
+    return names.is_average_name(f"{contents.locations[member].classes}.{prefix}")
 
 
 def _parameter_sets(contents: Contents, layout: Layout, taken: set[str]) -> Iterator[WeightSet]:
+    """Find parameter-only sets among the tensors not in `taken`, adding their names to it."""
     below = defaultdict(list)
     for name in contents.tensors:
         if name not in taken:
             parts = name.split(".")
-            for cut in range(min(len(parts), 12)):
-                below["".join(f"{part}." for part in parts[:cut])].append(name)
-    matcher = Matcher(layout)
-    everything = set(layout.trainable or layout.parameters)
+            for depth in range(min(len(parts), 12)):
+                below["".join(f"{part}." for part in parts[:depth])].append(name)
+    matcher = ParameterMatcher(layout)
+    trained = set(layout.trainable or layout.parameters)
     for prefix in sorted(below, key=len):
         average = _is_average(prefix, below[prefix][0], contents)
-        if not average and (len(below[prefix]) < len(everything) or _is_not_weights(prefix)):
+        if not average and (len(below[prefix]) < len(trained) or _is_not_weights(prefix)):
             continue
         inside = {
             n.removeprefix(prefix): contents.tensors[n] for n in below[prefix] if n not in taken
@@ -95,15 +113,15 @@ def _parameter_sets(contents: Contents, layout: Layout, taken: set[str]) -> Iter
         saved = {
             name: tensor
             for name, tensor in inside.items()
-            if name in layout.first_name or not names.cannot_matter(name, tensor)
+            if name in layout.canonical_names or not names.is_ignorable(name, tensor)
         }
         last = prefix.rstrip(".").rpartition(".")[2]
-        of_submodule = average and (names.names_average(last) or last in _HOLDS_A_MODEL)
+        of_submodule = average and (names.is_average_name(last) or last in _MODEL_KEYS)
         match = matcher.match(saved, of_submodule) if saved else None
         if not match:
             continue
         # Only an EMA of the generator may leave out layers that the model would train.
-        if everything <= match.keys() or (average and not names.is_training_network(prefix)):
+        if trained <= match.keys() or (average and not names.is_training_network(prefix)):
             sources = {name: prefix + source for name, source in match.items()}
             taken.update(sources.values())
             key = prefix.rstrip(".") or "root"
@@ -115,16 +133,16 @@ def _is_not_weights(prefix: str) -> bool:
 
 
 def _with_bases(partial: WeightSet, raw: list[WeightSet], contents: Contents) -> list[WeightSet]:
-    """`partial` with the raw weights that complete it, or one choice for each if several could."""
-    places = contents.places
-    raw = [each for each in raw if not places[next(iter(each.sources.values()))].in_module]
+    """Pair `partial` with the raw weights that complete it: one set for each, if several could."""
+    locations = contents.locations
+    raw = [each for each in raw if not locations[next(iter(each.sources.values()))].in_module]
     fitting = [
         each
         for each in raw
         if all(each.layout.fits(n, contents.tensors[source]) for n, source in each.sources.items())
     ]
-    if len(fitting) > 1 and not all(name in partial.sources for name in partial.layout.needed):
-        # Raw weights that were saved in the same dict or file are the EMA's own.
+    if len(fitting) > 1 and not all(name in partial.sources for name in partial.layout.required):
+        # Prefer the raw weights saved nearest to the EMA, such as in the same dict or file.
         shared = [
             names.shared_depth([each.prefix.split("."), partial.prefix.split(".")])
             for each in fitting

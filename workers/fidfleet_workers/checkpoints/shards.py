@@ -14,7 +14,7 @@ GIVE_THE_FOLDER = "Give the folder that holds the index and all the shards."
 
 
 def shards_of(index: Path) -> dict[Path, list[str]]:
-    """Each shard, with the names of the tensors that the index expects in it."""
+    """Map each shard's path to the names of the tensors that the index file lists for it."""
     names: dict[str, list[str]] = {}
     for tensor, file in json.loads(index.read_bytes())["weight_map"].items():
         names.setdefault(file, []).append(tensor)
@@ -22,6 +22,7 @@ def shards_of(index: Path) -> dict[Path, list[str]]:
 
 
 def read_shards(index: Path, read_file: Callable[[Path], Any]) -> dict[str, Any]:
+    """Read each shard that `index` lists with `read_file`, and merge them into one state dict."""
     state: dict[str, Any] = {}
     for shard, expected in shards_of(index).items():
         part = read_file(shard)
@@ -36,11 +37,11 @@ def read_shards(index: Path, read_file: Callable[[Path], Any]) -> dict[str, Any]
 
 
 def file_beside(index: Path, name: str) -> Path:
-    """The file that an index names, which must be in the index's own folder."""
+    """Return the path of the file `name` that an index lists. It must be in the index's folder."""
     path = index.parent / name
     # In the Hugging Face cache, the index and its shards are all links into one other folder.
-    homes = index.parent.resolve(), index.resolve().parent
-    if Path(name).name != name or path.resolve().parent not in homes:
+    folders = index.parent.resolve(), index.resolve().parent
+    if Path(name).name != name or path.resolve().parent not in folders:
         raise Unreadable(
             f"names {name}, which is outside its folder. "
             "Put the shards beside the index, and list them by their file names alone."

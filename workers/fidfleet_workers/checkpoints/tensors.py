@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fidfleet_workers.checkpoints.errors import unfolds
+from fidfleet_workers.checkpoints.errors import expands_too_much
 from fidfleet_workers.checkpoints.placeholders import Global, Placeholder
 
 _DTYPES = {
@@ -38,26 +38,27 @@ _PLAIN_TYPES = (Global("torch.Tensor"), Global("torch.nn.parameter.Parameter"))
 
 @dataclass(frozen=True, eq=False)
 class Storage:
-    """The memory behind one or more tensors."""
+    """The bytes behind one or more tensors, and the dtype that they were saved with."""
 
     data: torch.Tensor  # (bytes,) uint8
     dtype: torch.dtype
 
 
 def storage_dtype(kind: Global) -> torch.dtype:
-    """The dtype of a class such as torch.FloatStorage. Any other storage is read as bytes."""
+    """Return the dtype of a class such as torch.FloatStorage, or uint8 for an unknown class."""
     return _STORAGE_DTYPES.get(kind.name.rpartition(".")[2].removesuffix("Storage"), torch.uint8)
 
 
 def to_bytes_tensor(data: memoryview | bytes | bytearray, item_size: int) -> torch.Tensor:
+    """View `data` as a uint8 tensor, copying it only if it is not aligned to `item_size` bytes."""
     if not len(data):
         return torch.empty(0, dtype=torch.uint8)
     tensor = torch.frombuffer(data, dtype=torch.uint8)
-    return tensor.clone() if tensor.data_ptr() % item_size else tensor  # a copy is aligned
+    return tensor.clone() if tensor.data_ptr() % item_size else tensor  # a new tensor is aligned
 
 
 def build_tensor(call: Placeholder) -> object:
-    """The tensor that `call` would make, or `call` itself if it makes something else."""
+    """Build the tensor that a pickled `call` describes. Return any other call unchanged."""
     match call.name.removeprefix("torch._utils._rebuild_"), call.arguments:
         case "torch.Size", (tuple(size),):
             return size
@@ -80,18 +81,13 @@ def build_tensor(call: Placeholder) -> object:
 
 
 def array_to_tensor(array: Placeholder) -> torch.Tensor | None:
-    """A pickled NumPy array of numbers as a tensor, or None for any other object."""
+    """Convert a pickled NumPy array of numbers to a tensor. Return None for any other object."""
     if not array.name.startswith("numpy."):
         return None
     match array.state or array.arguments:
         case (_, tuple(shape), Placeholder() as kind, fortran, bytes(data)):
             order: Any = "F" if fortran else "C"
-        case (
-            bytes(data) | bytearray(data),
-            Placeholder() as kind,
-            tuple(shape),
-            "C" | "F" as order,
-        ):
+        case bytes(data) | bytearray(data), Placeholder() as kind, tuple(shape), "C" | "F" as order:
             pass
         case _:
             return None
@@ -102,17 +98,18 @@ def array_to_tensor(array: Placeholder) -> torch.Tensor | None:
 
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Return whether two tensors have equal shape, dtype, layout and values. NaN equals NaN."""
     if first is second:
         return True
     if (first.shape, first.dtype, first.layout) != (second.shape, second.dtype, second.layout):
         return False
     if first.layout != torch.strided or first.is_quantized:
         first, second = first.to_dense().dequantize(), second.to_dense().dequantize()
-    return bool(((first == second) | ((first != first) & (second != second))).all())  # NaN too
+    return bool(((first == second) | ((first != first) & (second != second))).all())
 
 
-def address(tensor: torch.Tensor) -> int:
-    """The same for a parameter and its entry in a state dict, which share their memory."""
+def data_address(tensor: torch.Tensor) -> int:
+    """Identify a tensor by its memory, which a parameter shares with its state dict entry."""
     return tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
@@ -120,29 +117,29 @@ def _view(
     storage: Storage, dtype: torch.dtype, offset: Any, size: Any, stride: Any
 ) -> torch.Tensor:
     if len(size) > 64:
-        raise unfolds()
+        raise expands_too_much()
     whole = len(storage.data) - len(storage.data) % dtype.itemsize
     items = storage.data[:whole].view(dtype) if whole else torch.empty(0, dtype=dtype)
-    # as_strided refuses a view that leaves the storage.
+    # No bounds check is needed: as_strided refuses a view that extends beyond the storage.
     return items.as_strided(size, stride, items.storage_offset() + offset)
 
 
 def _with_flags(tensor: torch.Tensor, metadata: list[Any]) -> torch.Tensor:
-    """Torch saves a lazily conjugated or negated tensor as its original, with a flag."""
+    """Restore a lazy conjugation or negation, which torch saves as a flag on the original."""
     flags = metadata[0] if metadata and metadata[0] else {}
     tensor = tensor.conj() if flags.get("conj") else tensor
     return torch._neg_view(tensor) if flags.get("neg") else tensor
 
 
-def _check_is_stored(tensor: torch.Tensor) -> None:
+def _check_not_expanded(tensor: torch.Tensor) -> None:
     if tensor.numel() > tensor.untyped_storage().nbytes():
-        raise unfolds()
+        raise expands_too_much()
 
 
 def _sparse(layout: str, parts: tuple[Any, ...]) -> torch.Tensor:
     for part in parts:
         if isinstance(part, torch.Tensor):
-            _check_is_stored(part)
+            _check_not_expanded(part)
     if layout == "torch.sparse_coo":
         return torch.sparse_coo_tensor(*parts[:3], check_invariants=True)
     return torch.sparse_compressed_tensor(
@@ -151,7 +148,7 @@ def _sparse(layout: str, parts: tuple[Any, ...]) -> torch.Tensor:
 
 
 def _quantized(integers: torch.Tensor, scheme: tuple[Any, ...]) -> torch.Tensor:
-    _check_is_stored(integers)
-    if len(scheme) == 2:  # a scale and a zero point; a third item is the channels' axis
+    _check_not_expanded(integers)
+    if len(scheme) == 2:  # (scale, zero point); per-channel quantization adds an axis
         return torch._make_per_tensor_quantized_tensor(integers, *scheme)
     return torch._make_per_channel_quantized_tensor(integers, *scheme)

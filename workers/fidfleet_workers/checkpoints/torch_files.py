@@ -1,4 +1,4 @@
-"""The formats of torch.save (a zip archive, or pickles in a row before 1.6) and of pickle.dump."""
+"""Reads files from torch.save (a zip archive, or consecutive pickles before 1.6) or pickle.dump."""
 
 import io
 import mmap
@@ -10,7 +10,12 @@ from typing import IO, Any, cast
 
 import torch
 
-from fidfleet_workers.checkpoints.errors import LOAD_IT_YOURSELF, Unreadable, runs_code, unfolds
+from fidfleet_workers.checkpoints.errors import (
+    LOAD_IT_YOURSELF,
+    Unreadable,
+    expands_too_much,
+    unsafe_pickle,
+)
 from fidfleet_workers.checkpoints.pickles import Build, read_pickle
 from fidfleet_workers.checkpoints.placeholders import Global, Placeholder, stylegan_pickle
 from fidfleet_workers.checkpoints.tensors import (
@@ -21,29 +26,34 @@ from fidfleet_workers.checkpoints.tensors import (
 )
 
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
-_LARGEST_COMPRESSED_PICKLE = 1 << 20
+_MAX_COMPRESSED_PICKLE_BYTES = 1 << 20
 
 
 def read_torch_file(path: Path) -> Any:
+    """Read a file from torch.save or pickle.dump, refusing one that is a whole pickled module."""
     with path.open("rb") as file:
-        # Bytes are read only as they are used, and writing to a tensor leaves the file as it is.
+        # A copy-on-write map reads bytes lazily, and keeps writes to a tensor out of the file.
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         if mapped[:2] == b"PK":
             content = read_archive(file, memoryview(mapped))
         else:
             content = _read_pickles(cast(IO[bytes], mapped), memoryview(mapped))
     if isinstance(content, Placeholder) and content.is_module:
-        raise runs_code(content.name)
+        raise unsafe_pickle(content.name)
     return content
 
 
 def read_archive(file: IO[bytes], data: memoryview) -> Any:
-    """`file` and `data` hold the same bytes. The tensors are views of `data`."""
+    """Read torch.save's zip format.
+
+    `file` and `data` must hold the same bytes. `file` is used to parse the archive, and the tensors
+    are views of `data`.
+    """
     with zipfile.ZipFile(file) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-        _check_is_state(records)
+        _reject_programs(records)
         if sum(info.compress_size for info in records.values()) > len(data):
-            raise unfolds()
+            raise expands_too_much()
 
         def contents(name: str) -> memoryview:
             info = records[name]
@@ -53,11 +63,11 @@ def read_archive(file: IO[bytes], data: memoryview) -> Any:
                         "has been repacked with compression, which torch.save never uses. "
                         "Give the original file, or load this one and save it again."
                     )
-                if info.file_size > _LARGEST_COMPRESSED_PICKLE:
-                    raise unfolds()
+                if info.file_size > _MAX_COMPRESSED_PICKLE_BYTES:
+                    raise expands_too_much()
                 with archive.open(info) as record:
                     return memoryview(record.read(info.file_size))
-            # A record's header has 30 bytes, the last four being the lengths of two more fields.
+            # The data follows a 30-byte zip header and two fields whose lengths end that header.
             lengths = struct.unpack_from("<HH", data, info.header_offset + 26)
             start = info.header_offset + 30 + sum(lengths)
             return data[start : start + info.compress_size]
@@ -67,7 +77,7 @@ def read_archive(file: IO[bytes], data: memoryview) -> Any:
         return read_pickle(io.BytesIO(contents("data.pkl")), build)
 
 
-def _check_is_state(records: dict[str, zipfile.ZipInfo]) -> None:
+def _reject_programs(records: dict[str, zipfile.ZipInfo]) -> None:
     if "constants.pkl" in records:
         kind, loader = "a TorchScript program", "torch.jit.load"
     elif {"archive_format", "serialized_exported_program.json"} & {
@@ -83,6 +93,7 @@ def _check_is_state(records: dict[str, zipfile.ZipInfo]) -> None:
 
 
 def _builder(contents: Callable[[str], memoryview], big_endian: bool = False) -> Build:
+    """Make a `Build` function that gets each storage's bytes by calling `contents` with its key."""
     storages: dict[str, Storage] = {}
 
     def build(call: Placeholder) -> object:
@@ -93,20 +104,20 @@ def _builder(contents: Callable[[str], memoryview], big_endian: bool = False) ->
                     if big_endian and "Untyped" in kind.name:
                         raise ValueError("bytes of an unknown dtype cannot be swapped")
                     data = to_bytes_tensor(contents(key), dtype.itemsize)
-                    storages[key] = Storage(_swapped(data, dtype) if big_endian else data, dtype)
-                return _part_of(storages[key], *view[0][1:]) if view and view[0] else storages[key]
-            case "persistent", (("module", kind, *_),):  # the old format adds a class's source
+                    storages[key] = Storage(_byteswap(data, dtype) if big_endian else data, dtype)
+                return _slice(storages[key], *view[0][1:]) if view and view[0] else storages[key]
+            case "persistent", (("module", kind, *_),):  # old format: a class with its source
                 return kind
         return build_tensor(call)
 
     return build
 
 
-def _swapped(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _byteswap(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return data.view(-1, dtype.to_real().itemsize).flip(1).flatten()
 
 
-def _part_of(storage: Storage, offset: int, count: int) -> Storage:
+def _slice(storage: Storage, offset: int, count: int) -> Storage:
     size = storage.dtype.itemsize
     return Storage(storage.data[offset * size : (offset + count) * size], storage.dtype)
 
@@ -132,10 +143,15 @@ def _read_pickles(file: IO[bytes], data: memoryview) -> Any:
 
 
 def _read_old_format(file: IO[bytes], data: memoryview) -> Any:
-    """After the magic number come a version, system details, the content, and the storages."""
+    """Read the format from before torch 1.6, with `file` positioned after the magic number.
+
+    What follows is a version, system details, the content, the storages' keys and their bytes. The
+    content is read twice, because a storage's offset depends on the dtypes of those before it, and
+    only the content gives the dtypes.
+    """
     dtypes: dict[str, torch.dtype] = {}
 
-    def note_dtype(call: Placeholder) -> object:
+    def record_dtype(call: Placeholder) -> object:
         match call.name, call.arguments:
             case "persistent", (("storage", Global() as kind, str(key), *_),):
                 dtypes.setdefault(key, storage_dtype(kind))
@@ -144,12 +160,12 @@ def _read_old_format(file: IO[bytes], data: memoryview) -> Any:
         return call
 
     for _ in range(2):
-        read_pickle(file, note_dtype)
+        read_pickle(file, record_dtype)
     content_start = file.tell()
-    read_pickle(file, note_dtype)  # where a storage starts depends on the dtypes before it
-    keys = read_pickle(file, note_dtype)
+    read_pickle(file, record_dtype)
+    keys = read_pickle(file, record_dtype)
     position, stored = file.tell(), {}
-    for key in map(_text, keys):
+    for key in map(_storage_key, keys):
         (count,) = struct.unpack_from("<Q", data, position)
         start, position = position + 8, position + 8 + count * dtypes[key].itemsize
         if position > len(data):
@@ -159,7 +175,7 @@ def _read_old_format(file: IO[bytes], data: memoryview) -> Any:
     return read_pickle(file, _builder(stored.__getitem__))
 
 
-def _text(key: object) -> str:
+def _storage_key(key: object) -> str:
     if not isinstance(key, str):
         raise ValueError("a storage's key is not a string")
     return key

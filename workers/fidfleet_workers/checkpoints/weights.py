@@ -1,4 +1,4 @@
-"""Fills a model from a checkpoint."""
+"""Loads the chosen set of weights from a checkpoint into a model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,14 +7,14 @@ from typing import TypeVar
 import torch
 
 from fidfleet_storage.errors import describe
+from fidfleet_workers.checkpoints.analysis import CheckpointAnalysis
 from fidfleet_workers.checkpoints.choice import current_choice
 from fidfleet_workers.checkpoints.contents import Contents, read_contents
-from fidfleet_workers.checkpoints.errors import UnknownKey, WeightsRefused, unfolds
+from fidfleet_workers.checkpoints.errors import UnknownKey, WeightsRefused, expands_too_much
 from fidfleet_workers.checkpoints.layout import Layout
-from fidfleet_workers.checkpoints.names import bare
+from fidfleet_workers.checkpoints.names import strip_wrappers
 from fidfleet_workers.checkpoints.selection import does_not_fit, select
 from fidfleet_workers.checkpoints.sets import WeightSet
-from fidfleet_workers.checkpoints.survey import Survey
 from fidfleet_workers.checkpoints.tensors import same_values
 
 State = dict[str, torch.Tensor]
@@ -22,10 +22,28 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def load_weights(model: Model, checkpoint: str | Path, key: str | None = None) -> Model:
-    """Fill `model` from a checkpoint, wherever in it the weights are, and return it in eval mode.
+    """Load a checkpoint's weights into `model`, wherever in the checkpoint they are stored.
 
-    Where a file holds several sets of weights that fit, `key` must name one. In a generator
-    function it defaults to `--option key=`, which a file with a single set need not have.
+    Loading is strict, and nothing in the file is imported or run. Wrapper prefixes such as
+    `module.` are ignored. A parameter-only EMA takes its buffers and frozen parameters from
+    the raw weights that were saved with it.
+
+    Args:
+        model: The module to load into. It is changed in place.
+        checkpoint: A torch.save, pickle or safetensors file, the index of a sharded checkpoint, a
+            folder of such files, or a torch.distributed.checkpoint folder.
+        key: Which set of weights to load, if several fit: a full key such as
+            `state_dict.model_ema`, a part of one such as `model_ema`, or `ema` or `raw`. A plain
+            state dict has the key `root`. In a generator function the default is `--option key=`. A
+            file other than `--checkpoint` may lack that default key if it has a single set of
+            weights.
+
+    Returns:
+        `model`, in eval mode.
+
+    Raises:
+        BadInput: The checkpoint cannot be read, does not fit the model, lacks `key`, or has several
+            sets of weights and `key` does not identify one.
     """
     contents = read_contents(Path(checkpoint))
     return fill_model(model, contents, choose_weights(contents, [model], key))
@@ -34,37 +52,48 @@ def load_weights(model: Model, checkpoint: str | Path, key: str | None = None) -
 def choose_weights(
     contents: Contents, models: Sequence[torch.nn.Module], key: str | None
 ) -> WeightSet:
-    """The set to load, for whichever of `models` it fits."""
+    """Choose the set of weights to load, and record how `--option key=` was used.
+
+    Args:
+        contents: The checkpoint's tensors.
+        models: One model for each size that the architecture might have. The `layout` of the result
+            says which of them it was matched to.
+        key: The set to choose, or None for the key of the enclosing `chosen_key` block, if any.
+    """
     layouts = [Layout(model) for model in models]
     if not layouts[0].shapes:
         raise does_not_fit(contents.path.name, models[0], "the model has no weights")
-    survey, choice = Survey(contents, layouts), current_choice()
-    wanted = choice.key if key is None else str(key)  # --option key=1 gives a number
+    analysis, choice = CheckpointAnalysis(contents, layouts), current_choice()
+    wanted = choice.key if key is None else str(key)  # --option key=1 parses as an int
     try:
-        weights = select(survey, wanted)
+        weights = select(analysis, wanted)
     except UnknownKey as error:
-        if key is not None or contents.path == choice.checkpoint or _offers_a_choice(survey):
+        if key is not None or contents.path == choice.checkpoint or _requires_key(analysis):
             raise
-        # This may be a second file, such as a VAE's, and the key meant for another.
-        choice.unknown = choice.unknown or error
+        # The key may be meant for another file, with this one holding a second model such as a VAE.
+        choice.deferred_error = choice.deferred_error or error
         name = contents.path.name
         choice.notes.append(f"{name} has one set of weights, so key={wanted} did not apply to it.")
-        return select(survey, None)
+        return select(analysis, None)
     if wanted is not None and wanted == choice.key:
         choice.used = True
-        choice.has_chosen |= weights.is_average or _offers_a_choice(survey)
+        choice.was_effective |= weights.is_average or _requires_key(analysis)
     return weights
 
 
-def _offers_a_choice(survey: Survey) -> bool:
+def _requires_key(analysis: CheckpointAnalysis) -> bool:
     try:
-        select(survey, None)
+        select(analysis, None)
     except WeightsRefused:
         return True
     return False
 
 
 def fill_model(model: Model, contents: Contents, weights: WeightSet) -> Model:
+    """Load the chosen `weights` into `model` strictly, and return the model in eval mode.
+
+    If the checkpoint has other tensors too, their number is added to the result's notes.
+    """
     layout, sources = weights.layout, weights.all_sources()
     raw = weights.base or weights
     state = {name.removeprefix(raw.prefix): contents.tensors[name] for name in raw.unexpected}
@@ -72,45 +101,43 @@ def fill_model(model: Model, contents: Contents, weights: WeightSet) -> Model:
     for name, source in sources.items():
         tensor = contents.tensors[source]
         if tensor.shape != layout.shapes[name] and not contents.could_hold(tensor.numel()):
-            raise WeightsRefused(f"{contents.path.name} {unfolds()}")
+            raise WeightsRefused(f"{contents.path.name} {expands_too_much()}")
         prefix = weights.prefix if name in weights.sources else raw.prefix
-        tied = {source, *(prefix + bare(real) for real in layout.real_names[name])}
+        tied = {source, *(prefix + strip_wrappers(key) for key in layout.state_dict_keys[name])}
         tied &= contents.tensors.keys()
-        _check_agree(contents, sorted(tied), model)
-        state |= dict.fromkeys(layout.real_names[name], tensor)
+        _check_tied_equal(contents, sorted(tied), model)
+        state |= dict.fromkeys(layout.state_dict_keys[name], tensor)
         used |= tied
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
-        reason = " ".join(str(error).partition("\n")[2].split())[:600].rstrip(
-            "."
-        )  # after a heading
+        details = str(error).partition("\n")[2]  # torch's first line is only a heading
+        reason = " ".join(details.split())[:600].rstrip(".")
         raise does_not_fit(contents.path.name, model, reason or describe(error)) from error
-    _note_passed_over(contents, weights, used)
+    _note_unused_tensors(contents, weights, used)
     return model.eval()
 
 
-def _check_agree(contents: Contents, tied: list[str], model: torch.nn.Module) -> None:
-    """Of several tensors for one place in the model only one is loaded, so they must be equal."""
+def _check_tied_equal(contents: Contents, tied: list[str], model: torch.nn.Module) -> None:
+    """Check that tied or duplicate tensors are equal, since only one of them is loaded."""
     first, *others = (contents.tensors[name] for name in tied)
     if not all(same_values(first, other) for other in others):
         reason = f"the model ties {' and '.join(tied[:2])}, and the file has different values"
         raise does_not_fit(contents.path.name, model, reason)
     for name in tied:
-        if not all(same_values(first, other) for other in contents.namesakes.get(name, ())):
+        if not all(same_values(first, other) for other in contents.duplicates.get(name, ())):
             raise WeightsRefused(
                 f"{contents.path.name} has different tensors that are all called {name}, once "
                 "prefixes such as `module.` are dropped. Save each set under a key of its own."
             )
 
 
-def _note_passed_over(contents: Contents, weights: WeightSet, used: set[str]) -> None:
-    count = sum(name not in used and not place.is_array for name, place in contents.places.items())
+def _note_unused_tensors(contents: Contents, weights: WeightSet, used: set[str]) -> None:
+    count = sum(name not in used and not at.is_array for name, at in contents.locations.items())
     if not count:
         return
-    loaded = (
-        "the top-level weights" if weights.key == "root" else f"the weights under {weights.key}"
-    )
+    is_root = weights.key == "root"
+    loaded = "the top-level weights" if is_root else f"the weights under {weights.key}"
     borrowed = weights.all_sources().keys() - weights.sources.keys()
     if weights.base and borrowed:
         frozen = len(borrowed.intersection(weights.layout.parameters))
