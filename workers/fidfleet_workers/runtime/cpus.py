@@ -1,4 +1,4 @@
-"""How many cores this process may really use."""
+"""Finds how many CPU cores this process may use, and limits BLAS threads to that number."""
 
 import math
 import os
@@ -10,9 +10,11 @@ from threadpoolctl import ThreadpoolController
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The least of the affinity mask, Slurm's allocation, OpenMP's setting and a cgroup quota.
+    """Count the CPU cores that this process may use.
 
-    A container sees all of its host's cores, and is throttled if it starts a thread for each.
+    This is the smallest of the affinity mask, Slurm's allocation, `OMP_NUM_THREADS` and the cgroup
+    quota, which is read from the mount point `cgroups`. The quota matters because a container sees
+    all of its host's cores, and is throttled if it starts a thread for each.
     """
     has_mask = hasattr(os, "sched_getaffinity")
     limits = [len(os.sched_getaffinity(0)) if has_mask else os.cpu_count() or 1]
@@ -22,15 +24,18 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         if all((cgroups / name).exists() for name in files):
             quota, period = " ".join((cgroups / name).read_text() for name in files).split()
-            if quota.isdecimal():  # no quota reads "max" or "-1"
+            if quota.isdecimal():  # an unlimited quota is written as "max" or "-1"
                 limits.append(math.ceil(int(quota) / int(period)))
     return max(1, min(limits))
 
 
 @contextmanager
 def blas_threads() -> Iterator[None]:
-    """Keep NumPy and SciPy within `usable_cpus`. By themselves they heed only the affinity mask."""
+    """Limit NumPy's and SciPy's BLAS threads to `usable_cpus` inside the block.
+
+    By default they respect the affinity mask, but not Slurm's allocation or a cgroup quota.
+    """
     libraries = ThreadpoolController().select(user_api="blas")
-    most = min([usable_cpus(), *(each["num_threads"] for each in libraries.info())])
-    with libraries.limit(limits=most):
+    threads = min([usable_cpus(), *(each["num_threads"] for each in libraries.info())])
+    with libraries.limit(limits=threads):
         yield

@@ -1,4 +1,4 @@
-"""Choosing a device, and holding torch to full precision on it."""
+"""Chooses a torch device, moves tensors to and from it, and reports its memory use."""
 
 import sys
 import warnings
@@ -15,7 +15,14 @@ _LARGE_PIXELS = 1 << 24
 
 
 def open_device(name: str | None) -> torch.device:
-    """The named device, or CUDA if there is one, after checking that it computes correctly."""
+    """Return the named device, after checking that it computes a small product correctly.
+
+    If `name` is None, the device is CUDA where there is a GPU, and otherwise the CPU.
+
+    Raises:
+        WorkerUnusable: The device does not work, or no device was named and torch cannot use the
+            machine's GPU.
+    """
     name = name or _default_device()
     try:
         device = torch.device(name)
@@ -24,7 +31,7 @@ def open_device(name: str | None) -> torch.device:
         with current(device):
             ones = torch.ones(8, 8, dtype=torch.float32, device=device)
             if (ones @ ones).sum().item() != 512:
-                raise ArithmeticError("it multiplies wrongly")
+                raise ArithmeticError("a test matrix product gave the wrong result")
     except Exception as error:
         raise WorkerUnusable(
             f"The device {name!r} does not work ({describe(error)[:200]}). "
@@ -34,14 +41,17 @@ def open_device(name: str | None) -> torch.device:
 
 
 def _default_device() -> str:
-    """A GPU that is there and cannot be used must not turn minutes into hours on the CPU."""
-    with warnings.catch_warnings(record=True) as complaints:
+    """Return "cuda" if it is available, or "cpu" if the machine has no GPU.
+
+    An unusable GPU is an error, because falling back to the CPU would turn minutes into hours.
+    """
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if torch.cuda.is_available():
             return "cuda"
-        # Torch complains only once, but counts the GPUs without needing them to work.
+        # Torch warns only once per process, so also count the GPUs, which includes unusable ones.
         count = torch.cuda.device_count()
-    causes = [str(each.message) for each in complaints if "CUDA init" in str(each.message)]
+    causes = [str(each.message) for each in caught if "CUDA init" in str(each.message)]
     if not (causes or count):
         return "cpu"
     cause = " ".join("".join(causes[:1]).split())[:200] or "its driver may be too old for it"
@@ -52,26 +62,33 @@ def _default_device() -> str:
 
 
 def device_name(device: torch.device) -> str:
+    """Return the model name of a CUDA GPU, or the type of any other device, such as "cpu"."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 def memory_in_use(device: torch.device) -> int:
-    """Bytes that this process holds on a GPU, or else the most that it has held of the host's."""
+    """Return the bytes that torch has reserved on a CUDA device, or else the process's peak RSS."""
     if device.type == "cuda":
         return torch.cuda.memory_reserved(device)
-    import resource  # not on Windows, where there are no workers either
+    import resource  # imported late because Windows lacks it; workers never run there
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
 
 
 def current(device: torch.device) -> AbstractContextManager[object]:
-    """Make `device` the one that a bare "cuda" means, so that no other GPU is touched."""
+    """Make `device` the current CUDA device inside the block. Do nothing for other devices.
+
+    Code that asks for "cuda" without an index then uses this GPU and touches no other.
+    """
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pinned memory the copy overlaps with the work that is already queued."""
+    """Move a tensor to `device`.
+
+    A copy from the CPU to CUDA goes through pinned memory, so that it overlaps with queued work.
+    """
     if device.type == "cuda" and tensor.is_cpu:
         if 0 in tensor.stride():  # an expanded tensor cannot be pinned
             tensor = tensor.contiguous()
@@ -80,36 +97,47 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def to_host(tensor: torch.Tensor) -> np.ndarray:
-    """Into pinned memory, which torch keeps for the next shard and need not page in again."""
+    """Return a tensor as a NumPy array in host memory.
+
+    A CUDA tensor is copied into pinned memory, which torch caches, so that the next shard reuses
+    the buffer without paging it in again.
+    """
     if tensor.is_cuda:
         tensor = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
     return tensor.cpu().numpy()
 
 
 def on_capable_device(tensor: torch.Tensor) -> torch.Tensor:
-    """For float64, uneven pooling and antialiasing, which Apple's GPUs leave to the CPU."""
+    """Move a tensor from an Apple GPU to the CPU, and leave any other where it is.
+
+    Apple's GPUs do not support float64, uneven pooling or antialiasing.
+    """
     return tensor.cpu() if tensor.device.type == "mps" else tensor
 
 
 def by_channel_if_large(
     shrink: Callable[[torch.Tensor], torch.Tensor], images: torch.Tensor
 ) -> torch.Tensor:
-    """A float copy of a very large image takes a gigabyte, and of one channel a third of that."""
+    """Apply the resize function `shrink` to (N, C, H, W) images, by channel if they are large.
+
+    A float copy of a very large image takes a gigabyte, and a copy of one channel a third of that.
+    """
     if images.shape[2] * images.shape[3] < _LARGE_PIXELS:
         return shrink(images)
     return torch.cat([shrink(channel) for channel in images.split(1, dim=1)], dim=1)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
+    """Return whether `error` reports a failed allocation, on the host or on a GPU."""
+    phrases = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
     )
 
 
 @contextmanager
 def cpu_threads() -> Iterator[int]:
-    """Keep torch within this process's share of the CPU, and give back the caller's setting."""
+    """Limit torch's threads to `usable_cpus` inside the block, and yield the number of threads."""
     before = torch.get_num_threads()
     threads = min(before, usable_cpus())
     torch.set_num_threads(threads)

@@ -1,6 +1,7 @@
-"""Torch's process-wide switches, which change what a model computes and how.
+"""Isolates torch's process-wide settings, such as TF32, which change what a model computes.
 
-A generator may set them, and so may a caller. Neither may reach the other, or the next job.
+Both a generator and the calling program may change them. Neither's changes may affect the other, or
+the next job.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -10,42 +11,52 @@ from typing import Any
 
 import torch
 
-Settings = Mapping[str, object]
+SettingValues = Mapping[str, object]
 
 _backends: Any = torch.backends
 
 
 @dataclass(frozen=True)
-class _Switch:
+class _Setting:
+    """One process-wide setting: its getter, its setter and torch's default value."""
+
     read: Callable[[], object]
     write: Callable[[Any], object]
     default: object
 
     def value(self) -> object:
-        """None where torch will not say, as once its old and new TF32 settings are mixed."""
+        """Read the setting, or return None if torch refuses to report it.
+
+        Torch refuses once its old and new TF32 settings have been mixed.
+        """
         try:
             return self.read()
         except RuntimeError:
             return None
 
 
-def _attribute(owner: object, name: str, default: object) -> _Switch:
-    return _Switch(lambda: getattr(owner, name), lambda v: setattr(owner, name, v), default)
+def _attribute(owner: object, name: str, default: object) -> _Setting:
+    return _Setting(lambda: getattr(owner, name), lambda v: setattr(owner, name, v), default)
 
 
-def _precision(owner: Any, default: str = "none") -> _Switch:
+def _precision(owner: Any, default: str = "none") -> _Setting:
+    """Describe the `fp32_precision` setting of a backend or of one of its operations.
+
+    Writing tries "none" first, which inherits the parent's value, so that a later change to the
+    parent still takes effect.
+    """
+
     def write(value: str) -> None:
-        # "none" follows the setting above, and so lets a later change of that take effect.
         owner.fp32_precision = "none"
         if owner.fp32_precision != value:
             owner.fp32_precision = value
 
-    return _Switch(lambda: owner.fp32_precision, write, default)
+    return _Setting(lambda: owner.fp32_precision, write, default)
 
 
-def _attention(kernel: str) -> _Switch:
+def _attention(kernel: str) -> _Setting:
     cuda = _backends.cuda
-    return _Switch(
+    return _Setting(
         getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp"), True
     )
 
@@ -54,9 +65,9 @@ def _write_deterministic(value: tuple[bool, bool]) -> None:
     torch.use_deterministic_algorithms(value[0], warn_only=value[1])
 
 
-# In the order of writing: the older TF32 settings change the newer, and the general the specific.
-_SWITCHES = {
-    "matmul": _Switch(
+# Written in this order, as old TF32 settings overwrite new ones, and general ones specific ones.
+_SETTINGS = {
+    "matmul": _Setting(
         torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"
     ),
     "cudnn.allow_tf32": _attribute(_backends.cudnn, "allow_tf32", True),
@@ -82,7 +93,7 @@ _SWITCHES = {
         )
     },
     **{f"{kernel} attention": _attention(kernel) for kernel in ("flash", "mem_efficient", "math")},
-    "deterministic": _Switch(
+    "deterministic": _Setting(
         lambda: (
             torch.are_deterministic_algorithms_enabled(),
             torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -90,9 +101,9 @@ _SWITCHES = {
         _write_deterministic,
         (False, False),
     ),
-    "gradients": _Switch(torch.is_grad_enabled, torch.set_grad_enabled, True),
-    "dtype": _Switch(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
-    "device": _Switch(
+    "gradients": _Setting(torch.is_grad_enabled, torch.set_grad_enabled, True),
+    "dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
+    "device": _Setting(
         lambda: str(torch.get_default_device()),
         lambda name: torch.set_default_device(None if name == "cpu" else name),
         "cpu",
@@ -101,32 +112,38 @@ _SWITCHES = {
 
 
 class TorchSettings:
-    """One generator's own settings. They begin as torch's defaults."""
+    """One generator's private copy of torch's settings, which starts from torch's defaults."""
 
     def __init__(self) -> None:
-        self._own: Settings = {name: switch.default for name, switch in _SWITCHES.items()}
+        self._values: SettingValues = {name: setting.default for name, setting in _SETTINGS.items()}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """What the block sets holds in later blocks too, and nowhere else."""
-        outer = _read()
-        _write(self._own)
+        """Apply these settings inside the block, and restore the caller's afterwards.
+
+        Changes made inside the block are kept for this object's later blocks.
+        """
+        outer = _read_all()
+        _write_all(self._values)
         try:
             yield
         finally:
-            self._own = _read()
-            _write(outer)
+            self._values = _read_all()
+            _write_all(outer)
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Turn off TF32 and its like, whatever the caller or a generator has switched on."""
+    """Force IEEE float32 on `device` inside the block, turning off TF32 and similar modes.
+
+    Torch reports an inherited precision as if it had been set explicitly. The levels are therefore
+    set from the most general to the most specific: one that does not follow its parent to "ieee"
+    must have an explicit value, which is restored afterwards.
+    """
     if device.type == "cuda":
         levels = [_backends, _backends.cudnn, _backends.cudnn.conv, _backends.cuda.matmul]
     else:
         levels = [_backends, _backends.mkldnn, _backends.mkldnn.conv, _backends.mkldnn.matmul]
-    # Torch reports the value that a setting inherits as if it were its own. So they are set from
-    # the top, and one that has not followed the one above it is known to have its own to give back.
     changed = []
     for level in levels:
         if (before := level.fp32_precision) != "ieee":
@@ -139,11 +156,11 @@ def full_precision(device: torch.device) -> Iterator[None]:
             level.fp32_precision = before
 
 
-def _read() -> Settings:
-    return {name: switch.value() for name, switch in _SWITCHES.items()}
+def _read_all() -> SettingValues:
+    return {name: setting.value() for name, setting in _SETTINGS.items()}
 
 
-def _write(settings: Settings) -> None:
-    for name, switch in _SWITCHES.items():
-        if settings[name] is not None and switch.value() != settings[name]:
-            switch.write(settings[name])
+def _write_all(values: SettingValues) -> None:
+    for name, setting in _SETTINGS.items():
+        if values[name] is not None and setting.value() != values[name]:
+            setting.write(values[name])

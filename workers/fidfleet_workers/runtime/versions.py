@@ -6,10 +6,14 @@ import sys
 from fidfleet_storage import VERSION
 
 GENERATOR_PACKAGES = ("diffusers", "transformers", "peft")
-"""Another version of one of these may give other samples from the same weights."""
+"""Packages whose version can change the samples that the same weights produce."""
 
 
 def versions_in_use(with_generator: bool) -> dict[str, str]:
+    """Return the versions of fidfleet, Python and the imported packages that affect a score.
+
+    `with_generator` adds `GENERATOR_PACKAGES`, for a shard whose images come from a generator.
+    """
     modules = {"torch": "torch", "numpy": "numpy", "pillow": "PIL"}
     modules |= {name: name for name in GENERATOR_PACKAGES if with_generator}
     found = {name: getattr(sys.modules.get(m), "__version__", None) for name, m in modules.items()}
