@@ -15,7 +15,7 @@ from fidfleet_workers.runtime.torch_settings import full_precision
 
 # The first convolution's weight: in a state dict, without its dots, or first in a list.
 _FIRST_WEIGHT = re.compile(r"(^|\.)(gen\.0\.0\.weight|0)$|gen00weight$")
-_MOST_SIZES = 16
+_MAX_SIZES = 16
 
 
 class DCGAN(nn.Module):
@@ -60,12 +60,14 @@ def _possible_models(contents: Contents) -> list[DCGAN]:
         if _FIRST_WEIGHT.search(name) and tensor.shape[2:] == (3, 3)
     )
     # The convolutions have about 72 × latent × hidden + 378 × hidden² weights.
-    real = [(n, h) for n, h in sizes if contents.could_hold(72 * n * h + 378 * h * h)]
-    if sizes and not real:
+    plausible = [(n, h) for n, h in sizes if contents.could_hold(72 * n * h + 378 * h * h)]
+    if sizes and not plausible:
         raise WeightsRefused(
             f"{contents.path.name} does not fit DCGAN: its shapes describe a far larger model than "
             f"its {contents.size:,} bytes can hold. Save the state_dict of a trained generator."
         )
-    real = [size for size in real if min(size) > 0][:_MOST_SIZES] or [(64, 8)]
+    plausible = [size for size in plausible if min(size) > 0][:_MAX_SIZES] or [(64, 8)]
     with torch.device("meta"):
-        return [DCGAN(latent, hidden, channels) for latent, hidden in real for channels in (3, 1)]
+        return [
+            DCGAN(latent, hidden, channels) for latent, hidden in plausible for channels in (3, 1)
+        ]

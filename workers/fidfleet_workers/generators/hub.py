@@ -12,10 +12,10 @@ from typing import Any
 from fidfleet_storage.errors import BadInput, FidfleetError, WorkerUnusable, describe
 from fidfleet_storage.records.sets import HubModel
 from fidfleet_workers.generators.diffusion.folders import Folder, LocalFolder, Source
-from fidfleet_workers.generators.diffusion.layout import survey
-from fidfleet_workers.generators.diffusion.slots import SWITCHED_OFF, slots_of
+from fidfleet_workers.generators.diffusion.layout import classify_files
+from fidfleet_workers.generators.diffusion.model_index import DISABLED, declared_components
 
-INSTALL = "--generator diffusers needs more packages: pip install 'fidfleet[diffusers]'"
+INSTALL_HINT = "--generator diffusers needs more packages: pip install 'fidfleet[diffusers]'"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -33,13 +33,13 @@ class _HubFolder:
             return [file.path for file in hub.get_cached_repo_tree(repository, revision=commit)]
         if hub.is_offline_mode() and _snapshot(self.model).is_dir():
             return LocalFolder(_snapshot(self.model)).names
-        with _fetching(self.model):
+        with _reported_as_download_error(self.model):
             return list(hub.HfApi().list_repo_files(repository, revision=commit))
 
     def read(self, name: str) -> bytes:
         path, model = _snapshot(self.model) / name, self.model
         if not path.is_file():
-            with _fetching(model):
+            with _reported_as_download_error(model):
                 path = _library().hf_hub_download(model.repository, name, revision=model.commit)
         return Path(path).read_bytes()
 
@@ -109,17 +109,17 @@ def folder_at(path: Path) -> Folder:
 
 def download(model: HubModel, variant: str | None) -> Path:
     """Fetch those files of a pipeline, a component or a LoRA that loading will read."""
-    layout = survey(Source("checkpoint", folder(model)))
-    parts = [part for part in layout.parts if part.subfolder not in SWITCHED_OFF]
+    layout = classify_files(Source("checkpoint", folder(model)))
+    parts = [part for part in layout.parts if part.subfolder not in DISABLED]
     if layout.index is not None:
-        slots = slots_of(layout.index).keys()
-        named = [part for part in parts if {part.subfolder.removesuffix("_ema")} <= slots]
-        flat = slots - {part.subfolder for part in named}
+        declared = declared_components(layout.index).keys()
+        named = [part for part in parts if {part.subfolder.removesuffix("_ema")} <= declared]
+        flat = declared - {part.subfolder for part in named}
         parts = named + [part for part in parts if flat and not part.subfolder]
-    needed = [part.path(file) for part in parts for file in part.reading(variant).files]
+    needed = [part.path(file) for part in parts for file in part.select_files(variant).files]
     needed += [file for lora in layout.loras for file in lora.files]
     if missing := [name for name in needed if not (_snapshot(model) / name).is_file()]:
-        with _fetching(model):
+        with _reported_as_download_error(model):
             patterns = [glob.escape(name) for name in missing]
             _library().snapshot_download(
                 model.repository, revision=model.commit, allow_patterns=patterns
@@ -131,7 +131,7 @@ def _library() -> Any:
     try:
         import huggingface_hub.errors
     except ImportError:
-        raise WorkerUnusable(INSTALL) from None
+        raise WorkerUnusable(INSTALL_HINT) from None
     return huggingface_hub
 
 
@@ -152,7 +152,7 @@ def _ref(repository: str, revision: str) -> Path | None:
 
 
 @contextmanager
-def _fetching(model: HubModel) -> Iterator[None]:
+def _reported_as_download_error(model: HubModel) -> Iterator[None]:
     try:
         yield
     except FidfleetError:

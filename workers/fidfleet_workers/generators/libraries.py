@@ -22,7 +22,7 @@ def is_library(path: Path) -> bool:
 
 
 @lru_cache(1024)
-def _installed_in(folder: Path, changed: int) -> frozenset[str]:
+def _installed_in(folder: Path, mtime_ns: int) -> frozenset[str]:
     """The files that `pip install --target` has put in a folder, as of its time of change."""
     # Only an installed package has a RECORD. The .egg-info in a project's own folder has none.
     installed = (each for each in distributions(path=[str(folder)]) if each.read_text("RECORD"))

@@ -19,7 +19,7 @@ from fidfleet_workers.generators.batch import Sampler
 from fidfleet_workers.generators.global_random import GlobalRandom
 from fidfleet_workers.generators.libraries import is_library
 from fidfleet_workers.generators.registry import kind_of
-from fidfleet_workers.generators.user_code import imported_afresh, is_hashed
+from fidfleet_workers.generators.user_code import fresh_imports, is_hashed
 from fidfleet_workers.runtime.devices import is_out_of_memory
 from fidfleet_workers.runtime.torch_settings import TorchSettings
 from fidfleet_workers.sources.inputs import Inputs
@@ -30,7 +30,7 @@ class LoadedGenerator:
     sample: Sampler
     prompts: list[str] | None
     check_imports: Callable[[], None]
-    switches: TorchSettings
+    torch_settings: TorchSettings
     notes: tuple[str, ...]
 
 
@@ -49,20 +49,20 @@ def load_generator(
     listed = generator.prompts
     prompts = json.loads(inputs.attachment(listed).read_bytes()) if listed else None
 
-    built_in, switches = kind_of(generator.name).loader, TorchSettings()
+    built_in, torch_settings = kind_of(generator.name).loader, TorchSettings()
     check_imports: Callable[[], None] = lambda: None  # noqa: E731
     if built_in is None:
         root = inputs.attachment(generator.snapshot) if generator.snapshot else Path.cwd()
-        check_imports = lifetime.enter_context(imported_afresh(generator, root))
+        check_imports = lifetime.enter_context(fresh_imports(generator, root))
     with (
         reported_as_bad_input(f"Loading {generator.name}"),
-        switches.applied(),
+        torch_settings.applied(),
         # Seeded, so that a layer that the checkpoint leaves out is the same on every worker.
         GlobalRandom(device).seeded(0),
     ):
         load = pkgutil.resolve_name(built_in or generator.name)
         if built_in is None:
-            _check_is_own(generator, load)
+            _check_is_user_code(generator, load)
         options = dict(generator.options)
         # A function with no such parameter leaves the key to the `load_weights` that it calls.
         parameters = inspect.signature(load).parameters
@@ -83,10 +83,10 @@ def load_generator(
         )
     check_imports()
     notes = (*choice.notes, *getattr(sample, "notes", ()))
-    return LoadedGenerator(sample, prompts, check_imports, switches, notes)
+    return LoadedGenerator(sample, prompts, check_imports, torch_settings, notes)
 
 
-def _check_is_own(generator: Generator, load: object) -> None:
+def _check_is_user_code(generator: Generator, load: object) -> None:
     """Allowing a module must not allow all that it imports, as in `mine:torch.load`."""
     home = getattr(getattr(load, "func", load), "__module__", None)  # sees through a partial
     if not generator.snapshot and home not in generator.code:
@@ -103,8 +103,8 @@ def reported_as_bad_input(action: str) -> Iterator[None]:
     except (FidfleetError, torch.AcceleratorError):
         raise
     except SystemExit as error:
-        raiser = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_globals
-        if not (is_hashed(raiser) or raiser.get("__name__") == "argparse"):
+        origin = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_globals
+        if not (is_hashed(origin) or origin.get("__name__") == "argparse"):
             raise  # a signal's handler is ending the process
         raise BadInput(
             f"{action} tried to end the process. Keep sys.exit() and the parsing of arguments "

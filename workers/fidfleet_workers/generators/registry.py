@@ -36,8 +36,8 @@ BUILT_IN = {
         assets=("base", "schedule", "lora"),
     ),
 }
-_USERS_OWN = GeneratorKind(None, shard_size=1000, batch_size=50)
+_USER_DEFINED = GeneratorKind(None, shard_size=1000, batch_size=50)
 
 
 def kind_of(generator: str) -> GeneratorKind:
-    return BUILT_IN.get(generator, _USERS_OWN)
+    return BUILT_IN.get(generator, _USER_DEFINED)

@@ -27,8 +27,8 @@ class Sampling:
         self.random = GlobalRandom(device)
         self.float_range: tuple[float, float] | None = None
         # A built-in generator's range is right, however far a poor model's samples leave it.
-        self._stated = None if record.name in BUILT_IN else record.value_range
-        self._far, self._checked = torch.zeros(2, dtype=torch.float64), 0
+        self._stated_range = None if record.name in BUILT_IN else record.value_range
+        self._outside_sums, self._checked = torch.zeros(2, dtype=torch.float64), 0
         self._unread = {"prompts": bool(record.prompts), "labels": bool(record.classes)}
 
     def runs(self, indices: range, batch_size: int) -> Runs:
@@ -38,8 +38,8 @@ class Sampling:
             span = indices[start : start + batch_size]
             batch = Batch(self._record, span, self._device, self._loaded.prompts)
             with (
-                reported_as_bad_input(f"Generating {_name(span)} with {self._record.name}"),
-                self._loaded.switches.applied(),
+                reported_as_bad_input(f"Generating {_describe(span)} with {self._record.name}"),
+                self._loaded.torch_settings.applied(),
                 self.random.seeded(batch.seeds[0]),
                 torch.no_grad(),
                 torch.autocast(self._device.type, enabled=False),
@@ -65,14 +65,16 @@ class Sampling:
     @property
     def far_outside(self) -> tuple[float, float] | None:
         """The shares of values that were far below a stated range, and far above it."""
-        if not (self._stated and self._checked):
+        if not (self._stated_range and self._checked):
             return None
-        below, above = (self._far / self._checked).tolist()
+        below, above = (self._outside_sums / self._checked).tolist()
         return below, above
 
     def check_stated_range(self) -> None:
-        if self._stated and self.far_outside:
-            value_range.check_mostly_inside(self._record.name, self._stated, *self.far_outside)
+        if self._stated_range and self.far_outside:
+            value_range.check_mostly_inside(
+                self._record.name, self._stated_range, *self.far_outside
+            )
 
     def notes(self) -> Iterator[str]:
         yield from self._loaded.notes
@@ -80,7 +82,7 @@ class Sampling:
         for unread, option in (("prompts", "--prompts"), ("labels", "--classes")):
             if self._unread[unread]:
                 yield f"{name} never read batch.{unread}, so {option} had no effect."
-        if self._stated and self.float_range is None:
+        if self._stated_range and self.float_range is None:
             yield f"{name} returns uint8 pixels, so --value-range had no effect."
 
     def _to_pixels(self, images: object, span: range) -> torch.Tensor:
@@ -95,7 +97,7 @@ class Sampling:
             if isinstance(images, torch.Tensor):
                 found = f"shape {tuple(images.shape)} and type {images.dtype}"
             raise BadInput(
-                f"For {_name(span)}, {self._record.name} returned {found}. It must return a "
+                f"For {_describe(span)}, {self._record.name} returned {found}. It must return a "
                 f"uint8 or float tensor of shape ({len(span)}, 1 or 3, height, width)."
             )
         images = to_device(images.detach(), self._device)
@@ -110,8 +112,8 @@ class Sampling:
     def _summary(self, values: torch.Tensor) -> torch.Tensor:
         """For each sample its extremes, and its shares far outside a stated range."""
         columns = [*values.aminmax(dim=1)]
-        if self._stated:
-            low, high = value_range.far_limits(*self._stated)
+        if self._stated_range:
+            low, high = value_range.far_limits(*self._stated_range)
             columns += [far.sum(dim=1) / values.shape[1] for far in (values < low, values > high)]
         return torch.stack(columns, dim=1)
 
@@ -125,16 +127,18 @@ class Sampling:
                 )
             low, high = extremes.min().item(), extremes.max().item()
             if not self._record.value_range:
-                value_range.check_not_too_wide(f"{self._record.name} ({_name(span)})", low, high)
+                value_range.check_not_too_wide(
+                    f"{self._record.name} ({_describe(span)})", low, high
+                )
             earlier = self.float_range or (low, high)
             self.float_range = min(low, earlier[0]), max(high, earlier[1])
-            if self._stated:
-                self._far += far.sum(dim=0)
+            if self._stated_range:
+                self._outside_sums += far.sum(dim=0)
                 self._checked += len(span)
         self._unchecked.clear()
         if self._checked >= value_range.ENOUGH_TO_JUDGE:
             self.check_stated_range()
 
 
-def _name(span: range) -> str:
+def _describe(span: range) -> str:
     return f"sample {span[0]}" if len(span) == 1 else f"samples {span[0]} to {span[-1]}"

@@ -14,10 +14,10 @@ from fidfleet_storage.digest import sha256
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.generators.libraries import is_library
 
-_OURS = {"fidfleet", "fidfleet_workers", "fidfleet_storage"}
+_FIDFLEET_PACKAGES = {"fidfleet", "fidfleet_workers", "fidfleet_storage"}
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
-_MOST_MODULES = 5000
-_MOST_FOLDERS = 20_000
+_MAX_MODULES = 5000
+_MAX_FOLDERS = 20_000
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Code:
     """What a generator's import statements reach."""
 
     sources: dict[str, Source]  # by module name; installed libraries are left out
-    unfound: frozenset[str]  # names that lead nowhere, unless the code changes sys.path first
-    computes_names: bool  # whether it also imports by names that only running it would tell
+    unresolved: frozenset[str]  # names that lead nowhere, unless the code changes sys.path first
+    dynamic_imports: bool  # whether it also imports by names that only running it would tell
     configs: dict[str, Source]  # if so, the configuration files that it names, by that name
 
     def hashes(self, outside: Path | None = None) -> dict[str, str]:
@@ -56,13 +56,13 @@ def reachable_code(module: str, root: Path, options: Iterable[object] = ()) -> C
     of the user's that it imports. So then all of them count, and so do the configuration files
     that the code or the values of its `options` name.
     """
-    own_package, folders, computes_names = module.partition(".")[0], [root], False
+    own_package, folders, dynamic_imports = module.partition(".")[0], [root], False
     found: dict[str, Source] = {}
     configs: dict[str, Source] = {}
     config_names = {
         glob.escape(each) for each in map(str, options) if each.endswith(_CONFIG_SUFFIXES)
     }
-    pending, tried, unfound = [module], set[str](), set[str]()
+    pending, tried, unresolved = [module], set[str](), set[str]()
     while pending:
         name = pending.pop()
         if name in tried:
@@ -70,19 +70,19 @@ def reachable_code(module: str, root: Path, options: Iterable[object] = ()) -> C
         tried.add(name)
         path = locate(name, folders)
         if path is None:
-            unfound.add(name)
+            unresolved.add(name)
         elif name.partition(".")[0] == own_package or not is_library(path):
             found[name] = source = Source(path, path.read_bytes() if path.is_file() else b"")
             tree = _parse(source)
             for first, added in _added_folders(tree):
                 folders.insert(0 if first else len(folders), Path(os.path.normpath(root / added)))
             names = list(_imports(tree, name if source.is_package else name.rpartition(".")[0]))
-            computes_names |= None in names
+            dynamic_imports |= None in names
             pending += filter(None, [*names, name.rpartition(".")[0]])
             config_names |= set(_named_configs(tree))
     if module not in found:
-        return Code({}, frozenset(unfound), computes_names, {})
-    if computes_names:
+        return Code({}, frozenset(unresolved), dynamic_imports, {})
+    if dynamic_imports:
         tops = [s.path for name, s in found.items() if "." not in name and s.is_package]
         packages = [path if path.is_dir() else path.parent for path in tops if not is_library(path)]
         for name in _module_names([*((f, "") for f in folders), *((p, p.name) for p in packages)]):
@@ -92,7 +92,7 @@ def reachable_code(module: str, root: Path, options: Iterable[object] = ()) -> C
         matches = (name for each in config_names for name in glob.glob(each, root_dir=root))
         paths = {name: root / name for name in matches if os.path.isfile(root / name)}
         configs = {name: Source(path, path.read_bytes()) for name, path in paths.items()}
-    return Code(found, frozenset(unfound), computes_names, configs)
+    return Code(found, frozenset(unresolved), dynamic_imports, configs)
 
 
 def _module_names(folders: list[tuple[Path, str]]) -> Iterator[str]:
@@ -113,11 +113,11 @@ def _module_names(folders: list[tuple[Path, str]]) -> Iterator[str]:
                 yield package if stem == "__init__" else f"{package}.{stem}".lstrip(".")
             elif stem.isidentifier() and entry.is_dir():
                 folders.append((Path(entry.path), f"{package}.{stem}".lstrip(".")))
-        if count > _MOST_MODULES or len(entered) > _MOST_FOLDERS:
+        if count > _MAX_MODULES or len(entered) > _MAX_FOLDERS:
             raise BadInput(
                 "The generator imports by computed names, so every module of yours is a part of "
-                f"its score, and by {folder} there are over {_MOST_MODULES:,} modules or "
-                f"{_MOST_FOLDERS:,} folders. Run it from its project's own folder, or give that "
+                f"its score, and by {folder} there are over {_MAX_MODULES:,} modules or "
+                f"{_MAX_FOLDERS:,} folders. Run it from its project's own folder, or give that "
                 "folder as --code."
             )
 
@@ -138,7 +138,7 @@ def _named_configs(tree: ast.Module) -> Iterator[str]:
 
 def locate(name: str, folders: Sequence[Path]) -> Path | None:
     top, *inner = name.split(".")
-    if top in _OURS or top in sys.stdlib_module_names or not top.isidentifier():
+    if top in _FIDFLEET_PACKAGES or top in sys.stdlib_module_names or not top.isidentifier():
         return None
     children = filter(None, (_child(folder, top) for folder in folders))
     path = min(children, key=Path.is_dir, default=None)

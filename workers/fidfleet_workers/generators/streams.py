@@ -18,7 +18,7 @@ class _Purpose(IntEnum):
     NOISE = 0
     LABELS = 1
     SEEDS = 2
-    DRAW = 3
+    SHUFFLE = 3
 
 
 def normal(seed: int, draw: int, indices: range, size: int) -> np.ndarray:
@@ -52,7 +52,7 @@ def subsample(seed: int, total: int, count: int) -> list[int]:
 
 
 def shuffle(seed: int, total: int) -> np.ndarray:
-    return np.argsort(_words(seed, _Purpose.DRAW, 0, range(1), total)[0], kind="stable")
+    return np.argsort(_words(seed, _Purpose.SHUFFLE, 0, range(1), total)[0], kind="stable")
 
 
 def _words(seed: int, purpose: _Purpose, draw: int, indices: range, size: int) -> np.ndarray:

@@ -42,7 +42,7 @@ class CodePolicy:
 
 
 @contextmanager
-def imported_afresh(generator: Generator, root: Path) -> Iterator[Callable[[], None]]:
+def fresh_imports(generator: Generator, root: Path) -> Iterator[Callable[[], None]]:
     """Within this block the generator's modules are imported anew, and never from stale bytecode.
 
     Afterwards the caller's own copies are back. Yields a check, to be called after running the
@@ -50,24 +50,24 @@ def imported_afresh(generator: Generator, root: Path) -> Iterator[Callable[[], N
     """
     importlib.invalidate_caches()
     code = reachable_code(generator.name.partition(":")[0], root, generator.options.values())
-    if code.computes_names and not generator.snapshot:
+    if code.dynamic_imports and not generator.snapshot:
         # This machine may have further files beside the job's. They must not be imported.
         code = replace(code, sources={n: s for n, s in code.sources.items() if n in generator.code})
-    _check_same(generator, code, root)
+    _check_hashes(generator, code, root)
     packages = {name.partition(".")[0] for name in code.sources}
 
-    def is_users(name: str) -> bool:
+    def is_user_module(name: str) -> bool:
         if name.partition(".")[0] in packages:
             return True
-        file = _own_file(name)
+        file = _user_file(name)
         if file is None:
             return False
         # Libraries also import code that is nobody's source, such as what they have generated.
-        computed = code.computes_names and locate(name, [root]) == file
-        return file.is_relative_to(root) or name in code.unfound or computed
+        computed = code.dynamic_imports and locate(name, [root]) == file
+        return file.is_relative_to(root) or name in code.unresolved or computed
 
     def check_complete() -> None:
-        for name in filter(is_users, sys.modules.keys() - before):
+        for name in filter(is_user_module, sys.modules.keys() - before):
             file = _attribute(name, "__file__")
             hashed = name in code.sources and (not file or is_hashed(vars(sys.modules[name])))
             shipped = generator.snapshot and Path(str(file)).is_relative_to(root)
@@ -82,9 +82,9 @@ def imported_afresh(generator: Generator, root: Path) -> Iterator[Callable[[], N
     own = [
         name
         for name in list(sys.modules)
-        if name.partition(".")[0] in packages or (code.computes_names and is_users(name))
+        if name.partition(".")[0] in packages or (code.dynamic_imports and is_user_module(name))
     ]
-    set_aside = {name: sys.modules.pop(name) for name in own}
+    saved = {name: sys.modules.pop(name) for name in own}
     before = set(sys.modules)
     finder = _Finder(code.sources)
     sys.meta_path.insert(0, finder)
@@ -94,9 +94,9 @@ def imported_afresh(generator: Generator, root: Path) -> Iterator[Callable[[], N
     finally:
         sys.meta_path.remove(finder)
         sys.path.remove(str(root))
-        for name in [name for name in sys.modules.keys() - before if is_users(name)]:
+        for name in [name for name in sys.modules.keys() - before if is_user_module(name)]:
             del sys.modules[name]
-        sys.modules.update(set_aside)
+        sys.modules.update(saved)
 
 
 def is_hashed(module_globals: Mapping[str, object]) -> bool:
@@ -109,7 +109,7 @@ def _attribute(module: str, name: str) -> object:
     return getattr(sys.modules[module], "__dict__", {}).get(name)
 
 
-def _own_file(module: str) -> Path | None:
+def _user_file(module: str) -> Path | None:
     """The file of an imported module, unless it is a library's or ours."""
     file = _attribute(module, "__file__")
     if (
@@ -121,7 +121,7 @@ def _own_file(module: str) -> Path | None:
     return None if is_library(Path(file)) else Path(file)
 
 
-def _check_same(generator: Generator, code: Code, root: Path) -> None:
+def _check_hashes(generator: Generator, code: Code, root: Path) -> None:
     here = code.hashes(outside=root if generator.snapshot else None)  # its digest covers the rest
     differing = sorted({name for name, _ in here.items() ^ generator.code.items()})
     if differing:

@@ -19,12 +19,12 @@ _NEVER_PASSED = ("base_model_name_or_path", "auto_mapping", "megatron_config", "
 
 def models_of(pipeline: Any) -> dict[str, Any]:
     parts = pipeline.components.items()
-    return {slot: part for slot, part in parts if isinstance(part, torch.nn.Module)}
+    return {component: part for component, part in parts if isinstance(part, torch.nn.Module)}
 
 
-def has_a_layer(model: Any, tensors: Tensors) -> bool:
+def matches_any_layer(model: Any, tensors: Tensors) -> bool:
     layers = dict(model.named_modules())
-    return any(key.partition(".lora")[0] in layers for key in _renamed(model, tensors))
+    return any(key.partition(".lora")[0] in layers for key in _match_clip_names(model, tensors))
 
 
 def inject(
@@ -36,8 +36,8 @@ def inject(
             f"{label} is a {settings['peft_type']} adapter, and only LoRA is applied. Merge it "
             "with peft's merge_and_unload, and give what save_pretrained writes."
         )
-    model = _target(pipeline, hint, tensors, label)
-    tensors = _renamed(model, tensors)
+    model = _target_model(pipeline, hint, tensors, label)
+    tensors = _match_clip_names(model, tensors)
     if not any(".lora_A" in key for key in tensors):
         tensors = convert_unet_state_dict_to_peft(tensors)
     if settings:
@@ -54,13 +54,17 @@ def inject(
     peft.set_peft_model_state_dict(model, dict(tensors), adapter_name=name)
 
 
-def _target(pipeline: Any, hint: str, tensors: Tensors, label: str) -> Any:
+def _target_model(pipeline: Any, hint: str, tensors: Tensors, label: str) -> Any:
     models = models_of(pipeline)
-    if (slot := hint.removesuffix("_lora")) in models:
-        return models[slot]
-    fitting = [slot for slot, model in models.items() if has_a_layer(model, tensors)]
+    if (component := hint.removesuffix("_lora")) in models:
+        return models[component]
+    fitting = [
+        component for component, model in models.items() if matches_any_layer(model, tensors)
+    ]
     if len(fitting) > 1:  # a UNet and its VAE share a few layer names
-        fitting = [slot for slot in fitting if _has_every_layer(models[slot], tensors)] or fitting
+        fitting = [
+            component for component in fitting if _matches_every_layer(models[component], tensors)
+        ] or fitting
     if len(fitting) == 1:
         return models[fitting[0]]
     if fitting:
@@ -74,12 +78,12 @@ def _target(pipeline: Any, hint: str, tensors: Tensors, label: str) -> Any:
     )
 
 
-def _has_every_layer(model: Any, tensors: Tensors) -> bool:
+def _matches_every_layer(model: Any, tensors: Tensors) -> bool:
     layers = dict(model.named_modules())
-    return all(key.partition(".lora")[0] in layers for key in _renamed(model, tensors))
+    return all(key.partition(".lora")[0] in layers for key in _match_clip_names(model, tensors))
 
 
-def _renamed(model: Any, tensors: Tensors) -> Tensors:
+def _match_clip_names(model: Any, tensors: Tensors) -> Tensors:
     """CLIPTextModel's layers were under `text_model` before transformers 5."""
     if hasattr(model, "text_model"):
         return tensors

@@ -1,4 +1,4 @@
-"""Builds the pipeline that a recipe describes."""
+"""Builds the pipeline that a plan describes."""
 
 import inspect
 import re
@@ -12,10 +12,10 @@ import torch
 from fidfleet_storage.errors import BadInput, WorkerUnusable, unknown
 from fidfleet_workers.generators.diffusion import components, schedules
 from fidfleet_workers.generators.diffusion.folders import INDEX, first_few
-from fidfleet_workers.generators.diffusion.layout import unknown_weights
-from fidfleet_workers.generators.diffusion.recipe import Recipe
-from fidfleet_workers.generators.diffusion.scheduling import Scheduling
-from fidfleet_workers.generators.diffusion.slots import SWITCHED_OFF, slots_of
+from fidfleet_workers.generators.diffusion.layout import unknown_weights_error
+from fidfleet_workers.generators.diffusion.load_plan import LoadPlan
+from fidfleet_workers.generators.diffusion.model_index import DISABLED, declared_components
+from fidfleet_workers.generators.diffusion.scheduler_plan import SchedulerPlan
 
 # Layer names of models in their authors' layouts, which is what single-file copies hold.
 _ORIGINAL_LAYOUT = re.compile(rb"model\.diffusion_model\.|first_stage_model\.|double_blocks\.")
@@ -24,50 +24,52 @@ _HEADER_BYTES = 4 << 20  # both safetensors and torch files start with their ten
 
 
 def assemble(
-    recipe: Recipe, roots: Mapping[str, Path], dtype: torch.dtype, variant: str | None
+    plan: LoadPlan, roots: Mapping[str, Path], dtype: torch.dtype, variant: str | None
 ) -> tuple[Any, list[str]]:
     """The pipeline on the CPU, without LoRAs, and notes for the result.
 
     DiffusionPipeline.from_pretrained is not used: it cannot report missing tensors, and it
     downloads further pipelines that a README names.
     """
-    _check_copies(recipe, roots)
-    pipeline_class = _pipeline_class(recipe.index["_class_name"])
-    slots = slots_of(recipe.index)
-    for entry in slots.values():
+    _check_copies(plan, roots)
+    pipeline_class = _pipeline_class(plan.index["_class_name"])
+    declared = declared_components(plan.index)
+    for entry in declared.values():
         components.component_class(*entry)  # refuse before any large file is read
     accepted = dict(inspect.signature(pipeline_class).parameters)
-    if extra := slots.keys() - accepted.keys():
+    if extra := declared.keys() - accepted.keys():
         raise BadInput(
             f"{pipeline_class.__name__} has no place for {first_few(extra)}, which {INDEX} names. "
             "Save the pipeline again with the class that uses it."
         )
     arguments = {name: None for name, each in accepted.items() if each.default is each.empty}
     # Besides components, the index holds settings such as force_zeros_for_empty_prompt.
-    given = {name: value for name, value in recipe.index.items() if value != [None, None]}
-    fixed = dict.fromkeys(SWITCHED_OFF) | {
+    given = {name: value for name, value in plan.index.items() if value != [None, None]}
+    fixed = dict.fromkeys(DISABLED) | {
         "requires_safety_checker": False,
         "add_watermarker": False,
     }
     settings: dict[str, Any] = arguments | given | fixed
     notes = []
-    for slot, part in recipe.parts.items():
+    for component, part in plan.parts.items():
         root = roots[part.source.role]
-        settings[slot], more = components.load_component(part, root, slots[slot], dtype, variant)
+        settings[component], more = components.load_component(
+            part, root, declared[component], dtype, variant
+        )
         notes += more
-    if "scheduler" in slots and "scheduler" not in recipe.parts:
+    if "scheduler" in declared and "scheduler" not in plan.parts:
         settings["scheduler"] = diffusers.DDPMScheduler()
     pipeline = pipeline_class(**{name: settings[name] for name in accepted if name in settings})
-    return pipeline, notes + _set_scheduler(pipeline, recipe.scheduling)
+    return pipeline, notes + _set_scheduler(pipeline, plan.scheduler)
 
 
-def _check_copies(recipe: Recipe, roots: Mapping[str, Path]) -> None:
-    for layout in recipe.layouts:
+def _check_copies(plan: LoadPlan, roots: Mapping[str, Path]) -> None:
+    for layout in plan.layouts:
         for name in layout.presumed_copies:
             with (roots[layout.source.role] / name).open("rb") as file:
                 header = file.read(_HEADER_BYTES)
             if _LORA_LAYOUT.search(header) or not _ORIGINAL_LAYOUT.search(header):
-                raise unknown_weights(layout.source, [name])
+                raise unknown_weights_error(layout.source, [name])
 
 
 def _pipeline_class(name: str) -> Any:
@@ -80,21 +82,21 @@ def _pipeline_class(name: str) -> Any:
     return found
 
 
-def _set_scheduler(pipeline: Any, scheduling: Scheduling) -> list[str]:
-    if (choice := scheduling.choice) is None:
+def _set_scheduler(pipeline: Any, plan: SchedulerPlan) -> list[str]:
+    if (choice := plan.choice) is None:
         return []
-    config = dict(scheduling.config or {}) if scheduling.replaces else pipeline.scheduler.config
-    takes = {name: _settings_of(name) for name in (choice.class_name, schedules.class_of(config))}
-    with components.blamed_on_input(f"The scheduler {choice.class_name}"):
+    config = dict(plan.config or {}) if plan.replaces else pipeline.scheduler.config
+    takes = {name: _parameters_of(name) for name in (choice.class_name, schedules.class_of(config))}
+    with components.reported_as_load_error(f"The scheduler {choice.class_name}"):
         scheduler_class = getattr(diffusers, choice.class_name)
         pipeline.scheduler = scheduler_class.from_config(config, **choice.changes)
     unused = {key for key in config if key[:1] != "_"}.difference(*takes.values())
-    if not (scheduling.replaces and unused):
+    if not (plan.replaces and unused):
         return []
     return [f"Settings of the schedule left out: {len(unused)} unknown ({first_few(unused)})."]
 
 
-def _settings_of(class_name: str) -> set[str]:
+def _parameters_of(class_name: str) -> set[str]:
     if class_name not in dir(diffusers):
         raise unknown("scheduler (or class name in diffusers)", class_name, schedules.ALIASES)
     return set(inspect.signature(getattr(diffusers, class_name).__init__).parameters)

@@ -16,9 +16,9 @@ from safetensors import safe_open
 
 from fidfleet_storage.errors import BadInput, FidfleetError, WorkerUnusable, describe
 from fidfleet_workers.generators.diffusion.folders import first_few
-from fidfleet_workers.generators.diffusion.guards import own_code
-from fidfleet_workers.generators.diffusion.parts import CONFIGS, Part, Reading
-from fidfleet_workers.generators.diffusion.slots import is_autoencoder
+from fidfleet_workers.generators.diffusion.model_index import is_autoencoder
+from fidfleet_workers.generators.diffusion.parts import CONFIGS, Part, SelectedFiles
+from fidfleet_workers.generators.diffusion.security import custom_code_error
 from fidfleet_workers.runtime.devices import is_out_of_memory
 
 # Published models hold these: a constant table of positions, and a caption used only in training.
@@ -35,7 +35,7 @@ def component_class(library: str, name: str) -> Any:
     """A class that ships with diffusers or transformers. The Auto classes could import others."""
     shipped = library in ("diffusers", "transformers") or library in dir(diffusers.pipelines)
     if not shipped or re.match("Auto[A-Z]", name):
-        raise own_code(f"{library}.{name}")
+        raise custom_code_error(f"{library}.{name}")
     try:
         found = simple_get_class_obj(library, name)
     except AttributeError:
@@ -46,7 +46,7 @@ def component_class(library: str, name: str) -> Any:
     if not (isinstance(found, type) and hasattr(found, "from_pretrained")) or issubclass(
         found, diffusers.DiffusionPipeline | diffusers.ModularPipeline
     ):
-        raise own_code(f"{library}.{name}")
+        raise custom_code_error(f"{library}.{name}")
     return found
 
 
@@ -61,17 +61,17 @@ def load_component(
     is_model = issubclass(wanted, torch.nn.Module)
     if is_model != (part.kind == "model"):
         raise BadInput(f"{part.label} does not hold a {name}. Save or download it again.")
-    reading = part.reading(variant)
-    with blamed_on_input(part.label), _only(part, root, reading) as folder:
+    selected = part.select_files(variant)
+    with reported_as_load_error(part.label), _isolated_folder(part, root, selected) as folder:
         if is_model:
-            return _load_model(wanted, part, folder, reading, dtype)
+            return _load_model(wanted, part, folder, selected, dtype)
         if issubclass(wanted, transformers.PreTrainedTokenizerBase):
             _check_vocabulary(wanted, part)
         return wanted.from_pretrained(folder, local_files_only=True, trust_remote_code=False), []
 
 
 @contextmanager
-def blamed_on_input(label: str) -> Iterator[None]:
+def reported_as_load_error(label: str) -> Iterator[None]:
     """Name the input in a library's exception, unless the machine is at fault."""
     try:
         yield
@@ -91,11 +91,11 @@ def blamed_on_input(label: str) -> Iterator[None]:
 
 
 @contextmanager
-def _only(part: Part, root: Path, reading: Reading) -> Iterator[Path]:
+def _isolated_folder(part: Part, root: Path, selected: SelectedFiles) -> Iterator[Path]:
     """A folder of links to the chosen files, so that the library finds no others to follow."""
     with tempfile.TemporaryDirectory(prefix="fidfleet-") as name:
         folder = Path(name)
-        for file in reading.files:
+        for file in selected.files:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             if file in _TOKENIZER_SETTINGS:
                 settings = part.source.json(part.path(file)).items()
@@ -120,20 +120,20 @@ def _check_vocabulary(wanted: Any, part: Part) -> None:
 
 
 def _load_model(
-    wanted: Any, part: Part, folder: Path, reading: Reading, dtype: torch.dtype
+    wanted: Any, part: Part, folder: Path, selected: SelectedFiles, dtype: torch.dtype
 ) -> tuple[Any, list[str]]:
-    safe = any(file.endswith(".safetensors") for file in reading.files)
+    safe = any(file.endswith(".safetensors") for file in selected.files)
     model, report = wanted.from_pretrained(
         folder,
         dtype=dtype,
-        variant=reading.variant,
+        variant=selected.variant,
         use_safetensors=safe,
         local_files_only=True,
         output_loading_info=True,
     )
     unexpected = set(report["unexpected_keys"])
-    if reading.index and safe:  # diffusers believes the index, whatever the shards hold
-        listed = part.shard_of_tensor(reading.index)
+    if selected.index and safe:  # diffusers believes the index, whatever the shards hold
+        listed = part.shard_of_tensor(selected.index)
         for shard in set(listed.values()):
             with safe_open(folder / shard, "pt") as tensors:
                 unexpected |= {key for key in tensors.keys() if listed.get(key) != shard}  # noqa: SIM118
@@ -147,13 +147,13 @@ def _load_model(
 def check_tensors(
     label: str, model: Any, missing: Collection[str], unexpected: Collection[str]
 ) -> None:
-    faults = [
+    problems = [
         f"{verb} {first_few(names)}"
         for verb, names in (("lacks", missing), ("has tensors that match nothing:", unexpected))
         if names
     ]
-    if faults:
+    if problems:
         raise BadInput(
-            f"{label} does not fit {type(model).__name__}: it {', and '.join(faults)}. Save it "
+            f"{label} does not fit {type(model).__name__}: it {', and '.join(problems)}. Save it "
             "again, or give the pipeline that it was trained from as --asset base."
         )

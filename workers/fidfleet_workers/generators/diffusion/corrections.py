@@ -11,8 +11,8 @@ from fidfleet_storage.errors import BadInput
 from fidfleet_workers.generators.diffusion import schedules
 from fidfleet_workers.generators.diffusion.folders import INDEX, Folder, Source
 from fidfleet_workers.generators.diffusion.layout import Lora
-from fidfleet_workers.generators.diffusion.recipe import Recipe, make_recipe
-from fidfleet_workers.generators.diffusion.slots import slots_of
+from fidfleet_workers.generators.diffusion.load_plan import LoadPlan, make_load_plan
+from fidfleet_workers.generators.diffusion.model_index import declared_components
 
 _OPTIONS = {"steps", "scheduler", "guidance", "dtype", "variant", "key", "height", "width"}
 _ASSETS = {"base", "schedule"}
@@ -52,14 +52,14 @@ def correction(
     except BadInput:  # a JSON file that it could not have read either
         return None
     try:
-        recipe = make_recipe(checkpoint, assets, options)
+        plan = make_load_plan(checkpoint, assets, options)
     except BadInput as error:
         cause = str(error).split(". ")[0].rstrip(".")
         return f"It was scored, but should have been refused: {cause}."
     return (
-        _ignored_parts(recipe, assets)
-        or _ignored_schedule(recipe, checkpoint, assets, options.get("scheduler"))
-        or _wrong_sampler(recipe, options)
+        _ignored_parts(plan, assets)
+        or _ignored_schedule(plan, checkpoint, assets, options.get("scheduler"))
+        or _wrong_sampler(plan, options)
     )
 
 
@@ -92,47 +92,51 @@ def _was_refused(
     return base is None and "cross_attention_dim" in source.json(config)
 
 
-def _ignored_parts(recipe: Recipe, assets: Mapping[str, Folder]) -> str | None:
-    if not all(_was_applied(lora, recipe, assets) for lora in recipe.loras):
+def _ignored_parts(plan: LoadPlan, assets: Mapping[str, Folder]) -> str | None:
+    if not all(_was_applied(lora, plan, assets) for lora in plan.loras):
         return "The LoRA was ignored."
     if "base" not in assets:
         return None
-    own = [slot for slot, part in recipe.parts.items() if part.source.role == "checkpoint"]
+    own = [component for component, part in plan.parts.items() if part.source.role == "checkpoint"]
     if ignored := sorted(set(own) - {"unet", "scheduler"}):
         return f"The checkpoint's {', '.join(ignored)} was ignored in favour of the base's."
     base = Source("base", assets["base"]).json(INDEX)
-    plain = slots_of(base).keys() == slots_of(recipe.index).keys() == {"unet", "scheduler"}
-    if not plain and _public(base) != _public(recipe.index):
+    plain = (
+        declared_components(base).keys()
+        == declared_components(plan.index).keys()
+        == {"unet", "scheduler"}
+    )
+    if not plain and _without_metadata(base) != _without_metadata(plan.index):
         return f"The checkpoint's {INDEX} was ignored in favour of the base's."
-    if "scheduler" in own and _pipeline_changes_scheduler(recipe):
+    if "scheduler" in own and _pipeline_changes_scheduler(plan):
         return "The checkpoint's scheduler was not set up as its own pipeline sets it up."
     return None
 
 
-def _pipeline_changes_scheduler(recipe: Recipe) -> bool:
+def _pipeline_changes_scheduler(plan: LoadPlan) -> bool:
     """Given a base, it built the scheduler from its file alone, and put that in afterwards."""
-    pipeline, config = recipe.index["_class_name"], recipe.parts["scheduler"].config
-    classes = {schedules.class_of(config), slots_of(recipe.index)["scheduler"][1]}
+    pipeline, config = plan.index["_class_name"], plan.parts["scheduler"].config
+    classes = {schedules.class_of(config), declared_components(plan.index)["scheduler"][1]}
     if pipeline in ("DDIMPipeline", "PNDMPipeline"):
         classes.add(pipeline.replace("Pipeline", "Scheduler"))
     outdated = config.get("steps_offset") != 1 or bool(config.get("clip_sample"))
     return len(classes) > 1 or (pipeline == "StableDiffusionPipeline" and outdated)
 
 
-def _was_applied(lora: Lora, recipe: Recipe, assets: Mapping[str, Folder]) -> bool:
+def _was_applied(lora: Lora, plan: LoadPlan, assets: Mapping[str, Folder]) -> bool:
     """transformers itself applies a peft adapter that lies beside a text encoder's weights."""
-    slot = lora.subfolder
+    component = lora.subfolder
     return (
         lora.config is not None
-        and slots_of(recipe.index).get(slot, ("", ""))[0] == "transformers"
-        and recipe.parts[slot].source is lora.source
+        and declared_components(plan.index).get(component, ("", ""))[0] == "transformers"
+        and plan.parts[component].source is lora.source
         and not lora.source.on_hub
         and (lora.source.role == "base" or "base" not in assets)
     )
 
 
 def _ignored_schedule(
-    recipe: Recipe, checkpoint: Folder, assets: Mapping[str, Folder], wanted: str | None
+    plan: LoadPlan, checkpoint: Folder, assets: Mapping[str, Folder], wanted: str | None
 ) -> str | None:
     """It overlooked a scheduler_config.json at the top of a folder, unless that was a pipeline."""
     names = checkpoint.names
@@ -140,20 +144,20 @@ def _ignored_schedule(
         return None
     if INDEX in names and "base" not in assets:
         return None
-    own = _public(recipe.scheduling.config or {})
+    own = _without_metadata(plan.scheduler.config or {})
     if (base := assets.get("base")) is not None:
         name = _SCHEDULE if _SCHEDULE in base.names else "scheduler_config.json"
-        same = name in base.names and own == _public(Source("base", base).json(name))
+        same = name in base.names and own == _without_metadata(Source("base", base).json(name))
     else:  # another sampler would have had defaults of its own
         same = not wanted and own == {key: _DEFAULT_SCHEDULE.get(key) for key in own}
     return None if same else "The checkpoint's scheduler_config.json was ignored."
 
 
-def _wrong_sampler(recipe: Recipe, options: Mapping[str, Any]) -> str | None:
-    config, choice = recipe.scheduling.config or {}, recipe.scheduling.choice
+def _wrong_sampler(plan: LoadPlan, options: Mapping[str, Any]) -> str | None:
+    config, choice = plan.scheduler.config or {}, plan.scheduler.choice
     wanted = options.get("scheduler")
     named = schedules.ALIASES.get(wanted, wanted) if wanted else schedules.class_of(config)
-    if choice and choice != schedules.Choice(named):
+    if choice and choice != schedules.SchedulerChoice(named):
         return f"The scheduler {wanted} was not set up for this {schedules.family(config)} model."
     # It asked for 50 steps, and failed on the usual schedule of 40.
     if (
@@ -165,6 +169,6 @@ def _wrong_sampler(recipe: Recipe, options: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _public(config: Mapping[str, Any]) -> dict[str, Any]:
+def _without_metadata(config: Mapping[str, Any]) -> dict[str, Any]:
     """Without the version and path that diffusers notes in what it saves."""
     return {key: value for key, value in config.items() if key[:1] != "_" or key == "_class_name"}

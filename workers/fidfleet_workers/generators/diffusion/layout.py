@@ -48,7 +48,7 @@ class Layout:
         self.left_out |= dict.fromkeys(map(part.path, part.files), reason)
 
 
-def survey(source: Source) -> Layout:
+def classify_files(source: Source) -> Layout:
     """Raises BadInput for weights that are neither usable nor known to be harmless."""
     names = sorted(name for name in source.folder.names if not is_hidden(name))
     if names == [""]:
@@ -66,7 +66,7 @@ def survey(source: Source) -> Layout:
     taken = {file for lora in layout.loras for file in lora.files} | layout.left_out.keys()
     _find_parts(layout, [name for name in rest if name not in taken])
     taken |= {part.path(file) for part in layout.parts for file in part.files}
-    _sort_the_rest(layout, [name for name in rest if name not in taken])
+    _classify_remaining(layout, [name for name in rest if name not in taken])
     return layout
 
 
@@ -108,7 +108,7 @@ def _find_parts(layout: Layout, names: list[str]) -> None:
         layout.parts += found[:1] if subfolder else found
 
 
-def _sort_the_rest(layout: Layout, names: list[str]) -> None:
+def _classify_remaining(layout: Layout, names: list[str]) -> None:
     source, whole = layout.source, layout.index is not None
     weights = list(filter(kinds.is_weights, names))
     layout.left_out |= {name: NOT_WEIGHTS for name in names if name not in weights}
@@ -132,10 +132,10 @@ def _sort_the_rest(layout: Layout, names: list[str]) -> None:
         else:
             unknown.append(name)
     if unknown:
-        raise unknown_weights(source, unknown)
+        raise unknown_weights_error(source, unknown)
 
 
-def unknown_weights(source: Source, names: list[str]) -> BadInput:
+def unknown_weights_error(source: Source, names: list[str]) -> BadInput:
     return BadInput(
         f"{source.label()} holds weights that no component would load: {first_few(names)}. Move "
         "them out of the folder. Give a LoRA with --asset lora=FILE, and save any other part "

@@ -10,14 +10,14 @@ import torch
 from fidfleet_storage.errors import BadInput, WorkerUnusable
 from fidfleet_workers.generators import hub
 from fidfleet_workers.generators.batch import Sampler
+from fidfleet_workers.generators.diffusion.load_plan import make_load_plan
 from fidfleet_workers.generators.diffusion.options import check_options
-from fidfleet_workers.generators.diffusion.recipe import make_recipe
 
 try:
     import diffusers
     import transformers
 except ImportError:
-    raise WorkerUnusable(hub.INSTALL) from None
+    raise WorkerUnusable(hub.INSTALL_HINT) from None
 
 from fidfleet_workers.generators.diffusion.assembly import assemble
 from fidfleet_workers.generators.diffusion.samplers import PipelineSampler, UNetSampler
@@ -55,25 +55,25 @@ def load(
     paths = dict(checkpoint=checkpoint, base=base, schedule=schedule, lora=lora)
     roots = {role: path for role, path in paths.items() if path}
     folders = {role: hub.folder_at(path) for role, path in roots.items()}
-    recipe = make_recipe(folders.pop("checkpoint"), folders, loading)
+    plan = make_load_plan(folders.pop("checkpoint"), folders, loading)
 
     diffusers.utils.logging.disable_progress_bar()
     transformers.utils.logging.disable_progress_bar()
-    pipeline, notes = assemble(recipe, roots, getattr(torch, dtype or "float32"), variant)
-    notes += recipe.notes
-    if recipe.loras:
+    pipeline, notes = assemble(plan, roots, getattr(torch, dtype or "float32"), variant)
+    notes += plan.notes
+    if plan.loras:
         from fidfleet_workers.generators.diffusion.lora import apply_loras  # needs peft
 
-        apply_loras(pipeline, recipe.loras, roots, 1.0 if lora_scale is None else lora_scale)
+        apply_loras(pipeline, plan.loras, roots, 1.0 if lora_scale is None else lora_scale)
 
     if set(pipeline.components) != {"unet", "scheduler"} or not hasattr(pipeline.scheduler, "step"):
         settings = _call_settings(pipeline, sampling)
         pipeline.set_progress_bar_config(disable=True)
-        notes += _idle_guidance(pipeline, sampling)
+        notes += _unused_guidance_notes(pipeline, sampling)
         return PipelineSampler(pipeline.to(device), settings, tuple(notes))
     if extra := sorted(sampling.keys() - {"steps"}):
         raise BadInput(f"A plain UNet takes no {' or '.join(extra)}. Leave out that --option.")
-    if recipe.scheduling.config is None:
+    if plan.scheduler.config is None:
         notes.append(
             f"{checkpoint.name} has no noise schedule, so diffusers' default was used (1,000 "
             "linear steps, predicting noise). Give another with "
@@ -84,10 +84,10 @@ def load(
 
 
 def _call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    accepted, title = inspect.signature(pipeline.__call__).parameters, type(pipeline).__name__
+    accepted, class_name = inspect.signature(pipeline.__call__).parameters, type(pipeline).__name__
     # Some pipelines swallow arguments that they do not know.
     if ignored := [name for name in options if _ARGUMENTS.get(name, name) not in accepted]:
-        raise BadInput(f"{title} does not take {', '.join(ignored)}. Leave that option out.")
+        raise BadInput(f"{class_name} does not take {', '.join(ignored)}. Leave that option out.")
     settings = {_ARGUMENTS.get(name, name): value for name, value in options.items()}
     # Left to themselves, pipelines clean captions only on machines that have both packages.
     if "clean_caption" in accepted and settings.setdefault("clean_caption", False):
@@ -97,13 +97,13 @@ def _call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:
                 "--option clean_caption=true needs: pip install ftfy beautifulsoup4"
             )
     # PixArt rounds a size to one that it was trained on, and knows those for four models only.
-    if title.startswith("PixArt") and "use_resolution_binning" in accepted:
+    if class_name.startswith("PixArt") and "use_resolution_binning" in accepted:
         size = pipeline.transformer.config.sample_size
         settings["use_resolution_binning"] = size in _PIXART_BINNED_SIZES
     return settings
 
 
-def _idle_guidance(pipeline: Any, options: Mapping[str, Any]) -> list[str]:
+def _unused_guidance_notes(pipeline: Any, options: Mapping[str, Any]) -> list[str]:
     """Flux passes guidance to the model as an input, which some models, such as schnell, lack."""
     distilled = "true_cfg_scale" in inspect.signature(pipeline.__call__).parameters
     if "guidance" not in options or not distilled:

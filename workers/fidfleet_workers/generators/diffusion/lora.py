@@ -13,7 +13,7 @@ from safetensors import safe_open
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.generators.diffusion import adapters
 from fidfleet_workers.generators.diffusion.adapters import Tensors
-from fidfleet_workers.generators.diffusion.components import blamed_on_input
+from fidfleet_workers.generators.diffusion.components import reported_as_load_error
 from fidfleet_workers.generators.diffusion.folders import first_few
 from fidfleet_workers.generators.diffusion.layout import Lora
 
@@ -30,7 +30,7 @@ def apply_loras(
 ) -> None:
     names = [f"fidfleet{number}" for number in range(len(loras))]
     for lora, name in zip(loras, names, strict=True):
-        with blamed_on_input(lora.source.label(lora.file)):
+        with reported_as_load_error(lora.source.label(lora.file)):
             _apply(pipeline, lora, roots[lora.source.role] / lora.file, name)
     for model in adapters.models_of(pipeline).values():
         model.eval()  # new layers start in training mode, with their dropout on
@@ -59,19 +59,21 @@ def _apply(pipeline: Any, lora: Lora, path: Path, name: str) -> None:
             f"{label} was saved by peft, which keeps its strength in adapter_config.json. Give "
             "the folder that holds both files."
         )
-    if odd := [key for key in tensors if not (_UP.fullmatch(key) or _OTHER.fullmatch(key))]:
-        raise _unmatched(label, first_few(odd))
+    if unmatched := [key for key in tensors if not (_UP.fullmatch(key) or _OTHER.fullmatch(key))]:
+        raise _unmatched_error(label, first_few(unmatched))
     models = adapters.models_of(pipeline)
-    if any(adapters.has_a_layer(model, tensors) for model in models.values()):
+    if any(adapters.matches_any_layer(model, tensors) for model in models.values()):
         adapters.inject(pipeline, subfolder, tensors, settings, name, label)  # save_lora_adapter
     elif hasattr(pipeline, "load_lora_weights"):
         _load_with_diffusers(pipeline, path, tensors, name, label)
     else:
-        if odd := [key for key in tensors if key.partition(".")[0] not in models]:
-            raise _unmatched(label, first_few(odd))
-        for slot in models:
-            if own := _under(slot, tensors):
-                adapters.inject(pipeline, slot, own, _under(slot, settings), name, label)
+        if unmatched := [key for key in tensors if key.partition(".")[0] not in models]:
+            raise _unmatched_error(label, first_few(unmatched))
+        for component in models:
+            if own := _with_prefix(component, tensors):
+                adapters.inject(
+                    pipeline, component, own, _with_prefix(component, settings), name, label
+                )
 
 
 def _read(path: Path) -> tuple[Tensors, dict[str, Any]]:
@@ -83,8 +85,8 @@ def _read(path: Path) -> tuple[Tensors, dict[str, Any]]:
         return {key: file.get_tensor(key) for key in file.keys()}, settings  # noqa: SIM118
 
 
-def _under(slot: str, named: Mapping[str, Any]) -> dict[str, Any]:
-    prefix = f"{slot}."
+def _with_prefix(component: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    prefix = f"{component}."
     return {k.removeprefix(prefix): value for k, value in named.items() if k.startswith(prefix)}
 
 
@@ -103,8 +105,8 @@ def _load_with_diffusers(
     else:
         pipeline.load_lora_weights(dict(tensors), adapter_name=name)
     loaded = {
-        f"{slot}.{key}": value
-        for slot, model in adapters.models_of(pipeline).items()
+        f"{component}.{key}": value
+        for component, model in adapters.models_of(pipeline).items()
         for key, value in model.named_parameters()
         if f".{name}." in key
     }
@@ -118,14 +120,16 @@ def _load_with_diffusers(
     count = sum(not key.endswith(".alpha") for key in tensors)
     if given != used or len(loaded) < count:
         layers = {_layer(key) for key in loaded}
-        raise _unmatched(label, first_few([key for key in tensors if _layer(key) not in layers]))
+        raise _unmatched_error(
+            label, first_few([key for key in tensors if _layer(key) not in layers])
+        )
 
 
 def _layer(key: str) -> str:
     return key.partition(".lora")[0].replace(".text_model.", ".")
 
 
-def _unmatched(label: str, names: str) -> BadInput:
+def _unmatched_error(label: str, names: str) -> BadInput:
     return BadInput(
         f"{label} has tensors that match no layer of this pipeline{names and f' ({names})'}. Give "
         "the pipeline that it was trained on, or merge it into its model and give that."

@@ -18,7 +18,7 @@ CONFIGS: dict[Kind, str] = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class SelectedFiles:
     """The files of a part that a job reads, named as in `Part.files`."""
 
     files: tuple[str, ...]
@@ -62,10 +62,10 @@ class Part:
             name = next(iter(architectures), None)
         return name if isinstance(name, str) else None
 
-    def reading(self, variant: str | None) -> Reading:
+    def select_files(self, variant: str | None) -> SelectedFiles:
         """A model that lacks the variant gives its plain weights, as it does in diffusers."""
         if self.kind != "model":
-            return Reading(self.files)
+            return SelectedFiles(self.files)
         weights = {file: found for file in self.files if (found := MODEL_WEIGHTS.fullmatch(file))}
         variants = {
             file: found["variant"] or found["late_variant"] or found["index_variant"]
@@ -92,12 +92,12 @@ class Part:
                 f"({first_few(list(weights))}). Save it again into an empty folder."
             )
         index = whole[0] if weights[whole[0]]["index"] else None
-        if index and (odd := shards ^ set(self.shard_of_tensor(index).values())):
+        if index and (differing := shards ^ set(self.shard_of_tensor(index).values())):
             raise BadInput(
                 f"{self.source.label(self.path(index))} must list the shards beside it and no "
-                f"others, but differs in {first_few(odd)}. Save it again into an empty folder."
+                f"others, but differs in {first_few(differing)}. Save it again into an empty folder."
             )
-        return Reading((*configs, *candidates), variant, index)
+        return SelectedFiles((*configs, *candidates), variant, index)
 
     def shard_of_tensor(self, index: str) -> dict[str, str]:
         listed = self.source.json(self.path(index)).get("weight_map")

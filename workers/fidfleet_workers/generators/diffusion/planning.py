@@ -6,8 +6,8 @@ from typing import Any
 from fidfleet_workers.generators.diffusion.corrections import correction
 from fidfleet_workers.generators.diffusion.file_kinds import is_needed
 from fidfleet_workers.generators.diffusion.folders import Folder, LocalFolder
+from fidfleet_workers.generators.diffusion.load_plan import make_load_plan
 from fidfleet_workers.generators.diffusion.options import check_options
-from fidfleet_workers.generators.diffusion.recipe import make_recipe
 
 __all__ = ["Folder", "LocalFolder", "check_options", "check_request", "correction", "is_needed"]
 
@@ -17,4 +17,4 @@ def check_request(
 ) -> None:
     """Raise BadInput for all that a worker would refuse without opening the weights."""
     check_options(options)
-    make_recipe(checkpoint, assets, options)
+    make_load_plan(checkpoint, assets, options)

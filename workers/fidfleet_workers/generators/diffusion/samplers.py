@@ -31,7 +31,7 @@ class UNetSampler:
         if conditional != (batch.labels is not None):
             raise BadInput(f"This UNet {'needs' if conditional else 'does not take'} --classes.")
         scheduler, config = self.scheduler, self.unet.config
-        with _blamed_on_scheduler("this UNet", scheduler):
+        with _reported_as_scheduler_error("this UNet", scheduler):
             scheduler.set_timesteps(self.steps or self._default_steps(), device=batch.device)
         size = (
             (config.sample_size,) * 2 if isinstance(config.sample_size, int) else config.sample_size
@@ -76,25 +76,25 @@ class PipelineSampler:
     def __call__(self, batch: Batch) -> torch.Tensor:
         accepted = inspect.signature(self.pipeline.__call__).parameters
         labels = None if batch.labels is None else batch.labels.tolist()
-        arguments, title = dict(self.settings), type(self.pipeline).__name__
+        arguments, class_name = dict(self.settings), type(self.pipeline).__name__
         for name, option, values in (
             ("prompt", "--prompts", batch.prompts),
             ("class_labels", "--classes", labels),
         ):
             if (name in accepted) != (values is not None):
                 raise BadInput(
-                    f"{title} {'needs' if values is None else 'does not take'} {option}."
+                    f"{class_name} {'needs' if values is None else 'does not take'} {option}."
                 )
             if values is not None:
                 arguments[name] = values
         if arguments.keys().isdisjoint({"prompt", "class_labels"}):
             if "batch_size" not in accepted:
                 raise BadInput(
-                    f"{title} needs other inputs than prompts or classes. Call it in a generator "
+                    f"{class_name} needs other inputs than prompts or classes. Call it in a generator "
                     "function and pass --generator MODULE:FUNCTION."
                 )
             arguments["batch_size"] = len(batch)
-        with _blamed_on_scheduler(title, getattr(self.pipeline, "scheduler", None)):
+        with _reported_as_scheduler_error(class_name, getattr(self.pipeline, "scheduler", None)):
             output = self.pipeline(generator=_generators(batch), output_type="np", **arguments)
         return torch.from_numpy(output.images).permute(0, 3, 1, 2)
 
@@ -105,7 +105,7 @@ def _generators(batch: Batch) -> list[torch.Generator]:
 
 
 @contextmanager
-def _blamed_on_scheduler(model: str, scheduler: object) -> Iterator[None]:
+def _reported_as_scheduler_error(model: str, scheduler: object) -> Iterator[None]:
     """Explain a failure to lay out the time steps, which comes before the first of them."""
     try:
         yield

@@ -35,7 +35,7 @@ _FLOW_SOLVERS = _classes("DPMSolverMultistep DPMSolverSinglestep UniPCMultistep"
 # These two can be configured for flow as well, but stop before all the noise is gone.
 _SOLVERS = _FLOW_SOLVERS | _classes("DEISMultistep SASolver")
 # These start from noise of a large variance, which the pipeline must scale for the model.
-_SCALED = _classes(
+_NEED_SCALING = _classes(
     "EulerDiscrete EulerAncestralDiscrete HeunDiscrete LMSDiscrete KDPM2Discrete "
     "KDPM2AncestralDiscrete DPMSolverSDE"
 )
@@ -44,13 +44,13 @@ _ZERO_SNR = _ANCESTRAL_AND_DDIM | _classes(
     "EulerDiscrete EulerAncestralDiscrete DPMSolverMultistep UniPCMultistep"
 )
 _FAMILIES = {
-    NOISE: _SOLVERS | _SCALED | _ANCESTRAL_AND_DDIM | _classes("PNDM"),
+    NOISE: _SOLVERS | _NEED_SCALING | _ANCESTRAL_AND_DDIM | _classes("PNDM"),
     FLOW: _classes("FlowMatchEulerDiscrete FlowMatchHeunDiscrete FlowMatchLCM"),
     EDM: _classes("EDMEuler EDMDPMSolverMultistep"),
     CONSISTENCY: _classes("CMStochasticIterative"),
     "CogView": _classes("CogVideoXDDIM CogVideoXDPM"),
 }
-_FORMS = {
+_FAMILY_EQUIVALENTS = {
     (FLOW, "EulerDiscreteScheduler"): "FlowMatchEulerDiscreteScheduler",
     (FLOW, "HeunDiscreteScheduler"): "FlowMatchHeunDiscreteScheduler",
     (FLOW, "LCMScheduler"): "FlowMatchLCMScheduler",
@@ -63,7 +63,7 @@ _FLOW_PIPELINES = (
     *("StableDiffusion3", "Flux", "AuraFlow", "Lumina", "QwenImage", "Chroma", "HiDream"),
     *("CogView4", "ZImage"),
 )
-_UNSCALING_PIPELINES = ("DiTPipeline", "LDMTextToImagePipeline")
+_NO_NOISE_SCALING = ("DiTPipeline", "LDMTextToImagePipeline")
 # The settings that move a flow model's time steps, and the schedulers that follow each.
 _EULER = "FlowMatchEulerDiscrete FlowMatchLCM"
 _FLOW_SETTINGS = {
@@ -77,7 +77,7 @@ _FLOW_SETTINGS = {
 
 
 @dataclass(frozen=True)
-class Choice:
+class SchedulerChoice:
     """A scheduler class, and the settings to put over the configuration that it is built from."""
 
     class_name: str
@@ -108,13 +108,13 @@ def check_same_family(given: Config, trained: Config, label: str) -> None:
         )
 
 
-def choose(config: Config, wanted: str | None) -> Choice:
+def choose(config: Config, wanted: str | None) -> SchedulerChoice:
     """The form of the sampler `wanted` for a model whose schedule is `config`."""
     own, kind = class_of(config), family(config)
     name = ALIASES.get(wanted, wanted) if wanted else own
-    name = _FORMS.get((kind, name), name)
+    name = _FAMILY_EQUIVALENTS.get((kind, name), name)
     if name == own:
-        return Choice(name)
+        return SchedulerChoice(name)
     advice = f", or choose {_ADVICE[kind]}" if kind in _ADVICE else ""
     if name not in _FAMILIES.get(kind, ()) and not (kind == FLOW and name in _FLOW_SOLVERS):
         raise BadInput(
@@ -122,13 +122,13 @@ def choose(config: Config, wanted: str | None) -> Choice:
             f"{own}. Leave the option out{advice}."
         )
     needed = _FLOW_SETTINGS if kind == FLOW else {"rescale_betas_zero_snr": _ZERO_SNR}
-    for setting, followers in needed.items():
-        if config.get(setting) and name not in followers:
+    for setting, supported_by in needed.items():
+        if config.get(setting) and name not in supported_by:
             raise BadInput(
                 f"--option scheduler={wanted} cannot follow {setting}, which this model's "
                 "schedule sets. Leave the option out, or choose euler."
             )
-    return Choice(name, _flow_changes(config, name) if kind == FLOW else {})
+    return SchedulerChoice(name, _flow_changes(config, name) if kind == FLOW else {})
 
 
 def _flow_changes(config: Config, name: str) -> Config:
@@ -142,7 +142,7 @@ def _flow_changes(config: Config, name: str) -> Config:
     return {} if shift == config.get("shift", 1.0) else {"shift": shift}
 
 
-def check_pipeline(pipeline: str, has_unet: bool, config: Config, choice: Choice) -> None:
+def check_pipeline(pipeline: str, has_unet: bool, config: Config, choice: SchedulerChoice) -> None:
     """Refuse a scheduler that suits the model, but that the pipeline would drive wrongly."""
     name = choice.class_name
     if pipeline.startswith(_FLOW_PIPELINES) and family(config) not in (FLOW, class_of(config)):
@@ -156,7 +156,7 @@ def check_pipeline(pipeline: str, has_unet: bool, config: Config, choice: Choice
             f"{'a UNet' if has_unet else pipeline}. If the model was trained by flow matching, "
             "sample it in a generator function and pass --generator MODULE:FUNCTION."
         )
-    if pipeline in _UNSCALING_PIPELINES and name in _SCALED | _FAMILIES[EDM]:
+    if pipeline in _NO_NOISE_SCALING and name in _NEED_SCALING | _FAMILIES[EDM]:
         raise BadInput(
             f"{pipeline} does not scale its noise as {name} needs, so its samples would be wrong. "
             f"Choose --option scheduler={_ADVICE[NOISE]}."

@@ -14,7 +14,7 @@ _FILE_SETTINGS = (
 )
 
 
-def own_code(name: str) -> BadInput:
+def custom_code_error(name: str) -> BadInput:
     return BadInput(
         f"This pipeline brings its own code ({name}), which is never run. If you trust it, load "
         "it in a generator function and pass --generator MODULE:FUNCTION."
@@ -25,7 +25,7 @@ def check_index(index: Mapping[str, Any]) -> None:
     """The loader checks the components' classes, since that takes diffusers' own list."""
     name = index.get("_class_name")
     if isinstance(name, list) and name:
-        raise own_code(str(name[0]))
+        raise custom_code_error(str(name[0]))
     if not isinstance(name, str):
         raise BadInput(f"{INDEX} names no pipeline class. Save or download the pipeline again.")
 
@@ -42,7 +42,7 @@ def check_part(part: Part) -> None:
     for setting, value in _settings(part.config):
         # transformers fetches and runs a kernel that is named like a repository on the hub.
         if "_implementation" in setting and "/" in str(value):
-            raise own_code(str(value))
+            raise custom_code_error(str(value))
 
 
 def _settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

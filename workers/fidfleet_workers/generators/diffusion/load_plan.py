@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fidfleet_storage.errors import BadInput, unknown
-from fidfleet_workers.generators.diffusion import guards, placement, schedules
+from fidfleet_workers.generators.diffusion import schedules, security, selection
 from fidfleet_workers.generators.diffusion.folders import INDEX, Folder, Source, first_few
-from fidfleet_workers.generators.diffusion.layout import OTHER_FORMAT, Layout, Lora, survey
+from fidfleet_workers.generators.diffusion.layout import OTHER_FORMAT, Layout, Lora, classify_files
+from fidfleet_workers.generators.diffusion.model_index import check_fits, declared_components
 from fidfleet_workers.generators.diffusion.parts import Part
-from fidfleet_workers.generators.diffusion.scheduling import Scheduling, plan_scheduling
-from fidfleet_workers.generators.diffusion.slots import check_fits, slots_of
+from fidfleet_workers.generators.diffusion.scheduler_plan import SchedulerPlan, plan_scheduler
 
 _PLAIN_UNET = {
     "_class_name": "DDPMPipeline",
@@ -21,11 +21,11 @@ _PLAIN_UNET = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LoadPlan:
     index: Mapping[str, Any]  # the model_index.json in force
-    parts: Mapping[str, Part]  # what the pipeline is built from, by slot
+    parts: Mapping[str, Part]  # what the pipeline is built from, by component
     loras: tuple[Lora, ...]
-    scheduling: Scheduling
+    scheduler: SchedulerPlan
     layouts: tuple[Layout, ...]
 
     @property
@@ -44,54 +44,64 @@ class Recipe:
         return tuple(notes)
 
 
-def make_recipe(
+def make_load_plan(
     checkpoint: Folder, assets: Mapping[str, Folder], options: Mapping[str, Any]
-) -> Recipe:
+) -> LoadPlan:
     """Raises BadInput unless every file and option is used or known to be harmless."""
-    own = survey(Source("checkpoint", checkpoint))
-    base = survey(Source("base", assets["base"])) if "base" in assets else None
+    own = classify_files(Source("checkpoint", checkpoint))
+    base = classify_files(Source("base", assets["base"])) if "base" in assets else None
     index = _index(own, base)
-    guards.check_index(index)
-    slots = slots_of(index)
-    offered = placement.candidates(own, slots, base)
-    inherited = placement.candidates(base, slots_of(base.index or {}), None) if base else {}
-    if not (offered or own.loras):
-        raise _nothing_to_load()
+    security.check_index(index)
+    declared = declared_components(index)
+    own_parts = selection.candidates(own, declared, base)
+    base_parts = (
+        selection.candidates(base, declared_components(base.index or {}), None) if base else {}
+    )
+    if not (own_parts or own.loras):
+        raise _nothing_to_load_error()
 
     keys = str(options["key"]).split(",") if options.get("key") else []
-    parts = {slot: placement.pick(own, twins, keys) for slot, twins in offered.items()}
+    parts = {
+        component: selection.pick_by_key(own, group, keys) for component, group in own_parts.items()
+    }
     # A scheduler that comes without a pipeline is put in afterwards, as --asset schedule is.
     own_scheduler = parts.pop("scheduler", None) if own.index is None else None
     if base:
-        for slot, twins in inherited.items():
-            if slot in slots and slot not in parts:
-                parts[slot] = placement.pick(base, twins, keys)
+        for component, group in base_parts.items():
+            if component in declared and component not in parts:
+                parts[component] = selection.pick_by_key(base, group, keys)
                 continue
-            for part in twins:
-                base.leave_out(part, placement.REPLACED)
+            for part in group:
+                base.leave_out(part, selection.REPLACED)
             if own.index is None:
-                check_fits(parts[slot], slot, slots[slot][1], twins[0])
-    if missing := slots.keys() - parts.keys() - ({"scheduler"} if index is _PLAIN_UNET else set()):
+                check_fits(parts[component], component, declared[component][1], group[0])
+    if (
+        missing := declared.keys()
+        - parts.keys()
+        - ({"scheduler"} if index is _PLAIN_UNET else set())
+    ):
         raise BadInput(
             f"{INDEX} names {first_few(missing)}, which no folder holds. Save or download the "
             "pipeline again, or give the rest with --asset base=PIPELINE."
         )
     chosen = [part.subfolder or "." for part in parts.values() if part.kind == "model"]
-    if stray := sorted(set(keys) - set(chosen)):
-        found = [*offered.values(), *inherited.values()]
-        names = {part.subfolder for twins in found for part in twins if part.kind == "model"}
-        usable = {name or "." for name in names} - set(stray)
-        raise unknown("key of the checkpoint", stray[0], usable)
+    if unused_keys := sorted(set(keys) - set(chosen)):
+        found = [*own_parts.values(), *base_parts.values()]
+        names = {part.subfolder for group in found for part in group if part.kind == "model"}
+        usable = {name or "." for name in names} - set(unused_keys)
+        raise unknown("key of the checkpoint", unused_keys[0], usable)
 
     layouts = [each for each in (base, own, _lora_asset(assets)) if each]
-    _account_for_variants(parts, layouts, options.get("variant"))
-    loras = tuple(lora for layout in layouts for lora in placement.loras(layout, parts, slots))
+    _check_parts_and_variant(parts, layouts, options.get("variant"))
+    loras = tuple(
+        lora for layout in layouts for lora in selection.checked_loras(layout, parts, declared)
+    )
     if options.get("lora_scale") is not None and not loras:
         raise BadInput("There is no LoRA to scale. Leave out --option lora_scale, or give one.")
-    scheduling = plan_scheduling(
+    scheduler = plan_scheduler(
         index, parts, own_scheduler, assets.get("schedule"), options.get("scheduler")
     )
-    return Recipe(index, parts, loras, scheduling, tuple(layouts))
+    return LoadPlan(index, parts, loras, scheduler, tuple(layouts))
 
 
 def _index(own: Layout, base: Layout | None) -> Mapping[str, Any]:
@@ -102,7 +112,7 @@ def _index(own: Layout, base: Layout | None) -> Mapping[str, Any]:
     if base and base.index is not None:
         return base.index
     if not (own.parts or own.loras):
-        raise _nothing_to_load()
+        raise _nothing_to_load_error()
     if not any(_is_plain_unet(part) for part in own.parts):
         raise BadInput(
             "--checkpoint holds only a part of a larger pipeline, or a LoRA. Give the rest with "
@@ -121,7 +131,7 @@ def _is_plain_unet(part: Part) -> bool:
     )
 
 
-def _nothing_to_load() -> BadInput:
+def _nothing_to_load_error() -> BadInput:
     return BadInput(
         "--checkpoint holds no component of a pipeline, and no LoRA. Give the folder that "
         "save_pretrained wrote, or a checkpoint folder of a diffusers training script."
@@ -131,7 +141,7 @@ def _nothing_to_load() -> BadInput:
 def _lora_asset(assets: Mapping[str, Folder]) -> Layout | None:
     if "lora" not in assets:
         return None
-    layout = survey(Source("lora", assets["lora"]))
+    layout = classify_files(Source("lora", assets["lora"]))
     if layout.parts or not layout.loras:
         raise BadInput(
             "--asset lora must hold a LoRA and no other component. Give its file, or the folder "
@@ -140,16 +150,16 @@ def _lora_asset(assets: Mapping[str, Folder]) -> Layout | None:
     return layout
 
 
-def _account_for_variants(
+def _check_parts_and_variant(
     parts: Mapping[str, Part], layouts: list[Layout], variant: str | None
 ) -> None:
     found = set()
     for part in parts.values():
-        guards.check_part(part)
-        reading = part.reading(variant)
-        found.add(reading.variant)
+        security.check_part(part)
+        selected = part.select_files(variant)
+        found.add(selected.variant)
         layout = next(layout for layout in layouts if layout.source is part.source)
-        unread = set(part.files) - set(reading.files)
+        unread = set(part.files) - set(selected.files)
         layout.left_out |= dict.fromkeys(map(part.path, unread), OTHER_FORMAT)
     if variant and variant not in found:
         raise BadInput(f"No weights are of the variant {variant}. Leave out --option variant.")

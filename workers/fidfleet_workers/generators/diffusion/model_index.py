@@ -8,14 +8,14 @@ from fidfleet_workers.generators.diffusion.folders import INDEX
 from fidfleet_workers.generators.diffusion.layout import Layout
 from fidfleet_workers.generators.diffusion.parts import Part
 
-SWITCHED_OFF = ("safety_checker", "watermarker", "feature_extractor", "image_encoder")
+DISABLED = ("safety_checker", "watermarker", "feature_extractor", "image_encoder")
 """The first two would alter samples. The others only see input images, and there are none."""
 
 DENOISERS = ("unet", "transformer")
 _OLD_TRANSFORMER = "Transformer2DModel"  # DiT and PixArt were first published under this name
 
 
-def slots_of(index: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+def declared_components(index: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     """The library and class of each component that is loaded."""
     return {
         name: (entry[0], entry[1])
@@ -23,20 +23,22 @@ def slots_of(index: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
         if isinstance(entry, list)
         and [type(item) for item in entry] == [str, str]
         and not name.startswith("_")
-        and name not in SWITCHED_OFF
+        and name not in DISABLED
     }
 
 
-def slot_of(part: Part, slots: Mapping[str, tuple[str, str]], base: Layout | None) -> str | None:
+def match_component(
+    part: Part, declared: Mapping[str, tuple[str, str]], base: Layout | None
+) -> str | None:
     """A subfolder goes by its name, and a component's own folder by the class that saved it."""
     if part.subfolder:
-        name = part.subfolder if part.subfolder in slots else part.subfolder.removesuffix("_ema")
-        return name if name in slots else None
+        name = part.subfolder if part.subfolder in declared else part.subfolder.removesuffix("_ema")
+        return name if name in declared else None
     if part.kind == "scheduler":
-        return "scheduler" if "scheduler" in slots else None
+        return "scheduler" if "scheduler" in declared else None
     if part.kind == "model" and part.class_name is None and "sample_size" in part.config:
-        return "unet" if "unet" in slots else None
-    fitting = [name for name, (_, wanted) in slots.items() if _fits(part.class_name, wanted)]
+        return "unet" if "unet" in declared else None
+    fitting = [name for name, (_, wanted) in declared.items() if _fits(part.class_name, wanted)]
     if len(fitting) > 1 and part.kind == "model" and base:
         width = part.config.get("hidden_size")
         others = [other for other in base.parts if other.subfolder in fitting]
@@ -50,14 +52,14 @@ def slot_of(part: Part, slots: Mapping[str, tuple[str, str]], base: Layout | Non
     return fitting[0] if fitting else None
 
 
-def check_fits(part: Part, slot: str, wanted: str, replaced: Part | None) -> None:
+def check_fits(part: Part, component: str, wanted: str, replaced: Part | None) -> None:
     """Refuse a model that is of another architecture than the one it replaces."""
     if part.kind != "model":
         return
     advice = "Give the pipeline that it was trained from as --asset base."
     if part.class_name and "_class_name" in part.config and not _fits(part.class_name, wanted):
         raise BadInput(
-            f"{part.label} is a {part.class_name}, but the {slot} in the base's {INDEX} is a "
+            f"{part.label} is a {part.class_name}, but the {component} in the base's {INDEX} is a "
             f"{wanted}. {advice}"
         )
     if replaced and is_autoencoder(wanted):

@@ -6,29 +6,29 @@ from collections.abc import Collection, Mapping
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.generators.diffusion.folders import first_few
 from fidfleet_workers.generators.diffusion.layout import EXTRA, NOT_WEIGHTS, Layout, Lora
+from fidfleet_workers.generators.diffusion.model_index import DISABLED, match_component
 from fidfleet_workers.generators.diffusion.parts import Part
-from fidfleet_workers.generators.diffusion.slots import SWITCHED_OFF, slot_of
 
 REPLACED = "replaced"
 _NOT_CHOSEN = "not chosen by --option key"
-_OFF = "switched off"
+_DISABLED_REASON = "switched off"
 
 
 def candidates(
-    layout: Layout, slots: Mapping[str, tuple[str, str]], base: Layout | None
+    layout: Layout, declared: Mapping[str, tuple[str, str]], base: Layout | None
 ) -> dict[str, list[Part]]:
-    """The parts of one folder by slot. Raw and EMA weights share theirs."""
+    """The parts of one folder by component. Raw and EMA weights share theirs."""
     found: dict[str, list[Part]] = defaultdict(list)
     whole = layout.index is not None
     for part in sorted(layout.parts, key=lambda part: not part.subfolder):
-        if part.subfolder in SWITCHED_OFF:
-            layout.leave_out(part, _OFF)
+        if part.subfolder in DISABLED:
+            layout.leave_out(part, _DISABLED_REASON)
             continue
         # What lies at the top of a pipeline matters only if a subfolder is missing.
-        spare = whole and not part.subfolder and found.keys() >= slots.keys()
-        slot = None if spare else slot_of(part, slots, base)
-        if slot and (part.subfolder or slot not in found):
-            found[slot].append(part)
+        spare = whole and not part.subfolder and found.keys() >= declared.keys()
+        component = None if spare else match_component(part, declared, base)
+        if component and (part.subfolder or component not in found):
+            found[component].append(part)
         elif not part.has_weights and (whole or part.kind == "model"):
             layout.leave_out(part, NOT_WEIGHTS)
         elif whole and layout.source.on_hub:
@@ -36,13 +36,13 @@ def candidates(
         else:
             what = part.label if part.subfolder else f"The {part.kind} at the top of {part.label}"
             raise BadInput(
-                f"{what} has no place in this pipeline, whose parts are {', '.join(slots)}. Move "
+                f"{what} has no place in this pipeline, whose parts are {', '.join(declared)}. Move "
                 "it out of the folder, or give the pipeline that it belongs to as --asset base."
             )
     return dict(found)
 
 
-def pick(layout: Layout, parts: list[Part], keys: Collection[str]) -> Part:
+def pick_by_key(layout: Layout, parts: list[Part], keys: Collection[str]) -> Part:
     """The one of a component's raw and EMA weights that `--option key` names."""
     chosen = [part for part in parts if len(parts) == 1 or part.subfolder in keys]
     if len(chosen) != 1:
@@ -57,10 +57,12 @@ def pick(layout: Layout, parts: list[Part], keys: Collection[str]) -> Part:
     return chosen[0]
 
 
-def loras(layout: Layout, chosen: Mapping[str, Part], slots: Collection[str]) -> list[Lora]:
+def checked_loras(
+    layout: Layout, chosen: Mapping[str, Part], declared: Collection[str]
+) -> list[Lora]:
     """One LoRA, or one for each component. Two for the same are alternatives, not a sum."""
     subfolders = [lora.subfolder for lora in layout.loras]
-    targets = {name.removesuffix("_lora") for name in subfolders} & set(slots)
+    targets = {name.removesuffix("_lora") for name in subfolders} & set(declared)
     if len(subfolders) > max(len(targets), 1):
         raise BadInput(
             f"{layout.source.label()} holds several LoRAs "

@@ -7,37 +7,39 @@ from typing import Any
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.generators.diffusion import schedules
 from fidfleet_workers.generators.diffusion.folders import Folder, Source
+from fidfleet_workers.generators.diffusion.model_index import DENOISERS, declared_components
 from fidfleet_workers.generators.diffusion.parts import CONFIGS, Part
-from fidfleet_workers.generators.diffusion.schedules import Choice, Config
-from fidfleet_workers.generators.diffusion.slots import DENOISERS, slots_of
+from fidfleet_workers.generators.diffusion.schedules import Config, SchedulerChoice
 
 
 @dataclass(frozen=True)
-class Scheduling:
+class SchedulerPlan:
     config: Config | None = None  # None where there is no schedule, and the default is assumed
     replaces: bool = False  # whether `config` takes the place of the pipeline's own
-    choice: Choice | None = None  # None leaves the pipeline's scheduler as it is
+    choice: SchedulerChoice | None = None  # None leaves the pipeline's scheduler as it is
 
 
-def plan_scheduling(
+def plan_scheduler(
     index: Mapping[str, Any],
     parts: Mapping[str, Part],
     own: Part | None,
     asset: Folder | None,
     wanted: str | None,
-) -> Scheduling:
+) -> SchedulerPlan:
     """`own` is the scheduler of a checkpoint that is not a whole pipeline."""
-    slots, pipeline = slots_of(index), index["_class_name"]
-    if "scheduler" not in slots:
+    declared, pipeline = declared_components(index), index["_class_name"]
+    if "scheduler" not in declared:
         if wanted or asset is not None:
             raise BadInput(f"{pipeline} has no scheduler. Leave out the scheduler and schedule.")
-        return Scheduling()
+        return SchedulerPlan()
     config: Config | None = None
     if "scheduler" in parts:
-        config = parts["scheduler"].config | {"_class_name": slots["scheduler"][1]}
+        config = parts["scheduler"].config | {"_class_name": declared["scheduler"][1]}
     if own:
         # A checkpoint that brings its own denoiser knows best how that was trained.
-        retrained = any(parts[slot].source is own.source for slot in DENOISERS if slot in parts)
+        retrained = any(
+            parts[component].source is own.source for component in DENOISERS if component in parts
+        )
         if config and (not retrained or schedules.family(config) == schedules.FLOW):
             schedules.check_same_family(
                 own.config, config, f"The scheduler of {own.source.label()}"
@@ -51,9 +53,9 @@ def plan_scheduling(
     # With no schedule at all, the option is the only word on what kind of model this is.
     assumed = {"_class_name": wanted or "ddpm"} if config is None else config
     choice = schedules.choose(assumed, wanted)
-    schedules.check_pipeline(pipeline, "unet" in slots, assumed, choice)
+    schedules.check_pipeline(pipeline, "unet" in declared, assumed, choice)
     replaces = own is not None or asset is not None
-    return Scheduling(config, replaces, choice if replaces or wanted else None)
+    return SchedulerPlan(config, replaces, choice if replaces or wanted else None)
 
 
 def read_schedule(asset: Folder) -> Config:
