@@ -1,1 +1,1 @@
-"""Makes samples: the built-in generators and users' own."""
+"""Loads and runs image generators, both built-in and user-defined."""

@@ -13,13 +13,16 @@ from fidfleet_workers.checkpoints.weights import choose_weights, fill_model
 from fidfleet_workers.generators.batch import Batch, Sampler
 from fidfleet_workers.runtime.torch_settings import full_precision
 
-# The first convolution's weight: in a state dict, without its dots, or first in a list.
+# Names of the first convolution's weight: a state-dict key, with or without dots, or list index 0.
 _FIRST_WEIGHT = re.compile(r"(^|\.)(gen\.0\.0\.weight|0)$|gen00weight$")
 _MAX_SIZES = 16
 
 
 class DCGAN(nn.Module):
-    """Maps (N, latent) noise to (N, channels, 64, 64) images in -1..1."""
+    """A generator that maps (N, latent) noise to (N, channels, 64, 64) images in -1..1.
+
+    `hidden` is the width of the last hidden layer. The earlier ones are 8, 4 and 2 times as wide.
+    """
 
     def __init__(self, latent: int = 64, hidden: int = 64, channels: int = 3) -> None:
         super().__init__()
@@ -33,11 +36,16 @@ class DCGAN(nn.Module):
         )
 
     def forward(self, noise: torch.Tensor) -> torch.Tensor:
+        """Generate one image for each row of `noise`."""
         images: torch.Tensor = self.gen(noise[:, :, None, None])
         return images
 
 
 def load(checkpoint: Path, device: torch.device, key: str | None = None) -> Sampler:
+    """Load a DCGAN, with sizes inferred from its checkpoint, and return its sampling function.
+
+    `key` selects one set of weights in a checkpoint that holds several, such as raw and EMA.
+    """
     contents = read_contents(checkpoint)
     weights = choose_weights(contents, _possible_models(contents), key)
     shapes = weights.layout.shapes
@@ -45,7 +53,8 @@ def load(checkpoint: Path, device: torch.device, key: str | None = None) -> Samp
     model = fill_model(DCGAN(latent, hidden, channels), contents, weights).to(device)
 
     def sample(batch: Batch) -> torch.Tensor:
-        with full_precision(device):  # so that every device draws the same pixels
+        """Generate a batch without TF32, so that every device gives the same pixels."""
+        with full_precision(device):
             images: torch.Tensor = model(batch.noise(latent))
         return images
 
@@ -53,7 +62,7 @@ def load(checkpoint: Path, device: torch.device, key: str | None = None) -> Samp
 
 
 def _possible_models(contents: Contents) -> list[DCGAN]:
-    """A model of each size that the checkpoint suggests. They take no memory."""
+    """Build a model of each size that the checkpoint's shapes suggest, on the meta device."""
     sizes = dict.fromkeys(
         (tensor.shape[0], tensor.shape[1] // 8)
         for name, tensor in contents.tensors.items()
@@ -66,8 +75,6 @@ def _possible_models(contents: Contents) -> list[DCGAN]:
             f"{contents.path.name} does not fit DCGAN: its shapes describe a far larger model than "
             f"its {contents.size:,} bytes can hold. Save the state_dict of a trained generator."
         )
-    plausible = [size for size in plausible if min(size) > 0][:_MAX_SIZES] or [(64, 8)]
+    sizes_to_try = [size for size in plausible if min(size) > 0][:_MAX_SIZES] or [(64, 8)]
     with torch.device("meta"):
-        return [
-            DCGAN(latent, hidden, channels) for latent, hidden in plausible for channels in (3, 1)
-        ]
+        return [DCGAN(*size, channels) for size in sizes_to_try for channels in (3, 1)]

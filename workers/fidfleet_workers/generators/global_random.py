@@ -1,4 +1,4 @@
-"""The global random states, for samplers that draw from them and not from their batch."""
+"""Seeds the global random state, for generators that use it instead of `Batch.noise`."""
 
 import random
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 
 
 class GlobalRandom:
-    """Torch's, NumPy's and Python's global generators, together."""
+    """The global random number generators of torch, NumPy and Python, handled as one."""
 
     def __init__(self, device: torch.device) -> None:
         self._torch = _torch_generators(device)
@@ -19,7 +19,7 @@ class GlobalRandom:
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """Seed them all for one block, and then give the caller back its own states."""
+        """Seed all of them for the block, and restore the caller's states afterwards."""
         torch_states = [generator.get_state() for generator in self._torch]
         numpy_state, python_state = np.random.get_state(), random.getstate()
         for generator in self._torch:

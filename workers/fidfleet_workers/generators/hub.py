@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub, and in this machine's cache of it."""
+"""Resolves and downloads models on the Hugging Face Hub, using this machine's hub cache."""
 
 import glob
 import re
@@ -21,13 +21,14 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 @dataclass(frozen=True)
 class _HubFolder:
-    """Every file of a commit, whichever of them this machine has downloaded."""
+    """A `Folder` that lists every file of a hub commit, whether downloaded or not."""
 
     model: HubModel
     on_hub = True
 
     @cached_property
     def names(self) -> list[str]:
+        """The commit's file names, from the cache if possible and otherwise from the hub."""
         hub, (repository, commit) = _library(), (self.model.repository, self.model.commit)
         with suppress(hub.errors.CachedRepoTreeNotFoundError):
             return [file.path for file in hub.get_cached_repo_tree(repository, revision=commit)]
@@ -37,6 +38,7 @@ class _HubFolder:
             return list(hub.HfApi().list_repo_files(repository, revision=commit))
 
     def read(self, name: str) -> bytes:
+        """Read a file, downloading it first if it is not cached."""
         path, model = _snapshot(self.model) / name, self.model
         if not path.is_file():
             with _reported_as_download_error(model):
@@ -45,7 +47,7 @@ class _HubFolder:
 
 
 def resolve(name: str, private: bool = True) -> HubModel:
-    """Fix `owner/model` or `owner/model@revision` to a commit.
+    """Pin `owner/model` or `owner/model@revision` to a commit.
 
     With `private=False`, no token is sent, and only a model that anyone can download is accepted.
     """
@@ -55,8 +57,8 @@ def resolve(name: str, private: bool = True) -> HubModel:
         if private:
             return _resolve_offline(name, repository, revision)
         raise BadInput(
-            f"{name} must be a public model, and with HF_HUB_OFFLINE set there is no telling "
-            "whether it is. Unset that, or give the model as a folder."
+            f"{name} must be a public model, which cannot be checked while HF_HUB_OFFLINE is set. "
+            "Unset that, or give the model as a folder."
         )
     try:
         token = None if private else False
@@ -64,13 +66,13 @@ def resolve(name: str, private: bool = True) -> HubModel:
     except Exception as error:
         advice = ", and HF_TOKEN if it is private" if private else ", and that it is public"
         raise BadInput(
-            f"{name} is neither a folder nor a model that the Hugging Face Hub would show "
+            f"{name} is neither a folder nor a model accessible on the Hugging Face Hub "
             f"({describe(error)[:200]}). Check the name{advice}."
         ) from error
     if not private and (found.private or found.gated):
         raise BadInput(f"{name} is private or gated. Give a public model, or a folder.")
     model = HubModel(repository, str(found.sha))
-    # A download by commit does not record which branch it was, and an offline run must know.
+    # Record the branch's commit for later offline runs, since downloading by commit does not.
     if (ref := _ref(repository, revision)) and revision != model.commit:
         with suppress(OSError):
             ref.parent.mkdir(parents=True, exist_ok=True)
@@ -94,11 +96,15 @@ def _resolve_offline(name: str, repository: str, revision: str) -> HubModel:
 
 
 def folder(model: HubModel) -> Folder:
+    """Open a hub model as a `Folder`, without downloading its weights."""
     return _HubFolder(model)
 
 
 def folder_at(path: Path) -> Folder:
-    """A local file or folder. One that `download` returned lists its whole repository."""
+    """Open a local file or folder as a `Folder`.
+
+    A path that `download` returned lists its whole repository, not only the downloaded files.
+    """
     owner = path.parent.parent.name
     if path.parent.name == "snapshots" and owner.startswith("models--"):
         model = HubModel(owner.removeprefix("models--").replace("--", "/"), path.name)
@@ -108,7 +114,10 @@ def folder_at(path: Path) -> Folder:
 
 
 def download(model: HubModel, variant: str | None) -> Path:
-    """Fetch those files of a pipeline, a component or a LoRA that loading will read."""
+    """Download the files that loading will read, and return their folder in the hub cache.
+
+    `model` may be a pipeline, a component or a LoRA. `variant` selects weights, such as "fp16".
+    """
     layout = classify_files(Source("checkpoint", folder(model)))
     parts = [part for part in layout.parts if part.subfolder not in DISABLED]
     if layout.index is not None:
@@ -128,6 +137,7 @@ def download(model: HubModel, variant: str | None) -> Path:
 
 
 def _library() -> Any:
+    """Import huggingface_hub, which is an optional dependency."""
     try:
         import huggingface_hub.errors
     except ImportError:
@@ -145,7 +155,7 @@ def _snapshot(model: HubModel) -> Path:
 
 
 def _ref(repository: str, revision: str) -> Path | None:
-    """The file in which the cache keeps the commit of a branch or tag."""
+    """Locate the cache file that holds a branch's or tag's commit; None for an unsafe name."""
     if revision.startswith("/") or ".." in revision:
         return None
     return _cache_of(repository) / "refs" / (revision or "main")

@@ -1,4 +1,4 @@
-"""Tells installed libraries, which are no part of a job's identity, from the user's own code."""
+"""Distinguishes installed libraries, which are not hashed into a job's id, from user code."""
 
 import site
 import sysconfig
@@ -8,7 +8,11 @@ from pathlib import Path
 
 
 def is_library(path: Path) -> bool:
-    # First, because after each shard this is asked of every module that a generator has imported.
+    """Check whether a file belongs to the standard library or to an installed package.
+
+    The cheapest test comes first, because this runs after each shard for every module that the
+    generator has imported.
+    """
     if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
         return True
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
@@ -23,7 +27,10 @@ def is_library(path: Path) -> bool:
 
 @lru_cache(1024)
 def _installed_in(folder: Path, mtime_ns: int) -> frozenset[str]:
-    """The files that `pip install --target` has put in a folder, as of its time of change."""
+    """List the files that `pip install --target` has put in a folder.
+
+    `mtime_ns` is the folder's modification time, which serves only to invalidate the cache.
+    """
     # Only an installed package has a RECORD. The .egg-info in a project's own folder has none.
     installed = (each for each in distributions(path=[str(folder)]) if each.read_text("RECORD"))
     return frozenset(str(file) for each in installed for file in each.files or ())

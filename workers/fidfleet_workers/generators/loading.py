@@ -1,4 +1,4 @@
-"""Turns a generator's record into a function that can be called."""
+"""Loads the generator that a job's record describes."""
 
 import inspect
 import json
@@ -27,6 +27,16 @@ from fidfleet_workers.sources.inputs import Inputs
 
 @dataclass(frozen=True)
 class LoadedGenerator:
+    """A generator that is ready to sample.
+
+    Attributes:
+        sample: Maps a `Batch` to images.
+        prompts: All of the job's prompts, if it has any.
+        check_imports: Raises BadInput if the generator has imported user code that is not hashed.
+        torch_settings: The global torch settings, such as TF32, to apply while it runs.
+        notes: Remarks from loading, for the result.
+    """
+
     sample: Sampler
     prompts: list[str] | None
     check_imports: Callable[[], None]
@@ -37,9 +47,20 @@ class LoadedGenerator:
 def load_generator(
     generator: Generator, inputs: Inputs, device: torch.device, lifetime: ExitStack
 ) -> LoadedGenerator:
-    """The user's modules stay imported until `lifetime` closes."""
+    """Fetch a generator's files and call its load function.
+
+    The global random state is seeded during the call, so that a layer that the checkpoint leaves
+    out is initialised identically on every worker.
+
+    Args:
+        generator: The job's generator record.
+        inputs: Fetches the checkpoint, assets, prompts and shipped code.
+        device: The device to load the model onto.
+        lifetime: The user's modules stay imported until this stack closes.
+    """
 
     def local(model: Attachment | HubModel) -> Path:
+        """Download a checkpoint or asset if necessary, and return its local path."""
         if isinstance(model, HubModel):
             return hub.download(model, generator.options.get("variant"))
         return inputs.attachment(model)
@@ -57,14 +78,13 @@ def load_generator(
     with (
         reported_as_bad_input(f"Loading {generator.name}"),
         torch_settings.applied(),
-        # Seeded, so that a layer that the checkpoint leaves out is the same on every worker.
         GlobalRandom(device).seeded(0),
     ):
         load = pkgutil.resolve_name(built_in or generator.name)
         if built_in is None:
             _check_is_user_code(generator, load)
         options = dict(generator.options)
-        # A function with no such parameter leaves the key to the `load_weights` that it calls.
+        # If `load` has no `key` parameter, --option key goes to the `load_weights` that it calls.
         parameters = inspect.signature(load).parameters
         key = None if "key" in parameters else options.get("key")
         if key is not None and all(p.kind is not p.VAR_KEYWORD for p in parameters.values()):
@@ -87,8 +107,11 @@ def load_generator(
 
 
 def _check_is_user_code(generator: Generator, load: object) -> None:
-    """Allowing a module must not allow all that it imports, as in `mine:torch.load`."""
-    home = getattr(getattr(load, "func", load), "__module__", None)  # sees through a partial
+    """Refuse a load function that the user's module merely imports from a library.
+
+    Otherwise, allowing the module `mine` on a worker would also allow `mine:torch.load`.
+    """
+    home = getattr(getattr(load, "func", load), "__module__", None)  # unwraps functools.partial
     if not generator.snapshot and home not in generator.code:
         raise BadInput(
             f"{generator.name} is not a function of your own code. Define one there, and name it."
@@ -97,7 +120,11 @@ def _check_is_user_code(generator: Generator, load: object) -> None:
 
 @contextmanager
 def reported_as_bad_input(action: str) -> Iterator[None]:
-    """Report a generator's exception as bad input, unless the machine is at fault."""
+    """Convert a generator's exception to BadInput, unless the machine is at fault.
+
+    `action` begins the message, as in "Loading mine:load". A missing module becomes WorkerUnusable.
+    Out-of-memory and accelerator errors pass through unchanged.
+    """
     try:
         yield
     except (FidfleetError, torch.AcceleratorError):
@@ -105,7 +132,7 @@ def reported_as_bad_input(action: str) -> Iterator[None]:
     except SystemExit as error:
         origin = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_globals
         if not (is_hashed(origin) or origin.get("__name__") == "argparse"):
-            raise  # a signal's handler is ending the process
+            raise  # the exit came from a signal handler, not from the generator
         raise BadInput(
             f"{action} tried to end the process. Keep sys.exit() and the parsing of arguments "
             'under `if __name__ == "__main__":`.'

@@ -1,18 +1,30 @@
-"""What is known about each kind of generator without importing it."""
+"""Describes each kind of generator without importing it."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class GeneratorKind:
-    loader: str | None  # MODULE:FUNCTION; None for the user's own
+    """The loader, defaults and accepted inputs of one kind of generator.
+
+    Attributes:
+        loader: The load function as MODULE:FUNCTION; None for a user-defined generator.
+        shard_size: The default number of samples in a shard.
+        batch_size: The default number of samples in a batch.
+        value_range: The range of its float output, if known.
+        options: The `--option` names that a built-in generator accepts.
+        assets: The `--asset` names that a built-in generator accepts.
+        revision: The version of its sampling code, which is part of a job's id. Raise it by two
+            when a change gives different samples. The number in between is for fixes that affect
+            only some requests: those get `revision + 1`, and the others keep their ids.
+    """
+
+    loader: str | None
     shard_size: int
     batch_size: int
     value_range: tuple[float, float] | None = None
     options: tuple[str, ...] = ()
     assets: tuple[str, ...] = ()
-    # Raise it by two when its code would give other samples. A correction that concerns only some
-    # requests adds one for those, so that the others keep their ids.
     revision: int = 1
 
 
@@ -40,4 +52,5 @@ _USER_DEFINED = GeneratorKind(None, shard_size=1000, batch_size=50)
 
 
 def kind_of(generator: str) -> GeneratorKind:
+    """Look up a generator by name. Any name that is not built in is user-defined."""
     return BUILT_IN.get(generator, _USER_DEFINED)

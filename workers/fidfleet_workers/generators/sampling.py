@@ -1,4 +1,4 @@
-"""Runs a generator over a shard, checks what it returns, and turns that into 8-bit RGB."""
+"""Runs a generator over a shard, validates its output, and converts that to 8-bit RGB."""
 
 import time
 from collections import abc
@@ -15,40 +15,54 @@ from fidfleet_workers.generators.registry import BUILT_IN
 from fidfleet_workers.runtime.devices import to_device
 from fidfleet_workers.sources import value_range
 
-_CHECK_SECONDS = 1.0  # reading a value waits for the device, so it is not done for every batch
+_CHECK_SECONDS = 1.0  # between checks of the values, since each one waits for the device
 
 Runs = abc.Generator[torch.Tensor, None, None]
 
 
 class Sampling:
+    """One run of a generator over a range of samples, with statistics on its output values.
+
+    Attributes:
+        random: The global random state. `random.used` says whether the generator drew from it.
+        float_range: The lowest and highest float value checked so far; None for uint8 output.
+    """
+
     def __init__(self, record: Generator, loaded: LoadedGenerator, device: torch.device) -> None:
+        """Prepare to sample from `loaded`, the generator that the job's `record` describes.
+
+        A built-in generator is not checked against its value range: that range is known to be
+        right, however far a poor model's samples fall outside it.
+        """
         self._record, self._loaded, self._device = record, loaded, device
         self._unchecked: list[tuple[range, torch.Tensor]] = []
         self.random = GlobalRandom(device)
         self.float_range: tuple[float, float] | None = None
-        # A built-in generator's range is right, however far a poor model's samples leave it.
-        self._stated_range = None if record.name in BUILT_IN else record.value_range
+        self._stated = None if record.name in BUILT_IN else record.value_range
         self._outside_sums, self._checked = torch.zeros(2, dtype=torch.float64), 0
         self._unread = {"prompts": bool(record.prompts), "labels": bool(record.classes)}
 
     def runs(self, indices: range, batch_size: int) -> Runs:
-        """(N, 3, H, W) uint8 on the device. Raises, at the latest at the end, on a bad sample."""
+        """Generate the samples at `indices` as (N, 3, H, W) uint8 batches on the device.
+
+        Raises BadInput for an invalid sample. Reading values back from the device forces a
+        synchronisation, so they are checked only periodically and after the last batch. The error
+        can therefore come after the invalid batch was yielded.
+        """
         next_check = 0.0
         for start in range(0, len(indices), batch_size):
             span = indices[start : start + batch_size]
             batch = Batch(self._record, span, self._device, self._loaded.prompts)
             with (
-                reported_as_bad_input(f"Generating {_describe(span)} with {self._record.name}"),
+                reported_as_bad_input(f"Generating {_label(span)} with {self._record.name}"),
                 self._loaded.torch_settings.applied(),
                 self.random.seeded(batch.seeds[0]),
                 torch.no_grad(),
                 torch.autocast(self._device.type, enabled=False),
             ):
                 images = self._loaded.sample(batch)
-            # A cached property is among an object's variables once it has been read.
-            self._unread = {
-                n: unread and n not in vars(batch) for n, unread in self._unread.items()
-            }
+            # Reading a cached_property stores it in vars(batch), which shows what was used.
+            self._unread = {n: was and n not in vars(batch) for n, was in self._unread.items()}
             pixels = self._to_pixels(images, span)
             if not start:
                 self._loaded.check_imports()
@@ -64,28 +78,32 @@ class Sampling:
 
     @property
     def far_outside(self) -> tuple[float, float] | None:
-        """The shares of values that were far below a stated range, and far above it."""
-        if not (self._stated_range and self._checked):
+        """The fractions of values far below and far above the stated value range.
+
+        None if no range was stated, or no float values have been checked.
+        """
+        if not (self._stated and self._checked):
             return None
         below, above = (self._outside_sums / self._checked).tolist()
         return below, above
 
     def check_stated_range(self) -> None:
-        if self._stated_range and self.far_outside:
-            value_range.check_mostly_inside(
-                self._record.name, self._stated_range, *self.far_outside
-            )
+        """Raise BadInput if too many values so far lie far outside the stated value range."""
+        if self._stated and self.far_outside:
+            value_range.check_mostly_inside(self._record.name, self._stated, *self.far_outside)
 
     def notes(self) -> Iterator[str]:
+        """Yield notes for the result: those from loading, and any options that had no effect."""
         yield from self._loaded.notes
         name = self._record.name
         for unread, option in (("prompts", "--prompts"), ("labels", "--classes")):
             if self._unread[unread]:
                 yield f"{name} never read batch.{unread}, so {option} had no effect."
-        if self._stated_range and self.float_range is None:
+        if self._stated and self.float_range is None:
             yield f"{name} returns uint8 pixels, so --value-range had no effect."
 
     def _to_pixels(self, images: object, span: range) -> torch.Tensor:
+        """Validate a batch's shape and dtype, queue its value check, and quantise it to uint8."""
         if not (
             isinstance(images, torch.Tensor)
             and images.ndim == 4
@@ -97,7 +115,7 @@ class Sampling:
             if isinstance(images, torch.Tensor):
                 found = f"shape {tuple(images.shape)} and type {images.dtype}"
             raise BadInput(
-                f"For {_describe(span)}, {self._record.name} returned {found}. It must return a "
+                f"For {_label(span)}, {self._record.name} returned {found}. It must return a "
                 f"uint8 or float tensor of shape ({len(span)}, 1 or 3, height, width)."
             )
         images = to_device(images.detach(), self._device)
@@ -110,14 +128,15 @@ class Sampling:
         return images.to(torch.uint8, copy=True).expand(-1, 3, -1, -1)
 
     def _summary(self, values: torch.Tensor) -> torch.Tensor:
-        """For each sample its extremes, and its shares far outside a stated range."""
+        """Compute each sample's minimum, maximum and fractions far outside any stated range."""
         columns = [*values.aminmax(dim=1)]
-        if self._stated_range:
-            low, high = value_range.far_limits(*self._stated_range)
+        if self._stated:
+            low, high = value_range.far_limits(*self._stated)
             columns += [far.sum(dim=1) / values.shape[1] for far in (values < low, values > high)]
         return torch.stack(columns, dim=1)
 
     def _check_values(self) -> None:
+        """Check the queued batch summaries for NaN, infinity and an implausible value range."""
         for span, summary in self._unchecked:
             extremes, far = summary.cpu().tensor_split([2], dim=1)
             if not (finite := extremes.isfinite().all(dim=1)).all():
@@ -127,12 +146,10 @@ class Sampling:
                 )
             low, high = extremes.min().item(), extremes.max().item()
             if not self._record.value_range:
-                value_range.check_not_too_wide(
-                    f"{self._record.name} ({_describe(span)})", low, high
-                )
+                value_range.check_not_too_wide(f"{self._record.name} ({_label(span)})", low, high)
             earlier = self.float_range or (low, high)
             self.float_range = min(low, earlier[0]), max(high, earlier[1])
-            if self._stated_range:
+            if self._stated:
                 self._outside_sums += far.sum(dim=0)
                 self._checked += len(span)
         self._unchecked.clear()
@@ -140,5 +157,5 @@ class Sampling:
             self.check_stated_range()
 
 
-def _describe(span: range) -> str:
+def _label(span: range) -> str:
     return f"sample {span[0]}" if len(span) == 1 else f"samples {span[0]} to {span[-1]}"

@@ -1,4 +1,4 @@
-"""Finds a generator's source, and the user's modules that it imports, without running any."""
+"""Finds a generator's source, and the user modules that it imports, without running them."""
 
 import ast
 import glob
@@ -22,25 +22,43 @@ _MAX_FOLDERS = 20_000
 
 @dataclass(frozen=True)
 class Source:
-    path: Path  # the folder itself, for a package with no __init__.py
+    """The path and contents of a module or configuration file.
+
+    For a package with no __init__.py, `path` is its folder and `text` is empty.
+    """
+
+    path: Path
     text: bytes
 
     @property
     def is_package(self) -> bool:
+        """Whether this is a package, with or without an __init__.py."""
         return self.path.name == "__init__.py" or self.path.suffix != ".py"
 
 
 @dataclass(frozen=True)
 class Code:
-    """What a generator's import statements reach."""
+    """The user code that a generator can reach through its imports.
 
-    sources: dict[str, Source]  # by module name; installed libraries are left out
-    unresolved: frozenset[str]  # names that lead nowhere, unless the code changes sys.path first
-    dynamic_imports: bool  # whether it also imports by names that only running it would tell
-    configs: dict[str, Source]  # if so, the configuration files that it names, by that name
+    Attributes:
+        sources: The modules by name, without installed libraries.
+        unresolved: Imported names that were not found. They may still be importable at run time, if
+            the code changes sys.path first.
+        dynamic_imports: Whether the code also imports by names that are computed at run time.
+        configs: With dynamic imports, the configuration files that the code or an option names,
+            keyed by that name.
+    """
+
+    sources: dict[str, Source]
+    unresolved: frozenset[str]
+    dynamic_imports: bool
+    configs: dict[str, Source]
 
     def hashes(self, outside: Path | None = None) -> dict[str, str]:
-        """With `outside`, only of the modules that are not in that folder."""
+        """Map each module and configuration file to its SHA-256.
+
+        If the folder `outside` is given, include only the modules that are not inside it.
+        """
         return {
             name: sha256(source.text)
             for name, source in sorted((self.sources | ({} if outside else self.configs)).items())
@@ -49,12 +67,14 @@ class Code:
 
 
 def reachable_code(module: str, root: Path, options: Iterable[object] = ()) -> Code:
-    """Modules are looked for in folders that the code adds to sys.path, in `root`, and then as
-    Python would. There are no sources if `module` itself is not found.
+    """Collect the source of `module` and of the user modules that it imports, recursively.
 
-    Code that imports by computed names could reach any module in those folders, or in a package
-    of the user's that it imports. So then all of them count, and so do the configuration files
-    that the code or the values of its `options` name.
+    Modules are searched for in folders that the code adds to sys.path, in `root`, and then as
+    Python would. The result has no sources if `module` itself is not found.
+
+    Code with dynamic imports could reach any module in those folders, or in a user package that it
+    imports. In that case all of them are included, along with the configuration files named by the
+    code or by `options`, the values of the generator's `--option` arguments.
     """
     own_package, folders, dynamic_imports = module.partition(".")[0], [root], False
     found: dict[str, Source] = {}
@@ -96,7 +116,10 @@ def reachable_code(module: str, root: Path, options: Iterable[object] = ()) -> C
 
 
 def _module_names(folders: list[tuple[Path, str]]) -> Iterator[str]:
-    """Those of the Python files beneath some folders, each given with its name as a package."""
+    """Yield the module name of every Python file under `folders`, skipping virtual environments.
+
+    Each folder is paired with its package name, which is "" for a folder on the search path.
+    """
     entered, count = set[Path](), 0
     while folders:
         folder, package = folders.pop()
@@ -115,15 +138,15 @@ def _module_names(folders: list[tuple[Path, str]]) -> Iterator[str]:
                 folders.append((Path(entry.path), f"{package}.{stem}".lstrip(".")))
         if count > _MAX_MODULES or len(entered) > _MAX_FOLDERS:
             raise BadInput(
-                "The generator imports by computed names, so every module of yours is a part of "
-                f"its score, and by {folder} there are over {_MAX_MODULES:,} modules or "
-                f"{_MAX_FOLDERS:,} folders. Run it from its project's own folder, or give that "
+                "The generator imports by computed names, so all of your modules must be hashed, "
+                f"but there are over {_MAX_MODULES:,} modules or {_MAX_FOLDERS:,} folders (the "
+                f"search stopped at {folder}). Run it from its project's own folder, or give that "
                 "folder as --code."
             )
 
 
 def _named_configs(tree: ast.Module) -> Iterator[str]:
-    """As patterns, in which * stands for each field of an f-string."""
+    """Yield a glob pattern for each configuration file named, with * for f-string fields."""
     for node in ast.walk(tree):
         match node:
             case ast.Constant(value=str(text)) if text.endswith(_CONFIG_SUFFIXES):
@@ -137,12 +160,16 @@ def _named_configs(tree: ast.Module) -> Iterator[str]:
 
 
 def locate(name: str, folders: Sequence[Path]) -> Path | None:
+    """Find the file or package folder of the module `name`, searching `folders` first.
+
+    Returns None for the standard library, for fidfleet, and if there is no Python source.
+    """
     top, *inner = name.split(".")
     if top in _FIDFLEET_PACKAGES or top in sys.stdlib_module_names or not top.isidentifier():
         return None
     children = filter(None, (_child(folder, top) for folder in folders))
     path = min(children, key=Path.is_dir, default=None)
-    if path is None or path.is_dir():  # a plain folder yields to an installed package
+    if path is None or path.is_dir():  # installed packages outrank folders without __init__.py
         spec = _installed(top)
         if spec and spec.origin:
             path = Path(spec.origin) if spec.origin.endswith(".py") else None
@@ -156,7 +183,10 @@ def locate(name: str, folders: Sequence[Path]) -> Path | None:
 
 
 def _installed(top: str) -> ModuleSpec | None:
-    # Not importlib.util.find_spec, which answers from whatever was imported earlier.
+    """Find a top-level module as a fresh import would.
+
+    importlib.util.find_spec is not used, because it answers from modules imported earlier.
+    """
     return next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
 
 
@@ -171,11 +201,11 @@ def _parse(source: Source) -> ast.Module:
     try:
         return ast.parse(source.text, str(source.path))
     except (SyntaxError, ValueError) as error:
-        raise BadInput(f"{source.path} is not valid Python: {error}. Mend it.") from error
+        raise BadInput(f"{source.path} is not valid Python: {error}. Fix the syntax.") from error
 
 
 def _added_folders(tree: ast.Module) -> Iterator[tuple[bool, str]]:
-    """The literal folders that are put on sys.path, each with whether it goes first."""
+    """Yield (is_prepended, folder) for each string literal that is added to sys.path."""
     for node in ast.walk(tree):
         match node:
             case ast.Call(
@@ -189,7 +219,7 @@ def _added_folders(tree: ast.Module) -> Iterator[tuple[bool, str]]:
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[str | None]:
-    """None stands for a name that is computed."""
+    """Yield every module name that the code may import, and None for each dynamic import."""
     for node in ast.walk(tree):
         match node:
             case ast.Import(names=aliases):
@@ -198,7 +228,7 @@ def _imports(tree: ast.Module, package: str) -> Iterator[str | None]:
                 try:
                     base = importlib.util.resolve_name("." * level + (module or ""), package)
                 except ImportError:
-                    continue  # it fails in the same way if it is ever run
+                    continue  # an invalid relative import cannot load anything at run time either
                 yield from (base, *(f"{base}.{alias.name}" for alias in aliases))
             case ast.Call(
                 func=ast.Attribute(attr="import_module")

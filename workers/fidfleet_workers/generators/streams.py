@@ -1,7 +1,7 @@
-"""Random values in which sample `i` depends on the seed and `i` alone.
+"""Random values in which those of sample `i` depend only on the seed and on `i`.
 
-They are made from Philox's raw output, which NumPy keeps the same in every version. It makes
-no such promise for its distributions.
+They are computed from the raw output of the Philox generator, which NumPy keeps the same in every
+version. It makes no such promise for its distributions.
 """
 
 from enum import IntEnum
@@ -11,10 +11,12 @@ from scipy.special import ndtri
 
 from fidfleet_storage.records.sets import Generator
 
-_WORDS_PER_STEP = 4  # of Philox's counter
+_WORDS_PER_STEP = 4  # Philox gives four 64-bit words for each step of its counter
 
 
 class _Purpose(IntEnum):
+    """Part of the Philox key, so that each use of a seed gets an independent stream."""
+
     NOISE = 0
     LABELS = 1
     SEEDS = 2
@@ -22,14 +24,17 @@ class _Purpose(IntEnum):
 
 
 def normal(seed: int, draw: int, indices: range, size: int) -> np.ndarray:
-    """(len(indices), size) float32 standard normal values; each `draw` is independent."""
+    """Draw standard normal float32 values of shape (len(indices), size).
+
+    `draw` counts the earlier calls for the same samples. Each count gives independent values.
+    """
     bits = _words(seed, _Purpose.NOISE, draw, indices, size)
     uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
     return np.asarray(ndtri(uniform), dtype=np.float32)
 
 
 def labels(generator: Generator, indices: range) -> np.ndarray:
-    """The int64 class of each sample of a generator that has classes."""
+    """Assign an int64 class to each sample. The generator must have classes."""
     assert generator.classes
     numbers = np.arange(indices.start, indices.stop, dtype=np.uint64)
     if generator.labels == "random":
@@ -38,25 +43,32 @@ def labels(generator: Generator, indices: range) -> np.ndarray:
 
 
 def seeds(seed: int, indices: range) -> list[int]:
-    """32-bit seeds that never repeat within a job: a keyed permutation of the indices."""
+    """Derive a 32-bit seed for each sample, by a keyed permutation so that none repeats."""
     mixed = np.arange(indices.start, indices.stop, dtype=np.uint32)
     for key in _words(seed, _Purpose.SEEDS, 0, range(1), 4)[0].astype(np.uint32):
-        mixed = (mixed ^ key) * np.uint32(0x9E3779B1)  # odd, so each step can be undone
+        mixed = (mixed ^ key) * np.uint32(0x9E3779B1)  # an odd multiplier keeps this invertible
         mixed ^= mixed >> np.uint32(15)
     return [int(value) for value in mixed]
 
 
 def subsample(seed: int, total: int, count: int) -> list[int]:
-    """`count` of the indices below `total`, ascending. A larger draw contains a smaller one."""
+    """Choose `count` random indices below `total`, in ascending order.
+
+    With the same seed and total, a larger subsample contains every smaller one.
+    """
     return sorted(shuffle(seed, total)[:count].tolist())
 
 
 def shuffle(seed: int, total: int) -> np.ndarray:
+    """Return a random permutation of `range(total)` that is determined by `seed`."""
     return np.argsort(_words(seed, _Purpose.SHUFFLE, 0, range(1), total)[0], kind="stable")
 
 
 def _words(seed: int, purpose: _Purpose, draw: int, indices: range, size: int) -> np.ndarray:
-    # Each sample owns a stretch of the counter, so a whole batch takes one call.
+    """Generate `size` random uint64 words for each sample.
+
+    Samples use consecutive ranges of the Philox counter, so one call serves a whole batch.
+    """
     steps = -(-size // _WORDS_PER_STEP)
     philox = np.random.Philox(
         key=np.array([seed, purpose], dtype=np.uint64),

@@ -20,12 +20,18 @@ from fidfleet_workers.generators.source_code import Code, Source, locate, reacha
 
 @dataclass(frozen=True)
 class CodePolicy:
-    """Whose code may run here. The default, for the user's own process, allows any."""
+    """Which user code this process may run. The default, for the user's own process, allows any.
 
-    modules: tuple[str, ...] | None = None  # each with its submodules
+    Attributes:
+        modules: The modules that may be imported, each with its submodules; None allows all.
+        snapshots: Whether code shipped with `--code` may run.
+    """
+
+    modules: tuple[str, ...] | None = None
     snapshots: bool = True
 
     def check(self, generator: Generator) -> None:
+        """Raise WorkerUnusable if this policy does not allow the generator's code."""
         if generator.name in BUILT_IN:
             return
         module = generator.name.partition(":")[0]
@@ -43,30 +49,38 @@ class CodePolicy:
 
 @contextmanager
 def fresh_imports(generator: Generator, root: Path) -> Iterator[Callable[[], None]]:
-    """Within this block the generator's modules are imported anew, and never from stale bytecode.
+    """Within the block, import the generator's modules anew, never from stale bytecode.
 
-    Afterwards the caller's own copies are back. Yields a check, to be called after running the
-    generator, that it imported no module of the user's that the job's identity leaves out.
+    `root` is the folder to import from: the shipped code, or the working directory. The caller's
+    own copies of the modules are restored afterwards.
+
+    Yields a function to call after running the generator. It raises BadInput if the generator
+    imported a user module that is not hashed into the job's id.
     """
     importlib.invalidate_caches()
     code = reachable_code(generator.name.partition(":")[0], root, generator.options.values())
     if code.dynamic_imports and not generator.snapshot:
-        # This machine may have further files beside the job's. They must not be imported.
+        # This machine may have modules that the job did not hash. They must not be imported.
         code = replace(code, sources={n: s for n, s in code.sources.items() if n in generator.code})
     _check_hashes(generator, code, root)
     packages = {name.partition(".")[0] for name in code.sources}
 
     def is_user_module(name: str) -> bool:
+        """Check whether an imported module is the user's code rather than a library's.
+
+        Lying outside the installed packages is not enough, because libraries also import code that
+        they have generated.
+        """
         if name.partition(".")[0] in packages:
             return True
         file = _user_file(name)
         if file is None:
             return False
-        # Libraries also import code that is nobody's source, such as what they have generated.
         computed = code.dynamic_imports and locate(name, [root]) == file
         return file.is_relative_to(root) or name in code.unresolved or computed
 
     def check_complete() -> None:
+        """Raise BadInput if a newly imported user module was neither hashed nor shipped."""
         for name in filter(is_user_module, sys.modules.keys() - before):
             file = _attribute(name, "__file__")
             hashed = name in code.sources and (not file or is_hashed(vars(sys.modules[name])))
@@ -78,7 +92,7 @@ def fresh_imports(generator: Generator, root: Path) -> Iterator[Callable[[], Non
                     f"{name}` and give its folder in PYTHONPATH, or keep it inside --code DIR."
                 )
 
-    # A computed name could be that of any module of the user's that the caller has imported.
+    # A dynamic import could name any user module that the caller has loaded, so hide those too.
     own = [
         name
         for name in list(sys.modules)
@@ -100,29 +114,29 @@ def fresh_imports(generator: Generator, root: Path) -> Iterator[Callable[[], Non
 
 
 def is_hashed(module_globals: Mapping[str, object]) -> bool:
-    """Whether a module runs the very source that is part of its job's identity."""
+    """Check whether a module was loaded from the source that is hashed into its job's id."""
     return isinstance(module_globals.get("__loader__"), _Loader)
 
 
 def _attribute(module: str, name: str) -> object:
-    # From __dict__, because a lazy module may import things on any attribute access.
+    """Read a module's attribute from __dict__, since getattr may trigger a lazy import."""
     return getattr(sys.modules[module], "__dict__", {}).get(name)
 
 
 def _user_file(module: str) -> Path | None:
-    """The file of an imported module, unless it is a library's or ours."""
+    """Return an imported module's file, or None if it belongs to a library or to fidfleet."""
     file = _attribute(module, "__file__")
-    if (
-        not isinstance(file, str)
-        or not os.path.isabs(file)
-        or module.startswith(("fidfleet", "__"))
-    ):
+    if not (isinstance(file, str) and os.path.isabs(file)) or module.startswith(("fidfleet", "__")):
         return None
     return None if is_library(Path(file)) else Path(file)
 
 
 def _check_hashes(generator: Generator, code: Code, root: Path) -> None:
-    here = code.hashes(outside=root if generator.snapshot else None)  # its digest covers the rest
+    """Raise WorkerUnusable if the code here differs from what the job was submitted with.
+
+    Shipped code is skipped, because the snapshot's digest already covers it.
+    """
+    here = code.hashes(outside=root if generator.snapshot else None)
     differing = sorted({name for name, _ in here.items() ^ generator.code.items()})
     if differing:
         raise WorkerUnusable(
@@ -132,12 +146,15 @@ def _check_hashes(generator: Generator, code: Code, root: Path) -> None:
 
 
 class _Finder:
+    """An import hook that serves the hashed sources in place of the files on disk."""
+
     def __init__(self, sources: dict[str, Source]) -> None:
         self._sources = sources
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
+        """Return a spec for a hashed module, or None to leave the import to Python."""
         source = self._sources.get(name)
         if source is None or source.path.is_dir():
             return None
@@ -152,9 +169,12 @@ class _Finder:
 
 
 class _Loader(SourceFileLoader):
+    """Loads a module from the source text that was hashed."""
+
     def __init__(self, name: str, source: Source) -> None:
         super().__init__(name, str(source.path))
         self._text = source.text
 
     def get_code(self, fullname: str) -> CodeType:
+        """Compile the hashed text, ignoring any cached bytecode."""
         return compile(self._text, self.path, "exec", dont_inherit=True)

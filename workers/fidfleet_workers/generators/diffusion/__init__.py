@@ -1,5 +1,9 @@
-"""Diffusers pipelines, their fine-tuned parts and LoRAs as generators. Samples are in 0..1.
+"""Diffusers pipelines, their fine-tuned components and LoRAs as generators. Samples are in 0..1.
 
-`planning` and all that it imports work from file names and JSON files, without torch or
-diffusers. `loader` turns the resulting plan into a sampler on the worker.
+`planning` and everything it imports use only file names and JSON files, and need neither torch nor
+diffusers. They produce a `LoadPlan`, which `loader` turns into a sampler on the worker.
+
+A *component* is a named member of a pipeline, such as `unet`. A *part* is the saved files that a
+component can be loaded from. The *base* is the pipeline given as `--asset base`, which supplies the
+components that the checkpoint lacks.
 """

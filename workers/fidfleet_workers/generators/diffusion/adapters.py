@@ -1,4 +1,4 @@
-"""Puts a LoRA that is in peft's own naming into one model of a pipeline."""
+"""Injects a LoRA whose tensors follow peft's naming into one model of a pipeline."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,16 +13,17 @@ from fidfleet_workers.generators.diffusion.folders import first_few
 
 Tensors = Mapping[str, torch.Tensor]
 
-# peft would fetch the first from the hub, and import the module that the last one names.
+# Unsafe settings: peft would download base_model_name_or_path, and import megatron_core.
 _NEVER_PASSED = ("base_model_name_or_path", "auto_mapping", "megatron_config", "megatron_core")
 
 
 def models_of(pipeline: Any) -> dict[str, Any]:
-    parts = pipeline.components.items()
-    return {component: part for component, part in parts if isinstance(part, torch.nn.Module)}
+    """Return the pipeline's components that are torch modules, by name."""
+    return {name: c for name, c in pipeline.components.items() if isinstance(c, torch.nn.Module)}
 
 
 def matches_any_layer(model: Any, tensors: Tensors) -> bool:
+    """Check whether at least one of a LoRA's tensors names a layer of the model."""
     layers = dict(model.named_modules())
     return any(key.partition(".lora")[0] in layers for key in _match_clip_names(model, tensors))
 
@@ -30,7 +31,17 @@ def matches_any_layer(model: Any, tensors: Tensors) -> bool:
 def inject(
     pipeline: Any, hint: str, tensors: Tensors, settings: Mapping[str, Any], name: str, label: str
 ) -> None:
-    """`hint` is the LoRA's subfolder or prefix, and `settings` its LoraConfig, if it has one."""
+    """Add a LoRA to the model that it was trained for, or raise BadInput if it does not fit.
+
+    Args:
+        pipeline: The pipeline to modify in place.
+        hint: The LoRA's subfolder or key prefix. If this names no model of the pipeline, the model
+            is identified by its layer names.
+        tensors: The LoRA's weights, named relative to that model.
+        settings: The fields of its peft LoraConfig. If empty, they are inferred from the tensors.
+        name: The adapter name to register it under.
+        label: The LoRA's name in error messages.
+    """
     if settings.get("peft_type", "LORA") != "LORA":
         raise BadInput(
             f"{label} is a {settings['peft_type']} adapter, and only LoRA is applied. Merge it "
@@ -58,13 +69,9 @@ def _target_model(pipeline: Any, hint: str, tensors: Tensors, label: str) -> Any
     models = models_of(pipeline)
     if (component := hint.removesuffix("_lora")) in models:
         return models[component]
-    fitting = [
-        component for component, model in models.items() if matches_any_layer(model, tensors)
-    ]
+    fitting = [name for name, model in models.items() if matches_any_layer(model, tensors)]
     if len(fitting) > 1:  # a UNet and its VAE share a few layer names
-        fitting = [
-            component for component in fitting if _matches_every_layer(models[component], tensors)
-        ] or fitting
+        fitting = [name for name in fitting if _matches_all(models[name], tensors)] or fitting
     if len(fitting) == 1:
         return models[fitting[0]]
     if fitting:
@@ -78,20 +85,24 @@ def _target_model(pipeline: Any, hint: str, tensors: Tensors, label: str) -> Any
     )
 
 
-def _matches_every_layer(model: Any, tensors: Tensors) -> bool:
+def _matches_all(model: Any, tensors: Tensors) -> bool:
+    """Check whether every one of a LoRA's tensors names a layer of the model."""
     layers = dict(model.named_modules())
     return all(key.partition(".lora")[0] in layers for key in _match_clip_names(model, tensors))
 
 
 def _match_clip_names(model: Any, tensors: Tensors) -> Tensors:
-    """CLIPTextModel's layers were under `text_model` before transformers 5."""
+    """Strip the `text_model.` prefix from tensor names if the model has no such submodule.
+
+    CLIPTextModel's layers were under `text_model` before transformers 5.
+    """
     if hasattr(model, "text_model"):
         return tensors
     return {key.removeprefix("text_model."): value for key, value in tensors.items()}
 
 
 def _config_from_shapes(tensors: Tensors) -> Any:
-    """Without settings, each layer's alpha is its rank, as it is in diffusers."""
+    """Infer a LoraConfig from the tensors. Each layer's alpha is its rank, as in diffusers."""
     ranks = {
         key.removesuffix(".lora_A.weight"): value.shape[0]
         for key, value in tensors.items()

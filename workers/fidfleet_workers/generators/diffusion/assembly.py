@@ -1,4 +1,4 @@
-"""Builds the pipeline that a plan describes."""
+"""Builds the pipeline that a `LoadPlan` describes."""
 
 import inspect
 import re
@@ -26,7 +26,10 @@ _HEADER_BYTES = 4 << 20  # both safetensors and torch files start with their ten
 def assemble(
     plan: LoadPlan, roots: Mapping[str, Path], dtype: torch.dtype, variant: str | None
 ) -> tuple[Any, list[str]]:
-    """The pipeline on the CPU, without LoRAs, and notes for the result.
+    """Build the pipeline on the CPU, without LoRAs, and return it with notes for the result.
+
+    `roots` maps each input's role, such as "checkpoint" or "base", to its local path. `variant` is
+    the preferred variant of the weights, such as "fp16".
 
     DiffusionPipeline.from_pretrained is not used: it cannot report missing tensors, and it
     downloads further pipelines that a README names.
@@ -45,17 +48,12 @@ def assemble(
     arguments = {name: None for name, each in accepted.items() if each.default is each.empty}
     # Besides components, the index holds settings such as force_zeros_for_empty_prompt.
     given = {name: value for name, value in plan.index.items() if value != [None, None]}
-    fixed = dict.fromkeys(DISABLED) | {
-        "requires_safety_checker": False,
-        "add_watermarker": False,
-    }
+    fixed = dict.fromkeys(DISABLED) | dict(requires_safety_checker=False, add_watermarker=False)
     settings: dict[str, Any] = arguments | given | fixed
     notes = []
-    for component, part in plan.parts.items():
+    for name, part in plan.parts.items():
         root = roots[part.source.role]
-        settings[component], more = components.load_component(
-            part, root, declared[component], dtype, variant
-        )
+        settings[name], more = components.load_component(part, root, declared[name], dtype, variant)
         notes += more
     if "scheduler" in declared and "scheduler" not in plan.parts:
         settings["scheduler"] = diffusers.DDPMScheduler()
@@ -64,6 +62,7 @@ def assemble(
 
 
 def _check_copies(plan: LoadPlan, roots: Mapping[str, Path]) -> None:
+    """Confirm from its header that each presumed single-file copy is a model and not a LoRA."""
     for layout in plan.layouts:
         for name in layout.presumed_copies:
             with (roots[layout.source.role] / name).open("rb") as file:
@@ -83,6 +82,7 @@ def _pipeline_class(name: str) -> Any:
 
 
 def _set_scheduler(pipeline: Any, plan: SchedulerPlan) -> list[str]:
+    """Replace the pipeline's scheduler as planned, and return notes on ignored settings."""
     if (choice := plan.choice) is None:
         return []
     config = dict(plan.config or {}) if plan.replaces else pipeline.scheduler.config
@@ -97,6 +97,7 @@ def _set_scheduler(pipeline: Any, plan: SchedulerPlan) -> list[str]:
 
 
 def _parameters_of(class_name: str) -> set[str]:
+    """Return the names of the settings that a scheduler class accepts."""
     if class_name not in dir(diffusers):
         raise unknown("scheduler (or class name in diffusers)", class_name, schedules.ALIASES)
     return set(inspect.signature(getattr(diffusers, class_name).__init__).parameters)

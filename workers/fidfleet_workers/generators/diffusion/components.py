@@ -21,7 +21,7 @@ from fidfleet_workers.generators.diffusion.parts import CONFIGS, Part, SelectedF
 from fidfleet_workers.generators.diffusion.security import custom_code_error
 from fidfleet_workers.runtime.devices import is_out_of_memory
 
-# Published models hold these: a constant table of positions, and a caption used only in training.
+# Unused tensors in published models: constant position ids, and a caption embedding for training.
 _HARMLESS_TENSORS = re.compile(r"(.*\.)?position_ids|caption_projection\.y_embedding")
 # The settings that are passed on from these files. Others could name a file to read, and published
 # tokenizers often still name files on their authors' machines.
@@ -32,7 +32,11 @@ _TOKENIZER_SETTINGS = {
 
 
 def component_class(library: str, name: str) -> Any:
-    """A class that ships with diffusers or transformers. The Auto classes could import others."""
+    """Look up a component's class, allowing only those that ship with diffusers or transformers.
+
+    `library` and `name` are its entry in model_index.json. The Auto classes are refused, because
+    they could import custom code.
+    """
     shipped = library in ("diffusers", "transformers") or library in dir(diffusers.pipelines)
     if not shipped or re.match("Auto[A-Z]", name):
         raise custom_code_error(f"{library}.{name}")
@@ -53,7 +57,15 @@ def component_class(library: str, name: str) -> Any:
 def load_component(
     part: Part, root: Path, entry: tuple[str, str], dtype: torch.dtype, variant: str | None
 ) -> tuple[Any, list[str]]:
-    """The component that `entry` of model_index.json describes, and notes for the result."""
+    """Load one component, and return it with any notes for the result.
+
+    Args:
+        part: The component's files.
+        root: The local path of the checkpoint or asset that holds them.
+        entry: The component's library and class name in model_index.json.
+        dtype: The dtype to load a model in.
+        variant: The preferred variant of the weights, such as "fp16".
+    """
     library, name = entry
     if is_autoencoder(name) and is_autoencoder(part.class_name or ""):
         name = part.class_name or name  # any autoencoder can stand in for another
@@ -72,7 +84,10 @@ def load_component(
 
 @contextmanager
 def reported_as_load_error(label: str) -> Iterator[None]:
-    """Name the input in a library's exception, unless the machine is at fault."""
+    """Convert a library's exception to BadInput about `label`, unless the machine is at fault.
+
+    A missing package becomes WorkerUnusable. Out-of-memory and accelerator errors pass through.
+    """
     try:
         yield
     except FidfleetError:
@@ -92,7 +107,10 @@ def reported_as_load_error(label: str) -> Iterator[None]:
 
 @contextmanager
 def _isolated_folder(part: Part, root: Path, selected: SelectedFiles) -> Iterator[Path]:
-    """A folder of links to the chosen files, so that the library finds no others to follow."""
+    """Yield a temporary folder of links to the selected files, so that no others can be loaded.
+
+    Tokenizer configurations are copied instead, keeping only what `_TOKENIZER_SETTINGS` allows.
+    """
     with tempfile.TemporaryDirectory(prefix="fidfleet-") as name:
         folder = Path(name)
         for file in selected.files:
@@ -107,7 +125,7 @@ def _isolated_folder(part: Part, root: Path, selected: SelectedFiles) -> Iterato
 
 
 def _check_vocabulary(wanted: Any, part: Part) -> None:
-    """Without its files, transformers makes a tokenizer that knows no words."""
+    """Refuse a tokenizer without vocabulary files, which transformers would load as empty."""
     missing = set(wanted.vocab_files_names.values()) - {"tokenizer.json"} - set(part.files)
     only_json = set(wanted.vocab_files_names.values()) == {"tokenizer.json"}
     if "tokenizer.json" not in part.files and (
@@ -132,7 +150,7 @@ def _load_model(
         output_loading_info=True,
     )
     unexpected = set(report["unexpected_keys"])
-    if selected.index and safe:  # diffusers believes the index, whatever the shards hold
+    if selected.index and safe:  # diffusers does not check the shards against their index
         listed = part.shard_of_tensor(selected.index)
         for shard in set(listed.values()):
             with safe_open(folder / shard, "pt") as tensors:
@@ -147,6 +165,7 @@ def _load_model(
 def check_tensors(
     label: str, model: Any, missing: Collection[str], unexpected: Collection[str]
 ) -> None:
+    """Raise BadInput if the weights named `label` had missing or unexpected tensors for `model`."""
     problems = [
         f"{verb} {first_few(names)}"
         for verb, names in (("lacks", missing), ("has tensors that match nothing:", unexpected))

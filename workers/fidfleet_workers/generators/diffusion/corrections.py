@@ -1,7 +1,8 @@
-"""Which requests fidfleet scored wrongly before it accounted for every file of a checkpoint.
+"""Identifies requests whose stored results may be wrong, because the legacy loader made them.
 
-That first loader took the UNet and `scheduler/` from a checkpoint and all else from the base, and
-built whichever scheduler was named. Its stored results must be told apart from the right ones.
+The legacy loader took only the UNet and `scheduler/` from a checkpoint, took everything else from
+the base, and built whichever scheduler was named. Its wrong results may still be in a store, and
+must be distinguished from correct ones.
 """
 
 from collections.abc import Mapping
@@ -39,17 +40,20 @@ _DEFAULT_SCHEDULE = {
 def correction(
     checkpoint: Folder | None, assets: Mapping[str, Folder], options: Mapping[str, Any]
 ) -> str | None:
-    """What the first loader got wrong here; None if it gave today's pixels, or refused.
+    """Describe what the legacy loader got wrong for this request.
 
-    Weights are not read, so a part that it ignored counts even if it equals the base's. A request
-    on which it failed inside diffusers has no stored result, and may give either answer.
+    Returns None if it gave the same pixels as the current loader, or refused the request. `assets`
+    and `options` hold the request's `--asset` and `--option` values by name.
+
+    Weights are not read, so an ignored part counts as an error even if it equals the base's. A
+    request that failed inside diffusers has no stored result, and may get either answer.
     """
     if checkpoint is None:
         return None
     try:
         if _was_refused(checkpoint, assets, options):
             return None
-    except BadInput:  # a JSON file that it could not have read either
+    except BadInput:  # invalid JSON, which the legacy loader could not read either
         return None
     try:
         plan = make_load_plan(checkpoint, assets, options)
@@ -66,6 +70,7 @@ def correction(
 def _was_refused(
     checkpoint: Folder, assets: Mapping[str, Folder], options: Mapping[str, Any]
 ) -> bool:
+    """Check whether the legacy loader refused this request, and so stored no result."""
     if options.keys() - _OPTIONS or assets.keys() - _ASSETS:
         return True
     source, names, key = Source("checkpoint", checkpoint), checkpoint.names, options.get("key")
@@ -76,7 +81,7 @@ def _was_refused(
         return True
     if source.on_hub and INDEX not in names:
         return True
-    # From the hub it fetched only what model_index.json names.
+    # From the hub, the legacy loader fetched only what model_index.json names.
     visible = ("unet",) if source.on_hub else ("unet", "unet_ema")
     unets = [name for name in visible if f"{name}/config.json" in names]
     if not unets and any(name.startswith("diffusion_pytorch_model") for name in names):
@@ -93,6 +98,7 @@ def _was_refused(
 
 
 def _ignored_parts(plan: LoadPlan, assets: Mapping[str, Folder]) -> str | None:
+    """Describe a LoRA, component or pipeline setting that the legacy loader ignored, if any."""
     if not all(_was_applied(lora, plan, assets) for lora in plan.loras):
         return "The LoRA was ignored."
     if "base" not in assets:
@@ -101,11 +107,7 @@ def _ignored_parts(plan: LoadPlan, assets: Mapping[str, Folder]) -> str | None:
     if ignored := sorted(set(own) - {"unet", "scheduler"}):
         return f"The checkpoint's {', '.join(ignored)} was ignored in favour of the base's."
     base = Source("base", assets["base"]).json(INDEX)
-    plain = (
-        declared_components(base).keys()
-        == declared_components(plan.index).keys()
-        == {"unet", "scheduler"}
-    )
+    plain = all(set(declared_components(i)) == {"unet", "scheduler"} for i in (base, plan.index))
     if not plain and _without_metadata(base) != _without_metadata(plan.index):
         return f"The checkpoint's {INDEX} was ignored in favour of the base's."
     if "scheduler" in own and _pipeline_changes_scheduler(plan):
@@ -114,7 +116,11 @@ def _ignored_parts(plan: LoadPlan, assets: Mapping[str, Folder]) -> str | None:
 
 
 def _pipeline_changes_scheduler(plan: LoadPlan) -> bool:
-    """Given a base, it built the scheduler from its file alone, and put that in afterwards."""
+    """Check whether the pipeline would alter the scheduler that its file describes.
+
+    Given a base, the legacy loader built the scheduler from that file alone and set it after
+    building the pipeline, which skipped such changes.
+    """
     pipeline, config = plan.index["_class_name"], plan.parts["scheduler"].config
     classes = {schedules.class_of(config), declared_components(plan.index)["scheduler"][1]}
     if pipeline in ("DDIMPipeline", "PNDMPipeline"):
@@ -124,7 +130,11 @@ def _pipeline_changes_scheduler(plan: LoadPlan) -> bool:
 
 
 def _was_applied(lora: Lora, plan: LoadPlan, assets: Mapping[str, Folder]) -> bool:
-    """transformers itself applies a peft adapter that lies beside a text encoder's weights."""
+    """Check whether a LoRA took effect under the legacy loader.
+
+    That happened only for a peft adapter beside a text encoder's weights, which transformers
+    applies by itself.
+    """
     component = lora.subfolder
     return (
         lora.config is not None
@@ -138,7 +148,10 @@ def _was_applied(lora: Lora, plan: LoadPlan, assets: Mapping[str, Folder]) -> bo
 def _ignored_schedule(
     plan: LoadPlan, checkpoint: Folder, assets: Mapping[str, Folder], wanted: str | None
 ) -> str | None:
-    """It overlooked a scheduler_config.json at the top of a folder, unless that was a pipeline."""
+    """Describe a scheduler_config.json that the legacy loader ignored, if that mattered.
+
+    It overlooked one at the top of a folder, unless the folder was a whole pipeline.
+    """
     names = checkpoint.names
     if "schedule" in assets or _SCHEDULE in names or "scheduler_config.json" not in names:
         return None
@@ -154,12 +167,13 @@ def _ignored_schedule(
 
 
 def _wrong_sampler(plan: LoadPlan, options: Mapping[str, Any]) -> str | None:
+    """Describe how the legacy loader misconfigured the scheduler or step count, if it did."""
     config, choice = plan.scheduler.config or {}, plan.scheduler.choice
     wanted = options.get("scheduler")
     named = schedules.ALIASES.get(wanted, wanted) if wanted else schedules.class_of(config)
     if choice and choice != schedules.SchedulerChoice(named):
         return f"The scheduler {wanted} was not set up for this {schedules.family(config)} model."
-    # It asked for 50 steps, and failed on the usual schedule of 40.
+    # The legacy default was 50 steps. On the usual 40-step schedule that failed, storing nothing.
     if (
         schedules.family({"_class_name": named}) == schedules.CONSISTENCY
         and options.get("steps") is None
@@ -170,5 +184,5 @@ def _wrong_sampler(plan: LoadPlan, options: Mapping[str, Any]) -> str | None:
 
 
 def _without_metadata(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the version and path that diffusers notes in what it saves."""
+    """Drop the private keys, such as version and path, that diffusers adds when it saves."""
     return {key: value for key, value in config.items() if key[:1] != "_" or key == "_class_name"}

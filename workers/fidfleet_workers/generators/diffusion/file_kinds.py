@@ -1,8 +1,8 @@
-"""What a file of a checkpoint is, to judge by its name."""
+"""Recognises the kinds of file in a checkpoint by their names."""
 
 import re
 
-# Changing this changes which bytes are hashed, and so the id of every job that it touches.
+# These files are not hashed, so changing this pattern changes the id of every affected job.
 _TRAINING_STATE = re.compile(
     r"(checkpoint-\d+|logs)/.*|(optimizer|scheduler|random_states|scaler)[^/]*\.(bin|pkl|pt)"
 )
@@ -20,7 +20,7 @@ MODEL_WEIGHTS = re.compile(
     r"(?P<shard>-\d+-of-\d+)?(\.(?P<late_variant>[\w-]+))?\.(?P<format>safetensors|bin)"
     r"(?P<index>\.index(\.(?P<index_variant>[\w-]+))?\.json)?"
 )
-"""What save_pretrained calls a model's weights, their shards and the index of the shards."""
+"""The file names that save_pretrained gives to weights, their shards and the shard index."""
 
 LORA = re.compile(r"([^/]+/)?(pytorch_lora_weights|adapter_model)\.(safetensors|bin)")
 EMBEDDING = re.compile(r"(learned_embeds[^/]*|[^/]*_emb)\.(safetensors|bin|pt)")
@@ -35,21 +35,24 @@ PUBLISHED_EXTRA = re.compile(
     r"|(?!.*lora)(v1-5-pruned|v2-1_|\d+-(base|v)-ema|sd-v1-|sd_turbo|sd_xl_(base|refiner|turbo)"
     r"|sd3(\.5)?_(medium|large)|flux1-(dev|schnell)|ae(?=\.))[^/]*\.(safetensors|ckpt)"
 )
-"""What the Stable Diffusion and Flux repositories hold for programs other than diffusers."""
+"""Files in the Stable Diffusion and Flux repositories that are for tools other than diffusers."""
 
 
 def is_needed(relative_name: str) -> bool:
-    """Whether a file of a checkpoint folder is copied and hashed."""
+    """Check whether a file of a checkpoint folder should be copied and hashed."""
     return not _TRAINING_STATE.fullmatch(relative_name)
 
 
 def is_training_state(name: str) -> bool:
+    """Check whether a file holds optimizer state, logs or other data used only in training."""
     return not is_needed(name) or bool(_MORE_TRAINING_STATE.fullmatch(name))
 
 
 def is_for_another_framework(name: str) -> bool:
+    """Check whether a file is a model for ONNX, Flax or another framework than PyTorch."""
     return bool(_OTHER_FRAMEWORK.fullmatch(name))
 
 
 def is_weights(name: str) -> bool:
+    """Check whether a file's extension is one that is used for PyTorch weights."""
     return bool(_WEIGHTS.fullmatch(name))

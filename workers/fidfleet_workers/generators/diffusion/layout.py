@@ -1,4 +1,4 @@
-"""Sorts every file of one folder: a component's, a LoRA's, harmless, or unknown weights."""
+"""Classifies each file of a folder as a component's, a LoRA's, harmless, or unknown weights."""
 
 import posixpath
 from collections import defaultdict
@@ -22,34 +22,60 @@ _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".bpe"
 
 @dataclass(frozen=True)
 class Lora:
+    """The files of one LoRA.
+
+    Attributes:
+        source: The checkpoint or asset that holds it.
+        file: The name of its weights file; "" if the source is that file itself.
+        config: The name of peft's adapter_config.json, if it has one.
+    """
+
     source: Source
     file: str
-    config: str | None = None  # peft's adapter_config.json
+    config: str | None = None
 
     @property
     def subfolder(self) -> str:
+        """The subfolder that holds its weights, or "" at the top of the source."""
         return posixpath.dirname(self.file)
 
     @property
     def files(self) -> list[str]:
+        """The names of its weights file and, if it has one, its configuration."""
         return [self.file, self.config] if self.config else [self.file]
 
 
 @dataclass
 class Layout:
+    """The files of one checkpoint or asset, grouped by purpose.
+
+    Attributes:
+        source: The checkpoint or asset.
+        index: Its parsed model_index.json, which only a whole pipeline has.
+        parts: The saved components that it holds.
+        loras: The LoRAs that it holds.
+        left_out: For each file that will not be loaded, the reason.
+        presumed_copies: Files left out because they appear to be single-file copies of the
+            pipeline. The loader confirms this from their headers.
+    """
+
     source: Source
-    index: dict[str, Any] | None = None  # a whole pipeline has one
+    index: dict[str, Any] | None = None
     parts: list[Part] = field(default_factory=list)
     loras: list[Lora] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)  # file name: reason
-    presumed_copies: list[str] = field(default_factory=list)  # the loader looks inside these
+    left_out: dict[str, str] = field(default_factory=dict)
+    presumed_copies: list[str] = field(default_factory=list)
 
     def leave_out(self, part: Part, reason: str) -> None:
+        """Record that none of a part's files will be loaded, and why."""
         self.left_out |= dict.fromkeys(map(part.path, part.files), reason)
 
 
 def classify_files(source: Source) -> Layout:
-    """Raises BadInput for weights that are neither usable nor known to be harmless."""
+    """Group the files of a checkpoint or asset into parts, LoRAs and files to leave out.
+
+    Raises BadInput for weights that are neither usable nor known to be harmless.
+    """
     names = sorted(name for name in source.folder.names if not is_hidden(name))
     if names == [""]:
         return Layout(source, loras=[Lora(source, "")])
@@ -109,6 +135,10 @@ def _find_parts(layout: Layout, names: list[str]) -> None:
 
 
 def _classify_remaining(layout: Layout, names: list[str]) -> None:
+    """Handle files of no part or recognised LoRA: leave out harmless ones, and refuse others.
+
+    A single weights file with no pipeline, part or LoRA beside it is assumed to be a LoRA.
+    """
     source, whole = layout.source, layout.index is not None
     weights = list(filter(kinds.is_weights, names))
     layout.left_out |= {name: NOT_WEIGHTS for name in names if name not in weights}
@@ -119,7 +149,7 @@ def _classify_remaining(layout: Layout, names: list[str]) -> None:
             "save_pretrained, and give that folder without the embedding's file."
         )
     if len(weights) == 1 and not (whole or layout.parts or layout.loras):
-        layout.loras.append(Lora(source, weights.pop()))  # a LoRA under a name of its own
+        layout.loras.append(Lora(source, weights.pop()))  # a LoRA with a non-standard file name
     unknown = []
     for name in weights:
         # Only a published pipeline, which has a model card, is expected to hold a copy of itself.
@@ -136,6 +166,7 @@ def _classify_remaining(layout: Layout, names: list[str]) -> None:
 
 
 def unknown_weights_error(source: Source, names: list[str]) -> BadInput:
+    """Build the error for weights files that no component would load."""
     return BadInput(
         f"{source.label()} holds weights that no component would load: {first_few(names)}. Move "
         "them out of the folder. Give a LoRA with --asset lora=FILE, and save any other part "

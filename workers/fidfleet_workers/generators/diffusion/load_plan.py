@@ -1,4 +1,4 @@
-"""What a request will load, worked out from file names and JSON files alone."""
+"""Plans what a request will load, using only file names and JSON files."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from fidfleet_storage.errors import BadInput, unknown
-from fidfleet_workers.generators.diffusion import schedules, security, selection
+from fidfleet_workers.generators.diffusion import schedules, security
 from fidfleet_workers.generators.diffusion.folders import INDEX, Folder, Source, first_few
 from fidfleet_workers.generators.diffusion.layout import OTHER_FORMAT, Layout, Lora, classify_files
 from fidfleet_workers.generators.diffusion.model_index import check_fits, declared_components
 from fidfleet_workers.generators.diffusion.parts import Part
 from fidfleet_workers.generators.diffusion.scheduler_plan import SchedulerPlan, plan_scheduler
+from fidfleet_workers.generators.diffusion.selection import candidates, checked_loras, pick_by_key
 
 _PLAIN_UNET = {
     "_class_name": "DDPMPipeline",
@@ -22,15 +23,25 @@ _PLAIN_UNET = {
 
 @dataclass(frozen=True)
 class LoadPlan:
-    index: Mapping[str, Any]  # the model_index.json in force
-    parts: Mapping[str, Part]  # what the pipeline is built from, by component
+    """Everything that is loaded to build one pipeline.
+
+    Attributes:
+        index: The model_index.json to follow.
+        parts: The part to load for each component, by the component's name.
+        loras: The LoRAs to apply.
+        scheduler: How to set up the scheduler.
+        layouts: The classified files of the base, the checkpoint and the LoRA asset.
+    """
+
+    index: Mapping[str, Any]
+    parts: Mapping[str, Part]
     loras: tuple[Lora, ...]
     scheduler: SchedulerPlan
     layouts: tuple[Layout, ...]
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """Which LoRAs are applied, and how many files of each input are left out, and why."""
+        """Notes for the result: the LoRAs applied, and each input's unused files by reason."""
         notes = [f"A LoRA was applied: {lora.source.label(lora.file)}." for lora in self.loras]
         for layout in self.layouts:
             by_reason = defaultdict(list)
@@ -47,39 +58,36 @@ class LoadPlan:
 def make_load_plan(
     checkpoint: Folder, assets: Mapping[str, Folder], options: Mapping[str, Any]
 ) -> LoadPlan:
-    """Raises BadInput unless every file and option is used or known to be harmless."""
+    """Decide which files of the checkpoint and its assets make up the pipeline.
+
+    `assets` and `options` hold the request's `--asset` and `--option` values by name. Raises
+    BadInput unless every file and option is used or known to be harmless.
+    """
     own = classify_files(Source("checkpoint", checkpoint))
     base = classify_files(Source("base", assets["base"])) if "base" in assets else None
     index = _index(own, base)
     security.check_index(index)
     declared = declared_components(index)
-    own_parts = selection.candidates(own, declared, base)
-    base_parts = (
-        selection.candidates(base, declared_components(base.index or {}), None) if base else {}
-    )
+    own_parts = candidates(own, declared, base)
+    base_parts = candidates(base, declared_components(base.index or {}), None) if base else {}
     if not (own_parts or own.loras):
         raise _nothing_to_load_error()
 
     keys = str(options["key"]).split(",") if options.get("key") else []
-    parts = {
-        component: selection.pick_by_key(own, group, keys) for component, group in own_parts.items()
-    }
-    # A scheduler that comes without a pipeline is put in afterwards, as --asset schedule is.
+    parts = {name: pick_by_key(own, group, keys) for name, group in own_parts.items()}
+    # A scheduler saved without a pipeline is set once the pipeline is built, like --asset schedule.
     own_scheduler = parts.pop("scheduler", None) if own.index is None else None
     if base:
         for component, group in base_parts.items():
             if component in declared and component not in parts:
-                parts[component] = selection.pick_by_key(base, group, keys)
+                parts[component] = pick_by_key(base, group, keys)
                 continue
             for part in group:
-                base.leave_out(part, selection.REPLACED)
+                base.leave_out(part, "replaced")
             if own.index is None:
                 check_fits(parts[component], component, declared[component][1], group[0])
-    if (
-        missing := declared.keys()
-        - parts.keys()
-        - ({"scheduler"} if index is _PLAIN_UNET else set())
-    ):
+    optional = {"scheduler"} if index is _PLAIN_UNET else set()
+    if missing := declared.keys() - parts.keys() - optional:
         raise BadInput(
             f"{INDEX} names {first_few(missing)}, which no folder holds. Save or download the "
             "pipeline again, or give the rest with --asset base=PIPELINE."
@@ -93,9 +101,7 @@ def make_load_plan(
 
     layouts = [each for each in (base, own, _lora_asset(assets)) if each]
     _check_parts_and_variant(parts, layouts, options.get("variant"))
-    loras = tuple(
-        lora for layout in layouts for lora in selection.checked_loras(layout, parts, declared)
-    )
+    loras = tuple(lora for layout in layouts for lora in checked_loras(layout, parts, declared))
     if options.get("lora_scale") is not None and not loras:
         raise BadInput("There is no LoRA to scale. Leave out --option lora_scale, or give one.")
     scheduler = plan_scheduler(
@@ -105,6 +111,7 @@ def make_load_plan(
 
 
 def _index(own: Layout, base: Layout | None) -> Mapping[str, Any]:
+    """Choose the model_index.json: the checkpoint's, else the base's, else a plain UNet's."""
     if base and base.index is None:
         raise BadInput(f"--asset base has no {INDEX}. Give a whole pipeline's folder or hub name.")
     if own.index is not None:
@@ -153,6 +160,7 @@ def _lora_asset(assets: Mapping[str, Folder]) -> Layout | None:
 def _check_parts_and_variant(
     parts: Mapping[str, Part], layouts: list[Layout], variant: str | None
 ) -> None:
+    """Run each part's security check, record its unused files, and refuse an unused variant."""
     found = set()
     for part in parts.values():
         security.check_part(part)

@@ -43,6 +43,27 @@ def load(
     schedule: Path | None = None,
     lora: Path | None = None,
 ) -> Sampler:
+    """Load a diffusers pipeline or plain UNet, and return its sampling function.
+
+    An option that is None keeps its default. See docs/diffusers.md for the accepted values.
+
+    Args:
+        checkpoint: A pipeline, some of its components, or a LoRA.
+        device: The device to sample on.
+        steps: The number of denoising steps.
+        scheduler: An alias such as "ddim", or the name of a scheduler class.
+        guidance: The guidance scale.
+        dtype: The name of the dtype to load the models in; float32 by default.
+        variant: The variant of the weights, such as "fp16".
+        key: Comma-separated subfolder names that choose between raw and EMA weights.
+        height: The image height in pixels.
+        width: The image width in pixels.
+        lora_scale: The strength of every LoRA; 1 by default.
+        clean_caption: Whether to turn on the pipeline's caption cleaning; off by default.
+        base: A pipeline that supplies the components that the checkpoint lacks.
+        schedule: A scheduler_config.json to use instead of the model's own.
+        lora: A LoRA to apply to the checkpoint.
+    """
     counts = dict(steps=steps, height=height, width=width)
     sampling: dict[str, Any] = dict(counts, guidance=guidance, clean_caption=clean_caption)
     loading = dict(
@@ -84,19 +105,23 @@ def load(
 
 
 def _call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate sampling options into keyword arguments for calling the pipeline.
+
+    Options that it does not declare are refused, because some pipelines silently ignore them.
+    Caption cleaning is always set explicitly: by default, pipelines clean captions only on machines
+    that have both ftfy and beautifulsoup4, so samples would depend on the worker.
+    """
     accepted, class_name = inspect.signature(pipeline.__call__).parameters, type(pipeline).__name__
-    # Some pipelines swallow arguments that they do not know.
     if ignored := [name for name in options if _ARGUMENTS.get(name, name) not in accepted]:
         raise BadInput(f"{class_name} does not take {', '.join(ignored)}. Leave that option out.")
     settings = {_ARGUMENTS.get(name, name): value for name, value in options.items()}
-    # Left to themselves, pipelines clean captions only on machines that have both packages.
     if "clean_caption" in accepted and settings.setdefault("clean_caption", False):
         utils = diffusers.utils
         if not (utils.is_ftfy_available() and utils.is_bs4_available()):
             raise WorkerUnusable(
                 "--option clean_caption=true needs: pip install ftfy beautifulsoup4"
             )
-    # PixArt rounds a size to one that it was trained on, and knows those for four models only.
+    # PixArt rounds to a training resolution, but has tables of those for only four model sizes.
     if class_name.startswith("PixArt") and "use_resolution_binning" in accepted:
         size = pipeline.transformer.config.sample_size
         settings["use_resolution_binning"] = size in _PIXART_BINNED_SIZES
@@ -104,7 +129,10 @@ def _call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _unused_guidance_notes(pipeline: Any, options: Mapping[str, Any]) -> list[str]:
-    """Flux passes guidance to the model as an input, which some models, such as schnell, lack."""
+    """Return a note if `--option guidance` was given but has no effect.
+
+    Flux passes guidance to the model as an input, which some models, such as schnell, lack.
+    """
     distilled = "true_cfg_scale" in inspect.signature(pipeline.__call__).parameters
     if "guidance" not in options or not distilled:
         return []

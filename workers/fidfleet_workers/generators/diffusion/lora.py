@@ -1,4 +1,4 @@
-"""Applies LoRAs to a pipeline, and refuses one unless every tensor of it lands on a layer."""
+"""Applies LoRAs to a pipeline, and refuses any that has a tensor that matches no layer."""
 
 import json
 import re
@@ -28,6 +28,10 @@ _OTHER = re.compile(
 def apply_loras(
     pipeline: Any, loras: Sequence[Lora], roots: Mapping[str, Path], scale: float
 ) -> None:
+    """Apply all the LoRAs to the pipeline in place, each at strength `scale`.
+
+    `roots` maps each input's role, such as "checkpoint" or "lora", to its local path.
+    """
     names = [f"fidfleet{number}" for number in range(len(loras))]
     for lora, name in zip(loras, names, strict=True):
         with reported_as_load_error(lora.source.label(lora.file)):
@@ -42,11 +46,12 @@ def apply_loras(
 
 
 def _apply(pipeline: Any, lora: Lora, path: Path, name: str) -> None:
+    """Detect a LoRA's format, and load it as the adapter `name`."""
     label = lora.source.label(lora.file)
     tensors, settings = _read(path)
     if not any("lora" in key for key in tensors):
         raise BadInput(
-            f"{label} is a lone file of weights, but not a LoRA. Load it in diffusers (with "
+            f"{label} is a single weights file, but not a LoRA. Load it in diffusers (with "
             "from_single_file or load_textual_inversion), and give what save_pretrained writes."
         )
     subfolder = lora.subfolder
@@ -60,7 +65,7 @@ def _apply(pipeline: Any, lora: Lora, path: Path, name: str) -> None:
             "the folder that holds both files."
         )
     if unmatched := [key for key in tensors if not (_UP.fullmatch(key) or _OTHER.fullmatch(key))]:
-        raise _unmatched_error(label, first_few(unmatched))
+        raise _unmatched_error(label, unmatched)
     models = adapters.models_of(pipeline)
     if any(adapters.matches_any_layer(model, tensors) for model in models.values()):
         adapters.inject(pipeline, subfolder, tensors, settings, name, label)  # save_lora_adapter
@@ -68,16 +73,14 @@ def _apply(pipeline: Any, lora: Lora, path: Path, name: str) -> None:
         _load_with_diffusers(pipeline, path, tensors, name, label)
     else:
         if unmatched := [key for key in tensors if key.partition(".")[0] not in models]:
-            raise _unmatched_error(label, first_few(unmatched))
-        for component in models:
-            if own := _with_prefix(component, tensors):
-                adapters.inject(
-                    pipeline, component, own, _with_prefix(component, settings), name, label
-                )
+            raise _unmatched_error(label, unmatched)
+        for target in models:
+            if own := _with_prefix(target, tensors):
+                adapters.inject(pipeline, target, own, _with_prefix(target, settings), name, label)
 
 
 def _read(path: Path) -> tuple[Tensors, dict[str, Any]]:
-    """The tensors, and the LoraConfig that diffusers keeps in the file's header."""
+    """Read a LoRA's tensors, and the LoraConfig that diffusers keeps in the file's header."""
     if path.suffix != ".safetensors":
         return dict(torch.load(path, map_location="cpu", weights_only=True)), {}
     with safe_open(path, "pt") as file:
@@ -86,6 +89,7 @@ def _read(path: Path) -> tuple[Tensors, dict[str, Any]]:
 
 
 def _with_prefix(component: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    """Select the entries whose keys start with the component's name, and strip that prefix."""
     prefix = f"{component}."
     return {k.removeprefix(prefix): value for k, value in named.items() if k.startswith(prefix)}
 
@@ -93,14 +97,17 @@ def _with_prefix(component: str, named: Mapping[str, Any]) -> dict[str, Any]:
 def _load_with_diffusers(
     pipeline: Any, path: Path, tensors: Tensors, name: str, label: str
 ) -> None:
-    """Diffusers converts many trainers' formats, but only warns of tensors that it drops."""
+    """Load a LoRA with `load_lora_weights`, and check that all of it was used.
+
+    Diffusers converts many trainers' formats, but only warns about tensors that it drops.
+    """
     ups = sum(bool(_UP.fullmatch(key)) for key in tensors)
     downs = sum(bool(re.search(r"(lora_A|down)(\.\w+)?\.weight$", key)) for key in tensors)
     if ups != downs:
         raise BadInput(
             f"{label} is incomplete: it has {downs} down and {ups} up matrices. Save it again."
         )
-    if path.suffix == ".safetensors":  # by its path, so that the header's settings are read
+    if path.suffix == ".safetensors":  # load by path, so that diffusers reads the header's settings
         pipeline.load_lora_weights(str(path.parent), weight_name=path.name, adapter_name=name)
     else:
         pipeline.load_lora_weights(dict(tensors), adapter_name=name)
@@ -120,16 +127,15 @@ def _load_with_diffusers(
     count = sum(not key.endswith(".alpha") for key in tensors)
     if given != used or len(loaded) < count:
         layers = {_layer(key) for key in loaded}
-        raise _unmatched_error(
-            label, first_few([key for key in tensors if _layer(key) not in layers])
-        )
+        raise _unmatched_error(label, [key for key in tensors if _layer(key) not in layers])
 
 
 def _layer(key: str) -> str:
     return key.partition(".lora")[0].replace(".text_model.", ".")
 
 
-def _unmatched_error(label: str, names: str) -> BadInput:
+def _unmatched_error(label: str, keys: list[str]) -> BadInput:
+    names = first_few(keys)
     return BadInput(
         f"{label} has tensors that match no layer of this pipeline{names and f' ({names})'}. Give "
         "the pipeline that it was trained on, or merge it into its model and give that."

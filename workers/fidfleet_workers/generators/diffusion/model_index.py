@@ -1,4 +1,4 @@
-"""The components that a model_index.json names, and which of them a part can be."""
+"""Reads the components that a model_index.json declares, and matches saved parts to them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +9,22 @@ from fidfleet_workers.generators.diffusion.layout import Layout
 from fidfleet_workers.generators.diffusion.parts import Part
 
 DISABLED = ("safety_checker", "watermarker", "feature_extractor", "image_encoder")
-"""The first two would alter samples. The others only see input images, and there are none."""
+"""Components that are never loaded.
 
+The first two would alter the samples. The others process input images, and there are none.
+"""
+
+Declared = Mapping[str, tuple[str, str]]
+"""The library and class name of each component of a pipeline, by the component's name."""
 DENOISERS = ("unet", "transformer")
 _OLD_TRANSFORMER = "Transformer2DModel"  # DiT and PixArt were first published under this name
 
 
-def declared_components(index: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-    """The library and class of each component that is loaded."""
+def declared_components(index: Mapping[str, Any]) -> Declared:
+    """Map each component that a model_index.json declares to its library and class name.
+
+    Components in `DISABLED` are left out.
+    """
     return {
         name: (entry[0], entry[1])
         for name, entry in index.items()
@@ -27,10 +35,17 @@ def declared_components(index: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     }
 
 
-def match_component(
-    part: Part, declared: Mapping[str, tuple[str, str]], base: Layout | None
-) -> str | None:
-    """A subfolder goes by its name, and a component's own folder by the class that saved it."""
+def match_component(part: Part, declared: Declared, base: Layout | None) -> str | None:
+    """Name the component that a part provides, or return None if it matches none.
+
+    A part in a subfolder is matched by the subfolder's name, and one at the top of its folder by
+    the class that saved it.
+
+    Args:
+        part: The part to match.
+        declared: The pipeline's components, from `declared_components`.
+        base: The base pipeline, whose hidden sizes distinguish components of the same class.
+    """
     if part.subfolder:
         name = part.subfolder if part.subfolder in declared else part.subfolder.removesuffix("_ema")
         return name if name in declared else None
@@ -53,7 +68,14 @@ def match_component(
 
 
 def check_fits(part: Part, component: str, wanted: str, replaced: Part | None) -> None:
-    """Refuse a model that is of another architecture than the one it replaces."""
+    """Raise BadInput if a model's architecture differs from that of the one it replaces.
+
+    Args:
+        part: The checkpoint's part.
+        component: The name of the component that it provides, such as "vae".
+        wanted: The class that the base declares for that component.
+        replaced: The base's own part for that component, if any.
+    """
     if part.kind != "model":
         return
     advice = "Give the pipeline that it was trained from as --asset base."
@@ -71,10 +93,12 @@ def check_fits(part: Part, component: str, wanted: str, replaced: Part | None) -
 
 
 def is_autoencoder(class_name: str) -> bool:
+    """Check whether a diffusers class is an autoencoder, judging by its name."""
     return "Autoencoder" in class_name or class_name == "ConsistencyDecoderVAE"
 
 
 def _fits(saved_as: str | None, wanted: str) -> bool:
+    """Check whether a part saved by the class `saved_as` can serve as a `wanted`."""
     if saved_as is None:
         return False
     if _OLD_TRANSFORMER in (saved_as, wanted):

@@ -38,7 +38,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 def check_options(options: Mapping[str, Any]) -> None:
-    """Raise BadInput for a value that no checkpoint could take. Null means the default."""
+    """Raise BadInput for an option that is invalid for any checkpoint. None means the default."""
     for name, value in options.items():
         if name not in _RULES:
             raise unknown("option of diffusers", name, _RULES)
@@ -50,6 +50,6 @@ def check_options(options: Mapping[str, Any]) -> None:
     scheduler = options.get("scheduler")
     if scheduler and scheduler not in ALIASES and not scheduler.endswith("Scheduler"):
         raise unknown("scheduler (or class name in diffusers)", scheduler, ALIASES)
-    # Some pipelines would ignore the one that is given.
+    # Some pipelines ignore a height without a width, or a width without a height.
     if (options.get("height") is None) != (options.get("width") is None):
         raise BadInput("Give both --option height and --option width, or neither.")

@@ -1,4 +1,4 @@
-"""What the planner can know about a diffusers request, with neither torch nor diffusers."""
+"""Checks a diffusers request at planning time, without importing torch or diffusers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +15,9 @@ __all__ = ["Folder", "LocalFolder", "check_options", "check_request", "correctio
 def check_request(
     checkpoint: Folder, assets: Mapping[str, Folder], options: Mapping[str, Any]
 ) -> None:
-    """Raise BadInput for all that a worker would refuse without opening the weights."""
+    """Raise BadInput for any problem that can be found without opening the weights.
+
+    `assets` and `options` hold the request's `--asset` and `--option` values by name.
+    """
     check_options(options)
     make_load_plan(checkpoint, assets, options)

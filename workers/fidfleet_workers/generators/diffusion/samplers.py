@@ -1,4 +1,4 @@
-"""Draws a batch from a plain UNet or from a pipeline."""
+"""Generates a batch of images from a plain UNet or from a pipeline."""
 
 import inspect
 import traceback
@@ -17,7 +17,11 @@ from fidfleet_workers.runtime.devices import is_out_of_memory
 
 @dataclass(frozen=True)
 class UNetSampler:
-    """A UNet and a scheduler. Their own pipelines take neither labels nor every scheduler."""
+    """Runs the denoising loop for a plain UNet and a scheduler.
+
+    The pipelines that diffusers has for such models take neither labels nor every scheduler. With
+    `steps=None`, the scheduler's usual number is used. `notes` are added to the result.
+    """
 
     unet: Any
     scheduler: Any
@@ -33,9 +37,8 @@ class UNetSampler:
         scheduler, config = self.scheduler, self.unet.config
         with _reported_as_scheduler_error("this UNet", scheduler):
             scheduler.set_timesteps(self.steps or self._default_steps(), device=batch.device)
-        size = (
-            (config.sample_size,) * 2 if isinstance(config.sample_size, int) else config.sample_size
-        )
+        size = config.sample_size
+        size = (size, size) if isinstance(size, int) else size
         x = batch.noise(config.in_channels, *size) * scheduler.init_noise_sigma
         stochastic = "generator" in inspect.signature(scheduler.step).parameters
         randomness = {"generator": _generators(batch)} if stochastic else {}
@@ -48,7 +51,10 @@ class UNetSampler:
         return images
 
     def _channels_for_scheduler(self) -> int:
-        """A UNet may predict a variance after the noise. Only DDPM has a use for that."""
+        """Count the UNet's output channels that should be passed to the scheduler.
+
+        A UNet may predict a variance in extra channels after the noise. Only DDPM uses those.
+        """
         given, predicted = int(self.unet.config.in_channels), int(self.unet.config.out_channels)
         if predicted != 2 * given:
             return predicted
@@ -61,7 +67,7 @@ class UNetSampler:
         return predicted if type(self.scheduler).__name__.startswith("DDPM") else given
 
     def _default_steps(self) -> int:
-        """Those of the scheduler's own pipeline."""
+        """Return the number of steps that the scheduler's own pipeline uses by default."""
         if isinstance(self.scheduler, diffusers.DDPMScheduler):
             return int(self.scheduler.config.num_train_timesteps)
         return 1 if isinstance(self.scheduler, diffusers.CMStochasticIterativeScheduler) else 50
@@ -69,8 +75,13 @@ class UNetSampler:
 
 @dataclass(frozen=True)
 class PipelineSampler:
+    """Generates images by calling a diffusers pipeline.
+
+    `settings` are keyword arguments for every call. `notes` are added to the result.
+    """
+
     pipeline: Any
-    settings: Mapping[str, Any]  # arguments of every call
+    settings: Mapping[str, Any]
     notes: tuple[str, ...]
 
     def __call__(self, batch: Batch) -> torch.Tensor:
@@ -82,16 +93,15 @@ class PipelineSampler:
             ("class_labels", "--classes", labels),
         ):
             if (name in accepted) != (values is not None):
-                raise BadInput(
-                    f"{class_name} {'needs' if values is None else 'does not take'} {option}."
-                )
+                verb = "needs" if values is None else "does not take"
+                raise BadInput(f"{class_name} {verb} {option}.")
             if values is not None:
                 arguments[name] = values
         if arguments.keys().isdisjoint({"prompt", "class_labels"}):
             if "batch_size" not in accepted:
                 raise BadInput(
-                    f"{class_name} needs other inputs than prompts or classes. Call it in a generator "
-                    "function and pass --generator MODULE:FUNCTION."
+                    f"{class_name} needs inputs other than prompts or classes. Call it in a "
+                    "generator function and pass --generator MODULE:FUNCTION."
                 )
             arguments["batch_size"] = len(batch)
         with _reported_as_scheduler_error(class_name, getattr(self.pipeline, "scheduler", None)):
@@ -100,13 +110,16 @@ class PipelineSampler:
 
 
 def _generators(batch: Batch) -> list[torch.Generator]:
-    """One for each sample, and on the CPU, so that neither batch nor device changes the noise."""
+    """Seed one CPU generator per sample, so that noise depends on neither batch nor device."""
     return [torch.Generator().manual_seed(seed) for seed in batch.seeds]
 
 
 @contextmanager
 def _reported_as_scheduler_error(model: str, scheduler: object) -> Iterator[None]:
-    """Explain a failure to lay out the time steps, which comes before the first of them."""
+    """Convert a failure to compute the time steps into BadInput that names the scheduler.
+
+    Such a failure comes before the first denoising step. `model` is a name for the message.
+    """
     try:
         yield
     except (ValueError, TypeError, AssertionError) as error:

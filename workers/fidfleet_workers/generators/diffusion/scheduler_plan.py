@@ -1,4 +1,4 @@
-"""Settles a request's scheduler from the pipeline's, the checkpoint's, the asset and the option."""
+"""Decides a request's scheduler from its pipeline, checkpoint, schedule asset and option."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,9 +14,17 @@ from fidfleet_workers.generators.diffusion.schedules import Config, SchedulerCho
 
 @dataclass(frozen=True)
 class SchedulerPlan:
-    config: Config | None = None  # None where there is no schedule, and the default is assumed
-    replaces: bool = False  # whether `config` takes the place of the pipeline's own
-    choice: SchedulerChoice | None = None  # None leaves the pipeline's scheduler as it is
+    """How to set up a pipeline's scheduler.
+
+    Attributes:
+        config: The scheduler configuration; None if there is none, so the default is assumed.
+        replaces: Whether `config` replaces the pipeline's own configuration.
+        choice: The scheduler to build; None leaves the pipeline's scheduler unchanged.
+    """
+
+    config: Config | None = None
+    replaces: bool = False
+    choice: SchedulerChoice | None = None
 
 
 def plan_scheduler(
@@ -26,7 +34,17 @@ def plan_scheduler(
     asset: Folder | None,
     wanted: str | None,
 ) -> SchedulerPlan:
-    """`own` is the scheduler of a checkpoint that is not a whole pipeline."""
+    """Choose the scheduler's configuration and class, or raise BadInput for an unsuitable one.
+
+    The configuration comes from `asset`, else from `own`, else from the pipeline.
+
+    Args:
+        index: The pipeline's model_index.json.
+        parts: The part to load for each component.
+        own: The scheduler of a checkpoint that is not a whole pipeline.
+        asset: The value of `--asset schedule`.
+        wanted: The value of `--option scheduler`.
+    """
     declared, pipeline = declared_components(index), index["_class_name"]
     if "scheduler" not in declared:
         if wanted or asset is not None:
@@ -36,21 +54,18 @@ def plan_scheduler(
     if "scheduler" in parts:
         config = parts["scheduler"].config | {"_class_name": declared["scheduler"][1]}
     if own:
-        # A checkpoint that brings its own denoiser knows best how that was trained.
-        retrained = any(
-            parts[component].source is own.source for component in DENOISERS if component in parts
-        )
+        # A checkpoint's own denoiser may have been retrained for another scheduler family.
+        retrained = any(parts[name].source is own.source for name in DENOISERS if name in parts)
         if config and (not retrained or schedules.family(config) == schedules.FLOW):
-            schedules.check_same_family(
-                own.config, config, f"The scheduler of {own.source.label()}"
-            )
+            label = f"The scheduler of {own.source.label()}"
+            schedules.check_same_family(own.config, config, label)
         config = own.config
     if asset is not None:
         given = read_schedule(asset)
         if config:
             schedules.check_same_family(given, config, "--asset schedule")
         config = given
-    # With no schedule at all, the option is the only word on what kind of model this is.
+    # Without any schedule, only --option scheduler indicates what kind of model this is.
     assumed = {"_class_name": wanted or "ddpm"} if config is None else config
     choice = schedules.choose(assumed, wanted)
     schedules.check_pipeline(pipeline, "unet" in declared, assumed, choice)
@@ -59,6 +74,7 @@ def plan_scheduler(
 
 
 def read_schedule(asset: Folder) -> Config:
+    """Read `--asset schedule`, which must be a single scheduler configuration file."""
     names = list(asset.names)
     if names not in ([""], [CONFIGS["scheduler"]]):
         raise BadInput(f"--asset schedule is a folder. Give the {CONFIGS['scheduler']} itself.")

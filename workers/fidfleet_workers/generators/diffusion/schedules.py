@@ -32,7 +32,7 @@ NOISE, FLOW, EDM, CONSISTENCY = "noise-predicting", "flow-matching", "EDM", "con
 
 # These serve noise-predicting and flow-matching models alike, according to their configuration.
 _FLOW_SOLVERS = _classes("DPMSolverMultistep DPMSolverSinglestep UniPCMultistep")
-# These two can be configured for flow as well, but stop before all the noise is gone.
+# DEIS and SA-Solver also accept flow settings, but then stop before all the noise is removed.
 _SOLVERS = _FLOW_SOLVERS | _classes("DEISMultistep SASolver")
 # These start from noise of a large variance, which the pipeline must scale for the model.
 _NEED_SCALING = _classes(
@@ -64,8 +64,8 @@ _FLOW_PIPELINES = (
     *("CogView4", "ZImage"),
 )
 _NO_NOISE_SCALING = ("DiTPipeline", "LDMTextToImagePipeline")
-# The settings that move a flow model's time steps, and the schedulers that follow each.
 _EULER = "FlowMatchEulerDiscrete FlowMatchLCM"
+# The settings that change a flow model's time steps, and the schedulers that support each.
 _FLOW_SETTINGS = {
     "use_dynamic_shifting": _classes(_EULER) | _FLOW_SOLVERS,
     "shift_terminal": _classes(f"{_EULER} UniPCMultistep"),
@@ -78,19 +78,23 @@ _FLOW_SETTINGS = {
 
 @dataclass(frozen=True)
 class SchedulerChoice:
-    """A scheduler class, and the settings to put over the configuration that it is built from."""
+    """A scheduler class to build, and the `changes` that override its configuration."""
 
     class_name: str
     changes: Config = field(default_factory=dict)
 
 
 def class_of(config: Config) -> str:
+    """Return the class name in a scheduler configuration, expanding aliases; DDPM by default."""
     name = str(config.get("_class_name", "ddpm"))
     return ALIASES.get(name, name)
 
 
 def family(config: Config) -> str:
-    """A scheduler that is not listed here is a family of its own."""
+    """Name the kind of model that a scheduler configuration is for, such as "flow-matching".
+
+    A scheduler that this module does not list forms its own family, named after its class.
+    """
     name = class_of(config)
     if name in _SOLVERS:
         predicts_flow = config.get("prediction_type") == "flow_prediction"
@@ -101,6 +105,10 @@ def family(config: Config) -> str:
 
 
 def check_same_family(given: Config, trained: Config, label: str) -> None:
+    """Raise BadInput unless `given` is of the family that the model was `trained` with.
+
+    `label` names the source of `given` in the message.
+    """
     if family(given) != family(trained):
         raise BadInput(
             f"{label} is a schedule for {family(given)} models, but this one is {family(trained)}. "
@@ -109,7 +117,12 @@ def check_same_family(given: Config, trained: Config, label: str) -> None:
 
 
 def choose(config: Config, wanted: str | None) -> SchedulerChoice:
-    """The form of the sampler `wanted` for a model whose schedule is `config`."""
+    """Choose the scheduler class and settings that implement `wanted` for a model.
+
+    `config` is the model's own schedule. `wanted` is an alias or a class name, or None to keep the
+    model's scheduler. For example, "euler" gives FlowMatchEulerDiscreteScheduler for a
+    flow-matching model. Raises BadInput if the scheduler does not suit the model.
+    """
     own, kind = class_of(config), family(config)
     name = ALIASES.get(wanted, wanted) if wanted else own
     name = _FAMILY_EQUIVALENTS.get((kind, name), name)
@@ -132,7 +145,7 @@ def choose(config: Config, wanted: str | None) -> SchedulerChoice:
 
 
 def _flow_changes(config: Config, name: str) -> Config:
-    """The solvers and the FlowMatch classes have different names for the same shift."""
+    """Translate the flow shift, which the solvers and the FlowMatch classes name differently."""
     if (class_of(config) in _SOLVERS) == (name in _SOLVERS):
         return {}
     if name in _SOLVERS:
@@ -143,7 +156,10 @@ def _flow_changes(config: Config, name: str) -> Config:
 
 
 def check_pipeline(pipeline: str, has_unet: bool, config: Config, choice: SchedulerChoice) -> None:
-    """Refuse a scheduler that suits the model, but that the pipeline would drive wrongly."""
+    """Raise BadInput for a scheduler that suits the model, but that the pipeline would misuse.
+
+    `pipeline` is the pipeline's class name, and `config` is the model's own schedule.
+    """
     name = choice.class_name
     if pipeline.startswith(_FLOW_PIPELINES) and family(config) not in (FLOW, class_of(config)):
         raise BadInput(

@@ -1,4 +1,4 @@
-"""Refuses configurations that would make diffusers or transformers run code or read elsewhere."""
+"""Refuses configurations that would make diffusers or transformers run code or read other files."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from fidfleet_storage.errors import BadInput
 from fidfleet_workers.generators.diffusion.folders import INDEX
 from fidfleet_workers.generators.diffusion.parts import Part
 
-# Settings whose text the libraries take for a file to open.
+# Settings whose values the libraries treat as paths to open.
 _FILE_SETTINGS = (
     *("transformers_weights", "configuration_files", "fast_tokenizer_files", "init_inputs"),
     *("vocab", "merges", "gguf_file"),
@@ -15,6 +15,7 @@ _FILE_SETTINGS = (
 
 
 def custom_code_error(name: str) -> BadInput:
+    """Build the error for a pipeline that needs the custom class, module or kernel `name`."""
     return BadInput(
         f"This pipeline brings its own code ({name}), which is never run. If you trust it, load "
         "it in a generator function and pass --generator MODULE:FUNCTION."
@@ -22,7 +23,10 @@ def custom_code_error(name: str) -> BadInput:
 
 
 def check_index(index: Mapping[str, Any]) -> None:
-    """The loader checks the components' classes, since that takes diffusers' own list."""
+    """Raise BadInput if a model_index.json names a custom pipeline class, or none.
+
+    The components' classes are checked later, by the loader, because that needs diffusers.
+    """
     name = index.get("_class_name")
     if isinstance(name, list) and name:
         raise custom_code_error(str(name[0]))
@@ -31,9 +35,10 @@ def check_index(index: Mapping[str, Any]) -> None:
 
 
 def check_part(part: Part) -> None:
+    """Raise BadInput if a part's configuration names other files to read or a kernel to run."""
     for setting in _FILE_SETTINGS:
         value = part.config.get(setting)
-        # A vocabulary may be written out in place, as a list or a mapping.
+        # An inline vocabulary, given as a list or a mapping, names no file and is allowed.
         if value and (isinstance(value, str) or setting not in ("vocab", "merges")):
             raise BadInput(
                 f"The configuration of {part.label} names other files to read ({setting}), which "
@@ -46,6 +51,7 @@ def check_part(part: Part) -> None:
 
 
 def _settings(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield every setting of a configuration, including nested ones."""
     for name, value in config.items():
         yield name, value
         if isinstance(value, dict):
