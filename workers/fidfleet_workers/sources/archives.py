@@ -1,4 +1,7 @@
-"""Zip and tar archives. Members are only ever read into memory, so their names are harmless."""
+"""Reads image files out of zip and tar archives.
+
+Members are only read into memory and never extracted, so a name such as `../x` is harmless.
+"""
 
 import posixpath
 import tarfile
@@ -10,21 +13,25 @@ from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources import limits, names
 from fidfleet_workers.sources.container import Contents, Member, ReadOptions, reading
 from fidfleet_workers.sources.patterns import is_excluded
-from fidfleet_workers.sources.selection import pick_images
+from fidfleet_workers.sources.selection import select_images
 from fidfleet_workers.sources.unread_formats import refuse_known_formats
 
 
 class Zip:
+    """A zip archive. A member's `position` is its index in the archive's directory."""
+
     def __init__(self, label: str, file: BinaryIO, options: ReadOptions) -> None:
         self._label, self._options = label, options
         self._zip = zipfile.ZipFile(file)
 
     def scan(self) -> Contents:
+        """List the archive's images, sorted by name."""
         entries = enumerate(self._zip.infolist())
         files = (Member(e.filename, i, e.file_size) for i, e in entries if not e.is_dir())
-        return _pick_from_archive(self._label, list(files), self._options, is_tar=False)
+        return _select_from_archive(self._label, list(files), self._options, is_tar=False)
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:
+        """Yield the decompressed bytes of each member."""
         entries = self._zip.infolist()
         for member in members:
             with (
@@ -36,13 +43,18 @@ class Zip:
 
 
 class Tar:
-    """An uncompressed tar, such as a WebDataset shard."""
+    """An uncompressed tar, such as a WebDataset shard. A member's `position` is a byte offset."""
 
     def __init__(self, label: str, file: BinaryIO, options: ReadOptions) -> None:
         self._label, self._options = label, options
         self._file = file
 
     def scan(self) -> Contents:
+        """List the archive's images, sorted by name, resolving links within the archive.
+
+        `tarfile` treats a missing or damaged header as the end of the archive, so the
+        end-of-archive marker is checked here to detect a truncated file.
+        """
         files: dict[str, Member] = {}  # as in tar itself, a later entry replaces an earlier one
         links: dict[str, str] = {}
         with tarfile.open(fileobj=self._file, mode="r:") as archive:
@@ -54,7 +66,6 @@ class Tar:
                     base = posixpath.dirname(name) if entry.issym() else ""
                     links[name] = posixpath.normpath(posixpath.join(base, entry.linkname))
                 limits.check_count(self._label, len(files))
-            # tarfile takes a missing or damaged header for the end of the archive.
             self._file.seek(archive.offset)
             if self._file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError("it has no end-of-archive mark")
@@ -68,25 +79,30 @@ class Tar:
                     f"{self._label}/{name} is a link to a file outside the archive. "
                     "Pack the files themselves, with `tar --dereference`."
                 )
-        return _pick_from_archive(self._label, list(files.values()), self._options, is_tar=True)
+        return _select_from_archive(self._label, list(files.values()), self._options, is_tar=True)
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:
+        """Yield the bytes of each member."""
         for member in members:
             self._file.seek(member.position)
             yield self._file.read(member.size)
 
 
-def _pick_from_archive(
+def _select_from_archive(
     label: str, files: Sequence[Member], options: ReadOptions, is_tar: bool
 ) -> Contents:
-    """A dataset's preview pictures must not be scored in place of a dataset packed beside them."""
-    contents = pick_images(label, files, options, is_tar)
-    pictures = sum(image.size for image in contents.members)
+    """Select an archive's images, unless it holds a nested container that is larger than them.
+
+    Such an archive is probably a packed dataset with a few preview images beside it, and the
+    previews must not be scored in place of the dataset.
+    """
+    contents = select_images(label, files, options, is_tar)
+    image_bytes = sum(image.size for image in contents.members)
     for file in files:
-        is_inner_set = file.size > pictures and names.role(file.name) is names.Role.CONTAINER
-        if is_inner_set and not is_excluded(file.name, options.exclude):
+        is_nested_set = file.size > image_bytes and names.role(file.name) is names.Role.CONTAINER
+        if is_nested_set and not is_excluded(file.name, options.exclude):
             raise BadInput(
-                f"{label} is mostly {file.name}, and files within files are not read. "
+                f"{label} is mostly {file.name}, and nested containers are not read. "
                 "Unpack it, and give the file or folder that holds the set that you mean."
             )
     if not contents.members:

@@ -1,4 +1,4 @@
-"""Arrays of pixels: their layout, their range, and their rows as image files."""
+"""Reads arrays of images: infers the layout and value range, and encodes each row as a PPM file."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,22 +17,30 @@ _OVERSHOOT = 0.01
 
 
 class Rows(Protocol):
-    """An array that is read a slice of its first axis at a time."""
+    """An array that can be read in slices along its first axis, without loading all of it."""
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the whole array."""
 
     @property
-    def dtype(self) -> np.dtype[Any]: ...
+    def dtype(self) -> np.dtype[Any]:
+        """The type of its elements."""
 
     def __getitem__(self, rows: slice, /) -> np.ndarray: ...
 
 
 class Array:
-    def __init__(self, label: str, rows: Rows, options: ReadOptions, stride: int = 1) -> None:
-        """`stride` is the number of rows that the file stores together."""
+    """A container whose images are the rows of an array. A member's `position` is its row."""
+
+    def __init__(self, label: str, rows: Rows, options: ReadOptions, chunk_rows: int = 1) -> None:
+        """Check the array's layout, type and size, without reading any pixels.
+
+        `chunk_rows` is the number of rows that the file stores together, as in an HDF5 chunk. Reads
+        are made in blocks of whole chunks.
+        """
         self._label, self._rows, self._options = label, rows, options
-        self._layout = _find_layout(label, rows.shape, options.layout)
+        self._layout = _infer_layout(label, rows.shape, options.layout)
         if rows.dtype.kind not in "uif":
             raise BadInput(f"{label} holds {rows.dtype}, not numbers. Save the images as uint8.")
         height, width = (rows.shape[self._layout.index(axis)] for axis in "HW")
@@ -40,26 +48,28 @@ class Array:
         limits.check_count(label, rows.shape[0])
         row_bytes = int(np.prod(rows.shape[1:])) * rows.dtype.itemsize
         limits.check_bytes(label, rows.shape[0] * row_bytes, limits.MAX_UNPACKED_BYTES)
-        limits.check_bytes(f"A chunk of {label}", stride * row_bytes, limits.MAX_BLOCK_BYTES)
-        self._block = max(1, _BLOCK_BYTES // (stride * row_bytes)) * stride
-        self._header = f"P6 {width} {height} 255\n".encode()
+        limits.check_bytes(f"A chunk of {label}", chunk_rows * row_bytes, limits.MAX_BLOCK_BYTES)
+        self._block_rows = max(1, _BLOCK_BYTES // (chunk_rows * row_bytes)) * chunk_rows
+        self._ppm_header = f"P6 {width} {height} 255\n".encode()
 
     def scan(self) -> Contents:
+        """List the rows, and infer the value range, or check a range stated for floats."""
         if self._options.value_range is None:
-            self._options = replace(self._options, value_range=self._find_range())
+            self._options = replace(self._options, value_range=self._infer_range())
         elif self._rows.dtype.kind == "f":
             self._check_range(self._options.value_range)
         members = [Member(f"[{i}]", i, 0) for i in range(self._rows.shape[0])]
         return Contents(members, 0, replace(self._options, layout=self._layout))
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:
+        """Yield each member's row as an 8-bit RGB PPM file. Members must be in row order."""
         start, block = 0, np.empty(0)
         for member in members:
             if not start <= member.position < start + len(block):
                 start = member.position
-                stop = min(members[-1].position + 1, (start // self._block + 1) * self._block)
-                block = self._rows[start:stop]
-            yield self._header + self._to_rgb(block[member.position - start], member).tobytes()
+                block_end = (start // self._block_rows + 1) * self._block_rows
+                block = self._rows[start : min(members[-1].position + 1, block_end)]
+            yield self._ppm_header + self._to_rgb(block[member.position - start], member).tobytes()
 
     def _to_rgb(self, image: np.ndarray, member: Member) -> np.ndarray:
         if self._layout == "NHW":
@@ -72,15 +82,15 @@ class Array:
             self._check_finite(image[None], member.position)
             if image.dtype.kind != "f" and not low <= image.min() <= image.max() <= high:
                 raise BadInput(
-                    f"{self._label}[{member.position}] holds whole numbers from {image.min()} to "
+                    f"{self._label}[{member.position}] holds integers from {image.min()} to "
                     f"{image.max()}, outside the stated {low:g} to {high:g}. Leave the range out."
                 )
             scale, offset = quantiser(low, high)
             image = (image.astype(np.float32) * scale + offset).clip(0, 255).astype(np.uint8)
         return np.broadcast_to(image, (*image.shape[:2], 3))
 
-    def _find_range(self) -> tuple[float, float]:
-        """Decide from the whole array, so that every part of it is scaled alike."""
+    def _infer_range(self) -> tuple[float, float]:
+        """Infer the value range from the whole array, so that every shard is scaled alike."""
         if self._rows.dtype == np.uint8 or not self._rows.shape[0]:
             return 0, 255
         low, high = np.inf, -np.inf
@@ -108,8 +118,8 @@ class Array:
         check_mostly_inside(self._label, stated, below / max(total, 1), above / max(total, 1))
 
     def _blocks(self) -> Iterator[np.ndarray]:
-        for start in range(0, self._rows.shape[0], self._block):
-            block = self._rows[start : start + self._block]
+        for start in range(0, self._rows.shape[0], self._block_rows):
+            block = self._rows[start : start + self._block_rows]
             self._check_finite(block, start)
             yield block
 
@@ -123,7 +133,13 @@ class Array:
 
 
 def choose_array(label: str, shapes: Mapping[str, tuple[int, ...]], wanted: str | None) -> str:
-    """The name of the one array in a file that could hold images."""
+    """Return the name of the array that holds a file's images, which has 3 or 4 dimensions.
+
+    Args:
+        label: The file's full name, for error messages.
+        shapes: The shape of every array in the file, by name.
+        wanted: The name given with --column, if any.
+    """
     candidates = [name for name, shape in shapes.items() if len(shape) in (3, 4)]
     return choose_column(label, list(shapes), candidates, wanted)
 
@@ -131,6 +147,14 @@ def choose_array(label: str, shapes: Mapping[str, tuple[int, ...]], wanted: str 
 def choose_column(
     label: str, present: Sequence[str], candidates: Sequence[str], wanted: str | None
 ) -> str:
+    """Return the name of the column or array to read: `wanted`, or else the only candidate.
+
+    Args:
+        label: The file's full name, for error messages.
+        present: Every name in the file, listed in the error if none holds images.
+        candidates: The names that could hold images.
+        wanted: The name given with --column, if any.
+    """
     if not candidates:
         raise NoImages(
             f"{label} holds no images, only: {', '.join(present[:12]) or 'nothing'}. Save images "
@@ -147,7 +171,7 @@ def choose_column(
     return wanted or candidates[0]
 
 
-def _find_layout(label: str, shape: tuple[int, ...], stated: str | None) -> str:
+def _infer_layout(label: str, shape: tuple[int, ...], stated: str | None) -> str:
     if len(shape) < 3:
         raise NoImages(f"{label} has shape {shape}, and so holds no images. Save (N, H, W, 3).")
     if len(shape) == 3 and not stated and (shape[2] in _CHANNELS or shape[0] in (3, 4)):

@@ -1,4 +1,4 @@
-"""The interface of everything that holds images."""
+"""The interface shared by containers: files that hold many images, such as archives and arrays."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,46 +9,80 @@ from fidfleet_storage.errors import BadInput, FidfleetError, describe
 
 
 class ImageFile(NamedTuple):
-    """Every source gives image files. A row of an array becomes an uncompressed PPM."""
+    """The name and encoded bytes of one image. An array's row is encoded as an uncompressed PPM."""
 
     name: str
     data: bytes
 
 
 class Member(NamedTuple):
+    """One image inside a container.
+
+    Attributes:
+        name: Its path within the container, or `[i]` for row i of an array or table.
+        position: Where the container finds it: a directory index, a byte offset or a row number.
+        size: Its length in bytes, or 0 where that is not known or not needed.
+    """
+
     name: str
-    position: int  # what it means is up to the container
+    position: int
     size: int
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What a user can state about a set, where its files do not say."""
+    """The user's options for reading a set, which supply what its files do not say.
+
+    Attributes:
+        column: The array, table column or WebDataset file ending that holds the images.
+        layout: The order of an array's axes: NHWC, NCHW or NHW.
+        value_range: The values that stand for black and for white.
+        exclude: Patterns of the file and folder names to leave out.
+    """
 
     column: str | None = None
     layout: str | None = None
     value_range: tuple[float, float] | None = None
-    exclude: tuple[str, ...] = ()  # patterns of names
+    exclude: tuple[str, ...] = ()
 
     def identity(self) -> dict[str, object]:
-        """How a member is read. `exclude` only decides which members there are."""
+        """Return the options that affect how a member is read, for hashing into ids.
+
+        `exclude` is omitted because it only decides which members there are.
+        """
         return {"column": self.column, "layout": self.layout, "value_range": self.value_range}
 
 
 @dataclass(frozen=True)
 class Contents:
+    """The result of scanning a container.
+
+    Attributes:
+        members: Its images, in order.
+        left_out: The number of files that were skipped, including the excluded ones.
+        options: The options for reading the members, including any that the scan inferred.
+        excluded: The names that matched an `exclude` pattern.
+    """
+
     members: Sequence[Member]
     left_out: int
-    options: ReadOptions  # with whatever the scan found out filled in
-    excluded: Sequence[str] = ()  # the names that `exclude` matched
+    options: ReadOptions
+    excluded: Sequence[str] = ()
 
 
 class NoImages(BadInput):
-    """A sound file that holds something else, such as labels, captions or statistics."""
+    """A file is valid but holds something other than images, such as labels or statistics."""
 
 
 def refuse_option(label: str, option: str, value: object, reason: str) -> None:
-    """For an option that was given, and that this kind of file has no use for."""
+    """Raise `BadInput` if an option that does not apply to this kind of file was given.
+
+    Args:
+        label: The file's full name, for error messages.
+        option: The option's name on the command line, without the leading dashes.
+        value: The option's value, which is falsy if it was not given.
+        reason: Why it does not apply, worded to follow the label, as in "is one array".
+    """
     if value:
         raise BadInput(
             f"{label} {reason}, so it takes no --{option} (or --reference-{option}). Leave it out."
@@ -56,16 +90,21 @@ def refuse_option(label: str, option: str, value: object, reason: str) -> None:
 
 
 class Container(Protocol):
+    """A source of many images, such as an archive, an array, a table or a folder."""
+
     def scan(self) -> Contents:
-        """List the images, in their one order."""
+        """List the images, always in the same order."""
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:
-        """The bytes of each member's image file."""
+        """Yield the bytes of each member's image file."""
 
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Report a parser's failure as bad input. On damaged files they raise almost anything."""
+    """Convert errors raised while parsing the file `name` into `BadInput`.
+
+    It catches broadly because parsers raise almost any type of exception on a damaged file.
+    """
     try:
         yield
     except (FidfleetError, MemoryError):

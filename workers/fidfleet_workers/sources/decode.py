@@ -1,4 +1,4 @@
-"""Image files to pixels, in threads that work ahead of the network."""
+"""Decodes image files to pixels, in threads that prefetch while the network runs."""
 
 import io
 import warnings
@@ -21,13 +21,13 @@ from fidfleet_workers.sources.container import ImageFile, reading
 from fidfleet_workers.sources.preparation import prepare
 
 REVISION = 1
-"""Raise it when any file would give other pixels. It is part of the id of a shard of files."""
+"""Part of the id of each shard of files. Increase it if any file would decode to other pixels."""
 
-# Pillow's other formats include some that start outside programs.
+# Only these formats are allowed, because some of Pillow's other decoders run external programs.
 _FORMATS = ("JPEG", "PNG", "PPM", "WEBP", "BMP", "TIFF", "GIF", "JPEG2000", "AVIF", "TGA")
 _TASK_BYTES = 12 << 20
 _TASK_IMAGES = 64
-_AHEAD_BYTES = 512 << 20
+_AHEAD_BYTES = 512 << 20  # the memory budget for prefetched tasks
 _PILLOW_SETTINGS = (
     (pillow_files, "LOAD_TRUNCATED_IMAGES", False),
     (Image, "MAX_IMAGE_PIXELS", limits.MAX_PIXELS),
@@ -38,12 +38,19 @@ _PILLOW_SETTINGS = (
 
 @dataclass
 class DecodeStats:
-    """What was in some files and is not in their 8-bit RGB pixels."""
+    """Counts of the files that lost information on conversion to 8-bit RGB.
+
+    Attributes:
+        exif_rotated: Files with an EXIF orientation, which is not applied.
+        transparent: Files with transparent pixels, whose alpha is dropped.
+        several_frames: Files with several frames, of which only the first is read.
+        deep_peak: The largest value in any file of more than 8 bits, or None if there was none.
+    """
 
     exif_rotated: int = 0
     transparent: int = 0
     several_frames: int = 0
-    deep_peak: int | None = None  # the largest value in any file of more than 8 bits
+    deep_peak: int | None = None
 
     def __iadd__(self, other: Self) -> Self:
         self.exif_rotated += other.exif_rotated
@@ -55,8 +62,8 @@ class DecodeStats:
 
 
 @dataclass(frozen=True)
-class Decoded:
-    """Consecutive images of one size."""
+class DecodedBatch:
+    """Consecutive decoded images that have the same size."""
 
     pixels: np.ndarray  # (N, H, W, 3) uint8
     stats: DecodeStats
@@ -64,8 +71,10 @@ class Decoded:
 
 @dataclass
 class _Task:
+    """The opened files that one thread decodes in one call."""
+
     files: list[tuple[ImageFile, pillow_files.ImageFile]] = field(default_factory=list)
-    size: int = 0  # in bytes, of the files, their metadata and their pixels
+    size: int = 0  # total bytes of the files, their metadata and their decoded pixels
 
 
 def decode(
@@ -73,19 +82,30 @@ def decode(
     preparation: Preparation | None,
     threads: int,
     value_range: tuple[float, float] | None = None,
-) -> Generator[Decoded, None, None]:
-    """Decode in order. Memory is bounded, whatever the number and the size of the images."""
-    work = partial(_decode_all, preparation=preparation, value_range=value_range)
+) -> Generator[DecodedBatch, None, None]:
+    """Decode files in order, yielding batches of images that have the same size.
+
+    Memory use is bounded, whatever the number and the size of the images.
+
+    Args:
+        files: The encoded images.
+        preparation: The resize and crop to apply to each image, if any.
+        threads: The number of decoding threads.
+        value_range: The stated range of the files that have more than 8 bits for each value.
+    """
+    work = partial(_decode_task, preparation=preparation, value_range=value_range)
     with pillow_settings():
-        for runs in prefetch_map(
-            work, _tasks(files), threads, lambda task: task.size / _AHEAD_BYTES
-        ):
-            yield from runs
+        tasks = _group_into_tasks(files)
+        for batches in prefetch_map(work, tasks, threads, lambda task: task.size / _AHEAD_BYTES):
+            yield from batches
 
 
 @contextmanager
 def pillow_settings() -> Iterator[None]:
-    """Training scripts change these for the whole process. They get their own back afterwards."""
+    """Apply fidfleet's values for Pillow's global settings, and restore the caller's on exit.
+
+    Training scripts often change these settings for the whole process.
+    """
     before = [getattr(module, name) for module, name, _ in _PILLOW_SETTINGS]
     for module, name, value in _PILLOW_SETTINGS:
         setattr(module, name, value)
@@ -97,7 +117,7 @@ def pillow_settings() -> Iterator[None]:
 
 
 def open_image(file: ImageFile) -> pillow_files.ImageFile:
-    """Read the header alone. Call it under `pillow_settings`."""
+    """Open an image and check its size, reading only the header. Call under `pillow_settings`."""
     with reading(file.name):
         try:
             image = Image.open(io.BytesIO(file.data), formats=_FORMATS)
@@ -115,11 +135,15 @@ def open_image(file: ImageFile) -> pillow_files.ImageFile:
 def to_rgb(
     file: ImageFile, image: pillow_files.ImageFile, value_range: tuple[float, float] | None
 ) -> tuple[Image.Image, DecodeStats]:
-    """Load the pixels of `open_image(file)`."""
+    """Decode an image to 8-bit RGB, and report what the conversion dropped.
+
+    `image` is the result of `open_image(file)`. `value_range` is the stated range, and applies only
+    if the file has more than 8 bits for each value.
+    """
     stats = DecodeStats(several_frames=_has_several_frames(image))
     converted: Image.Image = image
     with reading(file.name):
-        if depth.is_deep(image):
+        if depth.is_high_bit_depth(image):
             converted, stats.deep_peak = depth.to_8_bits(file.name, file.data, image, value_range)
         converted.load()
         rgb = converted if converted.mode == "RGB" else converted.convert("RGB")
@@ -128,7 +152,7 @@ def to_rgb(
     return rgb, stats
 
 
-def _tasks(files: Iterable[ImageFile]) -> Iterator[_Task]:
+def _group_into_tasks(files: Iterable[ImageFile]) -> Iterator[_Task]:
     task = _Task()
     for file in files:
         image = open_image(file)
@@ -142,23 +166,23 @@ def _tasks(files: Iterable[ImageFile]) -> Iterator[_Task]:
         yield task
 
 
-def _decode_all(
+def _decode_task(
     task: _Task, preparation: Preparation | None, value_range: tuple[float, float] | None
-) -> list[Decoded]:
+) -> list[DecodedBatch]:
     decoded = []
-    while task.files:  # emptied, so that each file is freed as soon as it is done with
+    while task.files:  # popping frees each file's memory as soon as it is decoded
         file, image = task.files.pop(0)
         rgb, stats = to_rgb(file, image, value_range)
         with reading(file.name):
             decoded.append((np.asarray(prepare(rgb, preparation) if preparation else rgb), stats))
         image.close()
-    runs = []
+    batches = []
     for _, group in groupby(decoded, lambda each: each[0].shape):
-        (pixels, tallies), total = zip(*group, strict=True), DecodeStats()
-        for stats in tallies:
+        (pixels, image_stats), total = zip(*group, strict=True), DecodeStats()
+        for stats in image_stats:
             total += stats
-        runs.append(Decoded(np.stack(pixels), total))
-    return runs
+        batches.append(DecodedBatch(np.stack(pixels), total))
+    return batches
 
 
 def _is_transparent(image: Image.Image) -> bool:
@@ -169,11 +193,11 @@ def _is_transparent(image: Image.Image) -> bool:
 
 
 def _has_several_frames(image: Image.Image) -> bool:
-    if image.format == "MPO":  # a camera's JPEG, whose further frames are previews of the first
+    if image.format == "MPO":  # a camera's JPEG, whose extra frames are only previews
         return False
     try:
         return bool(getattr(image, "is_animated", False))
-    except (SyntaxError, ValueError, OSError, IndexError):  # there is a second, which is damaged
+    except (SyntaxError, ValueError, OSError, IndexError):  # a second frame exists but is damaged
         return True
 
 
@@ -182,10 +206,10 @@ def _is_rotated(image: Image.Image) -> bool:
         return False
     try:
         return bool(image.getexif().get(ExifTags.Base.Orientation, 1) != 1)
-    except (SyntaxError, ValueError, OSError):  # bad metadata does not spoil the pixels
+    except (SyntaxError, ValueError, OSError):  # the pixels are usable despite bad metadata
         return False
 
 
-# Dropping a palette's transparency is intended, and we have a pixel limit of our own.
+# Neither warning applies: transparency is dropped on purpose, and `open_image` limits the size.
 warnings.filterwarnings("ignore", "Palette images with Transparency", module="PIL")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)

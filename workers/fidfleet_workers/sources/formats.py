@@ -1,4 +1,4 @@
-"""Opens a container by its name, first unpacking those that cannot be read at random."""
+"""Opens a container according to its file extension, unpacking it first if necessary."""
 
 import bz2
 import gzip
@@ -16,7 +16,7 @@ from fidfleet_workers.sources.archives import Tar, Zip
 from fidfleet_workers.sources.arrays import Array
 from fidfleet_workers.sources.container import Container, ReadOptions
 from fidfleet_workers.sources.hdf5_files import open_hdf5
-from fidfleet_workers.sources.numpy_files import NpyRows, npz_images, read_header, seek_entry
+from fidfleet_workers.sources.numpy_files import NpyRows, find_npz_images, read_header, seek_entry
 from fidfleet_workers.sources.tables import open_arrow, open_parquet
 
 _DECOMPRESSORS: dict[str, Callable[..., IO[bytes] | gzip.GzipFile]] = {
@@ -25,11 +25,14 @@ _DECOMPRESSORS: dict[str, Callable[..., IO[bytes] | gzip.GzipFile]] = {
     "bz2": bz2.open,
     "xz": lzma.open,
 }
-_SPARE_DISK_BYTES = 256 << 20
+_MIN_FREE_DISK_BYTES = 256 << 20
 
 
 def open_container(name: str, label: str, file: BinaryIO, options: ReadOptions) -> Container:
-    """Open a file that needs no unpacking. `name` gives the format, and `label` is for errors."""
+    """Open a container that needs no unpacking, or that `unpack` has already unpacked.
+
+    The extension of `name` selects the format. `label` names the file in error messages.
+    """
     match names.container_format(name):
         case "zip":
             return Zip(label, file, options)
@@ -42,36 +45,45 @@ def open_container(name: str, label: str, file: BinaryIO, options: ReadOptions) 
         case "arrow":
             return open_arrow(label, file, options)
         case "npz":
-            seek_entry(file, npz_images(label, zipfile.ZipFile(file), options.column))
+            seek_entry(file, find_npz_images(label, zipfile.ZipFile(file), options.column))
     return Array(label, NpyRows(label, file), options)
 
 
 def unpack(
     name: str, label: str, file: BinaryIO, options: ReadOptions, scratch: Path, remote: bool
 ) -> Path | None:
-    """Stream a container into a plain file in `scratch`; None if it can be read as it is.
+    """Copy a container to a plain local file, if it does not allow efficient random access.
 
-    Besides compressed files, that includes remote arrays in column order, whose rows would
-    otherwise cost a request for each pixel, and remote Arrow streams, which have no index.
+    That applies to compressed files; to remote arrays in Fortran order, where reading a row would
+    take one request for each pixel; and to remote Arrow streams, which have no index. Returns the
+    copy's path, or None if the container can be read as it is.
+
+    Args:
+        name: The file's name, whose extension selects the format.
+        label: The file's full name, for error messages.
+        file: The open container.
+        options: The read options, whose `column` selects the array of an npz.
+        scratch: The folder to write the copy in.
+        remote: Whether the file is on S3.
     """
     match names.container_format(name):
-        case "packed tar":
+        case "compressed tar":
             stream = _DECOMPRESSORS[name.lower().rpartition(".")[2]](file)
-            return _spool(label, stream, scratch, ".tar")
+            return _save_copy(label, stream, scratch, ".tar")
         case "npz":
             archive = zipfile.ZipFile(file)
-            entry = npz_images(label, archive, options.column)
+            entry = find_npz_images(label, archive, options.column)
             limits.check_bytes(label, entry.file_size, limits.MAX_UNPACKED_BYTES)
             compressed = entry.compress_type != zipfile.ZIP_STORED
             if compressed or (remote and read_header(archive.open(entry)).fortran_order):
-                return _spool(label, archive.open(entry), scratch, ".npy")
+                return _save_copy(label, archive.open(entry), scratch, ".npy")
             if not remote:
                 _check_crc(archive.open(entry))
         case "npy" if remote and read_header(file).fortran_order:
             file.seek(0)
-            return _spool(label, file, scratch, ".npy")
+            return _save_copy(label, file, scratch, ".npy")
         case "arrow" if remote:
-            return _spool(label, file, scratch, ".arrow")
+            return _save_copy(label, file, scratch, ".arrow")
     return None
 
 
@@ -80,12 +92,13 @@ def _check_crc(entry: IO[bytes]) -> None:
         pass
 
 
-def _spool(label: str, stream: IO[bytes] | gzip.GzipFile, scratch: Path, suffix: str) -> Path:
+def _save_copy(label: str, stream: IO[bytes] | gzip.GzipFile, scratch: Path, suffix: str) -> Path:
+    """Write a stream to a new file in `scratch`, stopping before the disk fills up."""
     path = scratch / f"{uuid.uuid4().hex}{suffix}"
     with path.open("wb") as plain:
         while piece := stream.read(1 << 22):
             limits.check_bytes(label, plain.tell(), limits.MAX_UNPACKED_BYTES)
-            if shutil.disk_usage(scratch).free < _SPARE_DISK_BYTES:
+            if shutil.disk_usage(scratch).free < _MIN_FREE_DISK_BYTES:
                 raise WorkerUnusable(
                     f"There is no room to unpack {label} in {scratch.parent}. "
                     "Make room there, or set FIDFLEET_CACHE to another folder."

@@ -1,4 +1,7 @@
-"""A quick look at each image file while its set is hashed. It decodes only the doubtful ones."""
+"""Cheap checks for truncated and 16-bit image files, made while a set is hashed.
+
+Only the files whose header or end marker looks suspicious are decoded.
+"""
 
 import re
 from dataclasses import dataclass
@@ -10,44 +13,50 @@ from fidfleet_workers.sources.decode import open_image, pillow_settings, to_rgb
 
 _JPEG, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 _PNG, _PNG_BIT_DEPTH = b"\x89PNG", slice(24, 25)
-_ALWAYS_8_BITS = re.compile(rb"P6\s+\d+\s+\d+\s+255\s|RIFF|GIF8|BM")  # P6 is an array's row
+_ALWAYS_8_BITS = re.compile(rb"P6\s+\d+\s+\d+\s+255\s|RIFF|GIF8|BM")  # array rows use P6
 
 
 @dataclass
 class HeaderChecks:
-    """What has been found in the files of one set so far."""
+    """Accumulates the results of the checks over the files of one set.
 
-    cut_off: int = 0  # files that end too soon
-    deep_peak: int | None = None  # the largest value in any 16-bit file, until a large one is seen
+    Attributes:
+        cut_off: The number of truncated files.
+        deep_peak: The largest value in any 16-bit file, or None if there was none. It stops being
+            updated once it exceeds `depth.SMALL_PEAK`, which shows that the set uses its range.
+    """
+
+    cut_off: int = 0
+    deep_peak: int | None = None
 
     def look_at(self, file: ImageFile) -> None:
+        """Check one file and update the totals. A damaged file does not raise an error here."""
         data = file.data
         if data.startswith(_JPEG):
-            ends_well = data.endswith(_JPEG_END) or data.rfind(_JPEG_END) > data.rfind(_JPEG_SCAN)
-            may_be_deep = False
+            complete = data.endswith(_JPEG_END) or data.rfind(_JPEG_END) > data.rfind(_JPEG_SCAN)
+            may_exceed_8_bits = False
         elif data.startswith(_PNG):
-            ends_well, may_be_deep = data.rfind(b"IEND") > 0, data[_PNG_BIT_DEPTH] == b"\x10"
+            complete, may_exceed_8_bits = data.rfind(b"IEND") > 0, data[_PNG_BIT_DEPTH] == b"\x10"
         else:
-            ends_well, may_be_deep = True, not _ALWAYS_8_BITS.match(data)
-        if not ends_well or (may_be_deep and (self.deep_peak or 0) <= depth.SMALL_PEAK):
+            complete, may_exceed_8_bits = True, not _ALWAYS_8_BITS.match(data)
+        if not complete or (may_exceed_8_bits and (self.deep_peak or 0) <= depth.SMALL_PEAK):
             try:
-                self._decode(file, only_if_deep=ends_well)
-            except BadInput:  # its shard will say why
-                self.cut_off += not ends_well
+                self._decode(file, only_high_bit_depth=complete)
+            except BadInput:  # the error is reported when the file's shard decodes it
+                self.cut_off += not complete
 
     def fault_in_first_release(self) -> str | None:
-        """What release 0.1.0 would have got wrong in the files seen so far."""
+        """Describe how release 0.1.0 would have mis-scored the files seen so far, if at all."""
         if self.cut_off:
             return "A file that is cut off was padded, and scored."
         if 0 < (self.deep_peak or 0) <= depth.SMALL_PEAK:
             return "16-bit files of a smaller range were scored as nearly black."
         return None
 
-    def _decode(self, file: ImageFile, only_if_deep: bool) -> None:
+    def _decode(self, file: ImageFile, only_high_bit_depth: bool) -> None:
         with pillow_settings(), open_image(file) as image:
-            is_deep = depth.is_deep(image)
-            if is_deep:
+            if is_high_bit_depth := depth.is_high_bit_depth(image):
                 self.deep_peak = self.deep_peak or 0
-            if is_deep or not only_if_deep:
+            if is_high_bit_depth or not only_high_bit_depth:
                 peak = to_rgb(file, image, None)[1].deep_peak
                 self.deep_peak = max(self.deep_peak or 0, peak) if peak else self.deep_peak

@@ -1,4 +1,4 @@
-"""Every image of a set, wherever it lives, in one order."""
+"""Builds an ordered index of a set's images, whether they are in folders, containers or on S3."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,10 +23,10 @@ from fidfleet_workers.sources.container import (
     refuse_option,
 )
 from fidfleet_workers.sources.formats import open_container, unpack
-from fidfleet_workers.sources.locations import File, Found, find, open_file, size_of
+from fidfleet_workers.sources.locations import File, ResolvedLocation, find, open_file, size_of
 from fidfleet_workers.sources.patterns import is_excluded
 from fidfleet_workers.sources.places import AllowedSources
-from fidfleet_workers.sources.selection import pick_images
+from fidfleet_workers.sources.selection import select_images
 from fidfleet_workers.sources.splits import check_one_split
 from fidfleet_workers.sources.unread_formats import refuse_known_formats
 
@@ -36,47 +36,64 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class OpenableContainer:
-    """A container, or a single image on S3. `name` is relative to the set."""
+    """A container that can be opened on demand, or a single image file on S3.
+
+    Attributes:
+        name: Its path relative to the set. Empty for a folder, or if it is the whole set.
+        open: Opens it, and registers any open file with the given stack for closing.
+        options: The options to read it with, including any that its scan inferred.
+        remote: Its S3 object, if workers can read it from S3 directly.
+    """
 
     name: str
     open: Callable[[ExitStack], Container]
     options: ReadOptions
-    remote: "RemoteFile | None" = None  # set when a worker can read it from S3 for itself
+    remote: "RemoteFile | None" = None
 
     @property
     def is_array(self) -> bool:
-        """If so, its rows are scaled to 8 bits as they are read."""
+        """Whether it is an array, whose rows are scaled to 8 bits as they are read."""
         return self.options.layout is not None
 
 
 class Entry(NamedTuple):
+    """One image of a set: the container that holds it, and its place in that container."""
+
     holder: OpenableContainer
     member: Member
 
 
 class ImageIndex:
-    """A list of images that can be read in order. Close it when done."""
+    """The ordered list of a set's images, and a reader for them. Close it when done."""
 
     def __init__(self, label: str, entries: Sequence[Entry], left_out: int) -> None:
-        """`label` is the file or folder that the entries' names are relative to."""
+        """Create an index of `entries`.
+
+        `label` is the file or folder that their names are relative to. `left_out` is the number of
+        files that were skipped.
+        """
         self.label, self.entries, self.left_out = label, entries, left_out
         self._files = ExitStack()
         self._current: tuple[OpenableContainer, Container] | None = None
 
     def read(self, entries: Sequence[Entry]) -> Iterator[ImageFile]:
-        """Names are relative to the set."""
-        for holder, run in groupby(entries, lambda entry: entry.holder):
-            members = [entry.member for entry in run]
+        """Yield the image file of each entry, named relative to the set."""
+        for holder, group in groupby(entries, lambda entry: entry.holder):
+            members = [entry.member for entry in group]
             with reading(names.join(self.label, holder.name)):
                 for member, data in zip(members, self._open(holder).read(members), strict=True):
                     yield ImageFile(names.join(holder.name, member.name), data)
 
     def close(self) -> None:
+        """Close the container that is currently open, if any."""
         self._current = None
         self._files.close()
 
     def _open(self, holder: OpenableContainer) -> Container:
-        # One stays open: a zip's directory is parsed once, and a thousand tars hold one handle.
+        """Open a container, and keep it open until a different one is needed.
+
+        That way a zip's directory is parsed only once, and a set of many tars uses one file handle.
+        """
         if self._current is None or self._current[0] is not holder:
             self.close()
             self._current = holder, holder.open(self._files)
@@ -84,6 +101,7 @@ class ImageIndex:
 
 
 def index_array(label: str, rows: Rows, options: ReadOptions) -> ImageIndex:
+    """Index the rows of an in-memory array. `label` names it in error messages."""
     refuse_option(label, "column", options.column, "is one array")
     refuse_option(label, "exclude", options.exclude, "is one array")
     array = Array(label, rows, options)
@@ -95,33 +113,39 @@ def index_array(label: str, rows: Rows, options: ReadOptions) -> ImageIndex:
 def index_images(
     location: str, options: ReadOptions, scratch: Path, allowed: AllowedSources | None = None
 ) -> ImageIndex:
-    """List a folder, an S3 prefix, the matches of a pattern, or a container.
+    """Index the images of a folder, an S3 prefix, a container, or the matches of a pattern.
 
-    Compressed containers are unpacked into `scratch`.
+    Args:
+        location: A local path or an S3 URL, which may be a glob pattern.
+        options: The user's options for reading the set.
+        scratch: The folder that compressed containers are unpacked into.
+        allowed: If given, the only places that may be read.
     """
     found = find(location, allowed)
     label = found.folder
-    inside = f"{label.rstrip('/')}/"  # a shell completes a name from the working folder
-    options = replace(options, exclude=tuple(p.removeprefix(inside) for p in options.exclude))
+    prefix = f"{label.rstrip('/')}/"  # shell completion puts this before an --exclude name
+    options = replace(options, exclude=tuple(p.removeprefix(prefix) for p in options.exclude))
     if found.single is not None and not names.container_format(label):
         refuse_known_formats([label])
         raise BadInput(
             f"{label} is not a set of images. Give a folder, or a zip, tar, npz, npy, "
             "HDF5, Parquet or Arrow file."
         )
-    listing = _Listing(label, options, scratch)
+    builder = _IndexBuilder(label, options, scratch)
     if found.single is not None:
-        listing.add_containers({"": found.single})
+        builder.add_containers({"": found.single})
     else:
-        listing.add_folder(found)
+        builder.add_folder(found)
     for pattern in options.exclude:
-        if not any(is_excluded(name, [pattern]) for name in listing.excluded):
+        if not any(is_excluded(name, [pattern]) for name in builder.excluded):
             raise BadInput(f"No file in {label} matches the --exclude pattern {pattern!r}.")
-    return ImageIndex(label, listing.entries, listing.left_out)
+    return ImageIndex(label, builder.entries, builder.left_out)
 
 
 @dataclass
-class _Listing:
+class _IndexBuilder:
+    """Collects the entries of a set, and keeps track of the files that were skipped."""
+
     label: str
     options: ReadOptions
     scratch: Path
@@ -129,29 +153,24 @@ class _Listing:
     left_out: int = 0
     excluded: list[str] = field(default_factory=list)
 
-    def add_folder(self, found: Found) -> None:
-        """Its image files, or if it has none, the images in its containers."""
-        folder = _LooseFiles(self.label, found.files, self.options)
-        loose = folder.scan()
-        self.excluded += loose.excluded
-        others = found.files.keys() - set(loose.excluded) - {image.name for image in loose.members}
+    def add_folder(self, found: ResolvedLocation) -> None:
+        """Add a folder's image files or, if it has none, the images in its containers."""
+        folder = _ImageFolder(self.label, found.files, self.options)
+        images = folder.scan()
+        self.excluded += images.excluded
+        others = found.files.keys() - set(images.excluded) - {m.name for m in images.members}
         containers = {n: found.files[n] for n in others if names.role(n) is names.Role.CONTAINER}
-        if loose.members:
+        if images.members:
             if containers:
-                self._check_secondary(containers, [found.files[m.name] for m in loose.members])
+                self._check_not_previews(containers, [found.files[m.name] for m in images.members])
             shared = OpenableContainer("", lambda _: folder, ReadOptions())
-            self.left_out, self.entries = (
-                loose.left_out,
-                [
-                    Entry(
-                        shared if isinstance(file, Path) else replace(shared, remote=file), member
-                    )
-                    for member in loose.members
-                    for file in [found.files[member.name]]
-                ],
-            )
+            self.left_out = images.left_out
+            for member in images.members:
+                file = found.files[member.name]
+                holder = shared if isinstance(file, Path) else replace(shared, remote=file)
+                self.entries.append(Entry(holder, member))
             return
-        # img2dataset puts a table of captions beside each tar.
+        # Skip the Parquet table of captions that img2dataset writes beside each tar.
         for name in [name for name in containers if name.endswith(".tar")]:
             containers.pop(f"{name.removesuffix('.tar')}.parquet", None)
         if not containers:
@@ -162,7 +181,10 @@ class _Listing:
             check_one_split(self.label, {entry.holder.name for entry in self.entries})
 
     def add_containers(self, containers: Mapping[str, File]) -> None:
-        """Those that hold no images are left out, unless that is true of them all."""
+        """Add the images of each container, in order of name.
+
+        A container without images is skipped, but if none has any, `NoImages` is raised.
+        """
         ranges: dict[tuple[float, float], str] = {}
         empty: list[NoImages] = []
         for name in sorted(containers, key=names.sort_key):
@@ -190,8 +212,8 @@ class _Listing:
         label = format_name = names.join(self.label, name)
         with reading(label), ExitStack() as stack:
             source, is_remote = stack.enter_context(open_file(file)), not isinstance(file, Path)
-            if plain := unpack(label, label, source, self.options, self.scratch, is_remote):
-                file, format_name = plain, plain.name
+            if unpacked := unpack(label, label, source, self.options, self.scratch, is_remote):
+                file, format_name = unpacked, unpacked.name
             contents = _open_container(file, format_name, label, self.options, stack).scan()
         if names.container_format(label) == "npy":
             refuse_option(label, "column", self.options.column, "is one array")
@@ -199,37 +221,44 @@ class _Listing:
         remote = None if isinstance(file, Path) else file
         return OpenableContainer(name, reopen, contents.options, remote), contents
 
-    def _check_secondary(self, containers: Mapping[str, File], loose: Sequence[File]) -> None:
-        """Beside loose images, a container is mostly labels, statistics or a copy, and is left out.
+    def _check_not_previews(self, containers: Mapping[str, File], images: Sequence[File]) -> None:
+        """Refuse a folder whose containers hold more images than it has image files.
 
-        But a dataset's preview pictures must not be scored in place of the dataset.
+        A container beside image files usually holds labels, statistics or a copy, and is skipped.
+        But if it is the real dataset, the image files are only previews and must not be scored.
         """
-        if sum(map(size_of, containers.values())) < sum(map(size_of, loose)):
+        if sum(map(size_of, containers.values())) < sum(map(size_of, images)):
             return
-        inner = _Listing(self.label, ReadOptions(), self.scratch)
+        inner, count = _IndexBuilder(self.label, ReadOptions(), self.scratch), len(images)
         for name, file in sorted(containers.items()):
             with suppress(BadInput):
                 inner.add_containers({name: file})
-            if len(inner.entries) > len(loose):
+            if len(inner.entries) > count:
                 raise BadInput(
-                    f"{self.label} holds {len(loose):,} image files, and more images inside {name}."
-                    " Give a file, folder or pattern that holds only the set that you mean."
+                    f"{self.label} holds {count:,} image files, and more images inside {name}. "
+                    "Give a file, folder or pattern that holds only the set that you mean."
                 )
 
 
 @dataclass(frozen=True)
-class _LooseFiles:
+class _ImageFolder:
+    """A container whose members are the individual image files of a folder or an S3 prefix."""
+
     label: str
     files: Mapping[str, File]
     options: ReadOptions
 
     def scan(self) -> Contents:
-        # The size of a local file is checked when it is read, which saves a system call.
+        """List the image files, sorted by name.
+
+        Local files are listed with size 0 and checked in `read`, which saves a system call each.
+        """
         sizes = {n: 0 if isinstance(file, Path) else file.size for n, file in self.files.items()}
         members = (Member(name, 0, size) for name, size in sizes.items())
-        return pick_images(self.label, members, self.options, is_tar=False)
+        return select_images(self.label, members, self.options, is_tar=False)
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:
+        """Yield the bytes of each file, refusing one that is over the size limit."""
         for member in members:
             name = names.join(self.label, member.name)
             with reading(name), open_file(self.files[member.name]) as file:

@@ -1,4 +1,4 @@
-"""Finds the files at a local path or an S3 URL, which may be a pattern."""
+"""Finds the files at a local path or an S3 URL, which may be a glob pattern."""
 
 import glob
 import os
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources import limits
-from fidfleet_workers.sources.patterns import is_chosen, split_pattern
+from fidfleet_workers.sources.patterns import matches_glob, split_pattern
 from fidfleet_workers.sources.places import AllowedSources
 
 if TYPE_CHECKING:
@@ -19,8 +19,15 @@ File: TypeAlias = "Path | RemoteFile"
 
 
 @dataclass(frozen=True)
-class Found:
-    """One file, or else several by their names within `folder`."""
+class ResolvedLocation:
+    """The file or files found at a location.
+
+    Attributes:
+        folder: The location as given or, for a pattern, the folder before its first wildcard.
+        single: The file, if the location is one file.
+        files: Otherwise, the files by their paths relative to `folder`.
+        by_pattern: Whether the files were selected by a pattern.
+    """
 
     folder: str
     single: "File | None" = None
@@ -28,10 +35,11 @@ class Found:
     by_pattern: bool = False
 
 
-def find(location: str, allowed: AllowedSources | None = None) -> Found:
-    """A location is a pattern only if nothing has that very name.
+def find(location: str, allowed: AllowedSources | None = None) -> ResolvedLocation:
+    """Find the files at a path or an S3 URL, or raise `BadInput` if there is nothing there.
 
-    With `allowed`, a path, URL or link that leads anywhere else is refused before it is read.
+    `location` is treated as a pattern only if nothing has that exact name. If `allowed` is given, a
+    path, URL or link that leads outside it is refused before it is read.
     """
     is_remote = location.startswith("s3://")
     folder, pattern = split_pattern(location)
@@ -47,7 +55,7 @@ def find(location: str, allowed: AllowedSources | None = None) -> Found:
             files = _matching_on_disk(Path(folder).expanduser().absolute(), pattern, allowed)
         if not files:
             raise BadInput(f"Nothing matches {location}. Check the pattern.")
-        return Found(folder, files=files, by_pattern=True)
+        return ResolvedLocation(folder, files=files, by_pattern=True)
     if found is None and is_remote:
         raise BadInput(f"There is nothing at {location}. Check the URL.")
     if found is None:
@@ -56,20 +64,26 @@ def find(location: str, allowed: AllowedSources | None = None) -> Found:
 
 
 def open_file(file: File) -> BinaryIO:
+    """Open a local or remote file for binary reading."""
     return file.open("rb") if isinstance(file, Path) else file.open()
 
 
 def size_of(file: File) -> int:
+    """Return a file's size in bytes. A broken link counts as 0, and is reported when it is read."""
     if isinstance(file, Path):
-        return file.stat().st_size if file.exists() else 0  # a broken link is reported on reading
+        return file.stat().st_size if file.exists() else 0
     return file.size
 
 
 def walk(root: Path, allowed: AllowedSources | None = None) -> dict[str, Path]:
-    """The files under a folder. Links are followed, but no folder is entered twice."""
+    """List the files under `root`, by their paths relative to it.
+
+    Links are followed, but no folder is entered twice. Linked folders are visited last, so that a
+    folder reachable by two names is listed under its real one. If `allowed` is given, a link that
+    leads outside it is refused.
+    """
     files: dict[str, Path] = {}
     entered: set[tuple[int, int]] = set()
-    # Linked folders go last, so that a folder known by two names keeps its real one.
     real, linked = [("", root)], list[tuple[str, Path]]()
     while real or linked:
         prefix, folder = real.pop() if real else linked.pop(0)
@@ -84,7 +98,7 @@ def walk(root: Path, allowed: AllowedSources | None = None) -> dict[str, Path]:
                     _check_readable(path, allowed)
                 if entry.is_dir():
                     (linked if entry.is_symlink() else real).append((f"{prefix}{path.name}/", path))
-                elif entry.is_file() or entry.is_symlink():  # a broken link must not go unseen
+                elif entry.is_file() or entry.is_symlink():  # keep broken links, to report them
                     files[prefix + entry.name] = path
         except OSError as error:
             raise BadInput(f"Cannot list {folder}: {error.strerror}. Check the path.") from error
@@ -92,20 +106,21 @@ def walk(root: Path, allowed: AllowedSources | None = None) -> dict[str, Path]:
     return files
 
 
-def _on_disk(location: str, allowed: AllowedSources | None) -> Found | None:
+def _on_disk(location: str, allowed: AllowedSources | None) -> ResolvedLocation | None:
     path = Path(location).expanduser().absolute()
     if not location or not os.path.exists(path):
         return None
     _check_readable(path, allowed)
-    return Found(location, files=walk(path, allowed)) if path.is_dir() else Found(location, path)
+    single, files = (None, walk(path, allowed)) if path.is_dir() else (path, {})
+    return ResolvedLocation(location, single, files)
 
 
 def _matching_on_disk(
     folder: Path, pattern: str, allowed: AllowedSources | None
 ) -> dict[str, Path]:
-    if "**" in pattern:  # glob would go round and round a link to a folder above
+    if "**" in pattern:  # glob would loop on a link to a parent folder
         found = walk(folder, allowed)
-        return {name: path for name, path in found.items() if is_chosen(name, pattern)}
+        return {name: path for name, path in found.items() if matches_glob(name, pattern)}
     files: dict[str, Path] = {}
     for name in glob.glob(pattern, root_dir=folder):
         _check_readable(path := folder / name, allowed)
@@ -122,17 +137,17 @@ def _check_readable(path: Path, allowed: AllowedSources | None) -> None:
     if os.path.exists(path) and not (path.is_file() or path.is_dir()):
         raise BadInput(
             f"{path} is a pipe or a device, and reading it might never end. "
-            "Remove it, or save what it gives as a file."
+            "Remove it, or save its output as a regular file."
         )
 
 
-def _on_s3(url: str) -> Found | None:
+def _on_s3(url: str) -> ResolvedLocation | None:
     from fidfleet_workers.sources import remote  # boto3 is slow to import
 
     single, files = remote.find(url)
-    return Found(url, single, files) if single or files else None
+    return ResolvedLocation(url, single, files) if single or files else None
 
 
 def _matching_on_s3(folder: str, pattern: str) -> Mapping[str, File]:
     found = _on_s3(folder)
-    return {n: file for n, file in found.files.items() if is_chosen(n, pattern)} if found else {}
+    return {n: file for n, file in found.files.items() if matches_glob(n, pattern)} if found else {}

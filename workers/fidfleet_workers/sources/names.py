@@ -1,10 +1,10 @@
-"""What a file's name says about it."""
+"""Classifies, sorts and joins the names of a set's files."""
 
 import re
 import unicodedata
 from enum import Enum, auto
 
-from fidfleet_workers.sources.patterns import is_chosen, split_pattern
+from fidfleet_workers.sources.patterns import matches_glob, split_pattern
 
 _IMAGES = {"apng", "avif", "bmp", "gif", "jfif", "jp2", "jpe", "jpeg", "jpg", "pbm", "pgm", "png"}
 _IMAGES |= {"pnm", "ppm", "tga", "tif", "tiff", "webp"}
@@ -13,10 +13,10 @@ _UNDECODABLE |= {"orf", "psd", "raf", "rw2", "svg"}
 _CONTAINERS = {
     ".zip": "zip",
     ".tar": "tar",
-    ".tgz": "packed tar",
-    ".tar.gz": "packed tar",
-    ".tar.bz2": "packed tar",
-    ".tar.xz": "packed tar",
+    ".tgz": "compressed tar",
+    ".tar.gz": "compressed tar",
+    ".tar.bz2": "compressed tar",
+    ".tar.xz": "compressed tar",
     ".npz": "npz",
     ".npy": "npy",
     ".h5": "hdf5",
@@ -24,10 +24,12 @@ _CONTAINERS = {
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
-_DATASETS_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}[^/]*\.arrow$")  # left by a map or a filter
+_DATASETS_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}[^/]*\.arrow$")  # from datasets' map/filter
 
 
 class Role(Enum):
+    """What a file is to an image set, judging by its name."""
+
     IMAGE = auto()
     UNDECODABLE = auto()  # an image of a kind that Pillow cannot read
     CONTAINER = auto()
@@ -47,7 +49,7 @@ def role(name: str) -> Role:
 
 
 def is_hidden(name: str) -> bool:
-    """Whether it is, or is inside, something that a system or an editor left behind."""
+    """Tell whether a path is, or is inside, a dotfile or a folder of system or editor metadata."""
     return any(
         part in ("__MACOSX", "__pycache__", "@eaDir")
         or (part.startswith(".") and part not in (".", ".."))
@@ -56,21 +58,25 @@ def is_hidden(name: str) -> bool:
 
 
 def container_format(name: str) -> str | None:
+    """Return the container format that a name's extension indicates, or None."""
     return next((kind for end, kind in _CONTAINERS.items() if name.lower().endswith(end)), None)
 
 
 def sort_key(name: str) -> tuple[str, str]:
-    """One order on every system: macOS spells accents differently from the others."""
+    """Return a key that sorts names in the same order on every system.
+
+    Names are normalised because macOS encodes accented letters differently from other systems.
+    """
     return unicodedata.normalize("NFC", name), name
 
 
 def printable(name: str) -> str:
-    """A name that can be stored and shown, even if the disk's bytes are not UTF-8."""
+    """Make a name safe to store and display, by replacing any bytes that are not valid UTF-8."""
     return name.encode(errors="replace").decode()
 
 
 def join(outer: str, inner: str) -> str:
-    """The full name of a member: `set.zip/a.png`, or `set.npz[3]` for a row."""
+    """Join a container's name and a member's: `set.zip/a.png`, or `set.npz[3]` for a row."""
     if not outer or not inner:
         return printable(outer or inner)
     is_row = inner.startswith("[") and inner.endswith("]")
@@ -78,8 +84,12 @@ def join(outer: str, inner: str) -> str:
 
 
 def in_set(label: str, name: str) -> str:
-    """The full name of an image of the set that was given as `label`, which may be a pattern."""
+    """Return the full name of an image, from its `name` relative to the set.
+
+    `label` is the set's location as the user gave it, which may be a pattern.
+    """
     folder, pattern = split_pattern(label)
     if "://" in name:
         return name
-    return join(folder if pattern and is_chosen(name.partition("[")[0], pattern) else label, name)
+    is_match = pattern and matches_glob(name.partition("[")[0], pattern)
+    return join(folder if is_match else label, name)

@@ -1,34 +1,37 @@
-"""npy and npz files, read in slices and without unpickling."""
+"""Reads npy and npz files in slices, without unpickling anything."""
 
 import math
 import struct
 import zipfile
 from dataclasses import dataclass
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, Literal
 
 import numpy as np
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources.arrays import choose_array
 
-_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip entry: the lengths of its name and extras
+_LOCAL_HEADER = struct.Struct("<26xHH")  # a zip entry's name length and extra field length
 
 
 @dataclass(frozen=True)
-class Header:
+class NpyHeader:
+    """The header of an npy file, which describes its array."""
+
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
 
 
-def read_header(file: IO[bytes]) -> Header:
+def read_header(file: IO[bytes]) -> NpyHeader:
+    """Read the npy header at the file's current position, and stop at the start of the data."""
     if np.lib.format.read_magic(file) == (1, 0):
-        return Header(*np.lib.format.read_array_header_1_0(file))
-    return Header(*np.lib.format.read_array_header_2_0(file))
+        return NpyHeader(*np.lib.format.read_array_header_1_0(file))
+    return NpyHeader(*np.lib.format.read_array_header_2_0(file))
 
 
 class NpyRows:
-    """The array whose header starts at the file's current position."""
+    """Reads slices of the npy array whose header starts at the file's current position."""
 
     def __init__(self, label: str, file: BinaryIO) -> None:
         header = read_header(file)
@@ -38,7 +41,8 @@ class NpyRows:
                 "Stack the images into one uint8 array or save them as PNG files; "
                 "save statistics as mu and sigma in an npz."
             )
-        self.shape, self.dtype, self._by_column = header.shape, header.dtype, header.fortran_order
+        self.shape, self.dtype = header.shape, header.dtype
+        self._order: Literal["C", "F"] = "F" if header.fortran_order else "C"
         self._file, self._start = file, file.tell()
         if file.seek(0, 2) < self._start + math.prod(self.shape) * self.dtype.itemsize:
             raise EOFError("the file is shorter than its array")
@@ -46,19 +50,19 @@ class NpyRows:
     def __getitem__(self, rows: slice, /) -> np.ndarray:
         start, stop, _ = rows.indices(self.shape[0])
         count, width = stop - start, math.prod(self.shape[1:])
-        if self._by_column:
+        if self._order == "F":
             data = b"".join(self._read(i * self.shape[0] + start, count) for i in range(width))
         else:
             data = self._read(start * width, count * width)
-        values = np.frombuffer(data, self.dtype)
-        return values.reshape((count, *self.shape[1:]), order="F" if self._by_column else "C")
+        return np.frombuffer(data, self.dtype).reshape((count, *self.shape[1:]), order=self._order)
 
     def _read(self, first: int, count: int) -> bytes:
         self._file.seek(self._start + first * self.dtype.itemsize)
         return self._file.read(count * self.dtype.itemsize)
 
 
-def npz_headers(archive: zipfile.ZipFile) -> dict[str, Header]:
+def npz_headers(archive: zipfile.ZipFile) -> dict[str, NpyHeader]:
+    """Read the header of every array in an npz, keyed by the array's name."""
     headers = {}
     for name in archive.namelist():
         if name.endswith(".npy"):
@@ -67,17 +71,20 @@ def npz_headers(archive: zipfile.ZipFile) -> dict[str, Header]:
     return headers
 
 
-def npz_images(label: str, archive: zipfile.ZipFile, column: str | None) -> zipfile.ZipInfo:
-    """The entry that holds the images, beside any labels and statistics."""
+def find_npz_images(label: str, archive: zipfile.ZipFile, column: str | None) -> zipfile.ZipInfo:
+    """Find the npz entry that holds the images, as opposed to labels or statistics.
+
+    `column` is the array named with --column, if any.
+    """
     headers = npz_headers(archive)
     shapes = {name: header.shape for name, header in headers.items()}
     pickled = [name for name, header in headers.items() if header.dtype.hasobject]
     if pickled and not any(len(shape) in (3, 4) for shape in shapes.values()):
-        return archive.getinfo(f"{pickled[0]}.npy")  # NpyRows says why that cannot be read
+        return archive.getinfo(f"{pickled[0]}.npy")  # NpyRows then refuses it as a pickle
     return archive.getinfo(f"{choose_array(label, shapes, column)}.npy")
 
 
 def seek_entry(file: BinaryIO, entry: zipfile.ZipInfo) -> None:
-    """Go to the first byte of an entry that is stored without compression."""
+    """Seek to the first data byte of a zip entry that is stored without compression."""
     file.seek(entry.header_offset)
     file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), 1)

@@ -1,4 +1,4 @@
-"""Patterns of file names: those that choose a set's files, and those of --exclude."""
+"""Matches file names against glob patterns, both in a set's location and in --exclude."""
 
 import glob
 import re
@@ -8,14 +8,17 @@ from functools import lru_cache
 
 
 def split_pattern(location: str) -> tuple[str, str]:
-    """The folder before the first wildcard, and the pattern within it ("" if there is none)."""
+    """Split a location into the folder before the first wildcard and the pattern ("" if none)."""
     parts = location.rstrip("/").split("/")
     first = next((i for i, part in enumerate(parts) if glob.has_magic(part)), len(parts))
     return "".join(f"{part}/" for part in parts[:first]), "/".join(parts[first:])
 
 
-def is_chosen(name: str, pattern: str) -> bool:
-    """Whether a file, or a folder above it, matches as in a shell. Only `**` crosses a `/`."""
+def matches_glob(name: str, pattern: str) -> bool:
+    """Tell whether a file, or one of its parent folders, matches a shell pattern.
+
+    Only `**` matches across a `/`.
+    """
 
     def matches(parts: list[str], wanted: list[str]) -> bool:
         if not wanted or not parts:
@@ -28,13 +31,13 @@ def is_chosen(name: str, pattern: str) -> bool:
 
 
 def is_excluded(name: str, patterns: Sequence[str]) -> bool:
-    """Whether a pattern matches the file or a folder above it, at any depth of the set."""
-    return any(_exclusion(pattern).match(name) for pattern in patterns)
+    """Tell whether any pattern matches the file or one of its parent folders, at any depth."""
+    return any(_exclude_regex(pattern).match(name) for pattern in patterns)
 
 
 @lru_cache(256)
-def _exclusion(pattern: str) -> re.Pattern[str]:
+def _exclude_regex(pattern: str) -> re.Pattern[str]:
     pattern = pattern.removeprefix("./").rstrip("/")
-    spellings = {pattern, glob.escape(pattern)}  # a file's own name may hold brackets
-    places = ("{}", "*/{}", "{}/*", "*/{}/*")
-    return re.compile("|".join(translate(p.format(each)) for p in places for each in spellings))
+    spellings = {pattern, glob.escape(pattern)}  # also literally: a name may contain brackets
+    templates = ("{}", "*/{}", "{}/*", "*/{}/*")
+    return re.compile("|".join(translate(p.format(each)) for p in templates for each in spellings))

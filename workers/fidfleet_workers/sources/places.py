@@ -1,4 +1,4 @@
-"""The places that an outsider's input may be read from."""
+"""Restricts where untrusted input, such as a leaderboard entry, may be read from."""
 
 import os
 from dataclasses import dataclass
@@ -13,17 +13,21 @@ HUB = "hf://"
 
 @dataclass(frozen=True)
 class AllowedSources:
-    """Files, folders, S3 prefixes and hf://OWNER, each with everything beneath it."""
+    """An allowlist of files, folders, S3 prefixes and hf://OWNER, with everything beneath each."""
 
     locations: tuple[str, ...]
 
     def allows(self, location: str | Path) -> bool:
-        """A path is judged by where it leads, once every link in it has been followed."""
+        """Tell whether a location is within the allowlist, after resolving every link in its path.
+
+        A URL with a `..` component is never allowed, because some S3 servers read it as the parent
+        folder.
+        """
         found = _resolved(str(location))
-        # Some S3 servers read `..` in a key as a folder would.
         return ".." not in found.split("/") and found.startswith(self._prefixes)
 
     def check(self, location: str | Path) -> None:
+        """Raise `BadInput` if a location is outside the allowlist."""
         if not self.allows(location):
             raise BadInput(
                 f"{location} leads outside the entry's own files, so it is not read. If you trust "
@@ -41,10 +45,11 @@ def _resolved(location: str) -> str:
 
 
 def place_named_by(location: str) -> str | None:
-    """The place that typing `location` vouches for. For a pattern, that is the folder it is in.
+    """Return the place that a user implicitly allows by typing `location`, or None.
 
-    An outsider's upload may itself be a link, or hold one. So a path that goes through a link
-    vouches for nothing, unless that link stays within the folder that it is in.
+    That is the location itself or, for a pattern, the folder before its first wildcard. An
+    untrusted upload may be a link or contain one. So a path that goes through a link allows
+    nothing, unless the link's target is within the folder that contains the link.
     """
     folder, pattern = split_pattern(location)
     place = (folder or ".") if pattern and not os.path.exists(location) else location

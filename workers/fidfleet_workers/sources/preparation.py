@@ -11,7 +11,7 @@ from fidfleet_workers.sources import limits
 
 
 def parse_preparation(text: str) -> Preparation:
-    """Read `adm:SIZE`, `course` or `course:SIZE`."""
+    """Parse the value of --prepare: `adm:SIZE`, `course` or `course:SIZE`."""
     preset, _, size = text.partition(":")
     if preset not in _PRESETS:
         raise unknown("preparation", preset, _PRESETS)
@@ -22,15 +22,17 @@ def parse_preparation(text: str) -> Preparation:
 
 
 def prepare(image: Image.Image, preparation: Preparation) -> Image.Image:
+    """Resize an image's short side to the preparation's size, and crop the centre square."""
     return _PRESETS[preparation.preset](image, preparation.size)
 
 
 def prepare_all(pixels: np.ndarray, preparation: Preparation) -> np.ndarray:
-    """For (N, H, W, 3) uint8."""
+    """Apply `prepare` to each image of an (N, H, W, 3) uint8 array."""
     return np.stack([np.asarray(prepare(Image.fromarray(each), preparation)) for each in pixels])
 
 
 def _adm(image: Image.Image, size: int) -> Image.Image:
+    """Halve with a box filter while possible, then resize bicubically and crop, as ADM does."""
     while min(image.size) >= 2 * size:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
     scale = size / min(image.size)
@@ -42,7 +44,7 @@ def _adm(image: Image.Image, size: int) -> Image.Image:
 
 
 def _course(image: Image.Image, size: int) -> Image.Image:
-    # Rounds as torchvision's Resize and CenterCrop do, which the course uses.
+    """Resize bilinearly and crop, rounding as the course's torchvision Resize and CenterCrop do."""
     width, height = (int(size * side / min(image.size)) for side in image.size)
     limits.check_pixels("The prepared image", width, height)
     left, top = round((width - size) / 2), round((height - size) / 2)

@@ -1,4 +1,7 @@
-"""Users' objects on S3, read by ETag so that a replaced object is never mistaken for the old."""
+"""Reads users' objects on S3.
+
+Every read is pinned to an ETag, so that a replaced object is never mistaken for the original.
+"""
 
 import io
 from collections.abc import Iterator
@@ -20,7 +23,7 @@ from fidfleet_workers.sources.formats import open_container
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-_PATIENTLY = RetryPolicy(30)
+_RETRY = RetryPolicy(seconds=30)
 
 
 @cache
@@ -29,34 +32,43 @@ def _bucket(name: str) -> S3Store:
 
 
 def split_url(url: str) -> tuple[S3Store, str]:
+    """Split an s3:// URL into a store for its bucket and the key within that bucket."""
     bucket, _, key = url.removeprefix("s3://").partition("/")
     return _bucket(bucket), key
 
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """One version of an S3 object, identified by its ETag."""
+
     url: str
     etag: str
     size: int
 
     def identity(self) -> dict[str, object]:
+        """Return the fields that identify the object's contents, for hashing into ids."""
         return {"url": self.url, "etag": self.etag, "size": self.size}
 
     def read(self, start: int, stop: int) -> bytes:
+        """Read the bytes from `start` up to but excluding `stop`, retrying if S3 is unavailable."""
         if start >= stop:
             return b""
         bucket, key = split_url(self.url)
         try:
-            return _PATIENTLY(lambda: bucket.read_range(key, self.etag, start, stop))
+            return _RETRY(lambda: bucket.read_range(key, self.etag, start, stop))
         except Missing:
             raise BadInput(f"{self.url} has been deleted. Submit the job again.") from None
 
     def open(self) -> BinaryIO:
-        return io.BufferedReader(_Ranges(self), buffer_size=4 << 20)
+        """Open the object as a buffered, seekable binary file."""
+        return io.BufferedReader(_RangeReader(self), buffer_size=4 << 20)
 
 
 def find(url: str) -> tuple[RemoteFile | None, dict[str, RemoteFile]]:
-    """The object at `url`, or else the objects under it by their relative names."""
+    """Look up an S3 URL as an object or, failing that, as a prefix.
+
+    Returns `(object, {})`, or `(None, objects)` with the objects keyed by their relative names.
+    """
     bucket, key = split_url(url)
     if key and not key.endswith("/"):
         try:
@@ -74,8 +86,9 @@ def find(url: str) -> tuple[RemoteFile | None, dict[str, RemoteFile]]:
 
 
 def read_listing(listing: Listing) -> Iterator[ImageFile]:
-    for contained, parts in groupby(listing.parts, lambda p: bool(names.container_format(p.url))):
-        if contained:
+    """Yield the images of a shard's listing in order, reading them directly from S3."""
+    for kind, parts in groupby(listing.parts, lambda part: names.container_format(part.url)):
+        if kind:
             for part in parts:
                 yield from _read_members(part)
         else:
@@ -99,23 +112,28 @@ def _read_members(part: RemotePart) -> Iterator[ImageFile]:
             yield ImageFile(names.join(part.url, member.name), data)
 
 
-@lru_cache(2)  # the samples and the reference
+@lru_cache(2)  # one zip for the samples, and one for the reference
 def _open_zip(remote: RemoteFile) -> Container:
-    """Kept for the next shard, because its directory grows with the whole set."""
+    """Open a remote zip, cached across shards because its directory grows with the whole set."""
     return Zip(remote.url, remote.open(), ReadOptions())
 
 
-class _Ranges(io.RawIOBase):
+class _RangeReader(io.RawIOBase):
+    """A seekable raw stream that reads an S3 object with range requests."""
+
     def __init__(self, remote: RemoteFile) -> None:
         self._remote, self._position = remote, 0
 
     def readable(self) -> bool:
+        """Report that the stream can be read."""
         return True
 
     def seekable(self) -> bool:
+        """Report that the stream supports `seek`."""
         return True
 
     def seek(self, offset: int, whence: int = 0, /) -> int:
+        """Move the position as `io.IOBase.seek` does, without making a request."""
         position = offset + (0, self._position, self._remote.size)[whence]
         if position < 0:
             raise OSError("negative seek position")
@@ -123,6 +141,7 @@ class _Ranges(io.RawIOBase):
         return position
 
     def readinto(self, buffer: "WriteableBuffer", /) -> int:
+        """Fill `buffer` from the current position, and return the number of bytes read."""
         view: Any = memoryview(buffer).cast("B")
         data = self._remote.read(self._position, min(self._position + len(view), self._remote.size))
         view[: len(data)] = data

@@ -11,14 +11,18 @@ from fidfleet_workers.sources.patterns import is_excluded
 
 EVERY_COLUMN = "*"
 
-_WORD_IN_ENDING = re.compile(r"[a-z][^.]*\..+")  # as in KEY.mask.png, and not in sample.0001.png
-_MOST_COLUMNS = 8  # with more endings than this, the dots are only a part of the files' names
+_WORD_IN_ENDING = re.compile(r"[a-z][^.]*\..+")  # matches KEY.mask.png but not sample.0001.png
+_MAX_COLUMNS = 8  # more endings than this are taken to be ordinary names with dots, not columns
 
 
-def pick_images(
+def select_images(
     label: str, files: Iterable[Member], options: ReadOptions, is_tar: bool
 ) -> Contents:
-    """Keep the images among some files, sorted by name, and count the rest."""
+    """Select the image files of a folder or an archive, sorted by name, and count the rest.
+
+    `is_tar` says whether they come from a tar, where `KEY.jpg` and `KEY.png` are parts of one
+    WebDataset sample. Elsewhere they are two samples.
+    """
     images, excluded, total = [], [], 0
     for file in files:
         total += 1
@@ -34,16 +38,20 @@ def pick_images(
             images.append(file)
     if images:
         refuse_option(label, "layout", options.layout, "holds image files")
-        images = _one_for_each_sample(label, images, options.column, is_tar)
+        images = _one_image_per_sample(label, images, options.column, is_tar)
     limits.check_bytes(label, sum(image.size for image in images), limits.MAX_UNPACKED_BYTES)
     images.sort(key=lambda image: names.sort_key(image.name))
     return Contents(images, total - len(images), ReadOptions(), excluded)
 
 
-def _one_for_each_sample(
+def _one_image_per_sample(
     label: str, images: list[Member], column: str | None, is_tar: bool
 ) -> list[Member]:
-    """In a WebDataset, files whose names agree up to the first dot are parts of one sample."""
+    """Keep the chosen `column` of each WebDataset sample, or refuse if a choice is needed.
+
+    Files whose names agree up to the first dot are parts of one sample. The rest of the name, its
+    ending, is the column.
+    """
     if column == EVERY_COLUMN:
         return images
     if column is None and not is_tar and all(i.name.count(".") < 2 for i in images):
@@ -59,7 +67,7 @@ def _one_for_each_sample(
     are_columns = any(map(_WORD_IN_ENDING.fullmatch, endings)) or (
         is_tar and any("." not in ending for ending in endings)
     )
-    if are_columns and len(endings) <= _MOST_COLUMNS:
+    if are_columns and len(endings) <= _MAX_COLUMNS:
         raise BadInput(
             f"{label} holds several images for one sample: {', '.join(endings)}. Choose one with "
             f"--column (or --reference-column), or score them all with --column '{EVERY_COLUMN}'."
@@ -70,16 +78,17 @@ def _one_for_each_sample(
 def _take_column(
     label: str, samples: dict[str, dict[str, Member]], wanted: Sequence[str]
 ) -> list[Member]:
+    """Take from each sample the file with the first of the `wanted` endings that it has."""
     endings = {ending for parts in samples.values() for ending in parts}
     if endings.isdisjoint(wanted):
-        raise unknown(f"column of {label}", ";".join(wanted), sorted(endings)[:_MOST_COLUMNS])
+        raise unknown(f"column of {label}", ";".join(wanted), sorted(endings)[:_MAX_COLUMNS])
     chosen = []
     for key, parts in samples.items():
         ending = next((each for each in wanted if each in parts), None)
         if ending is None:
             raise BadInput(
                 f"The sample {key} of {label} has no {' or '.join(wanted)}, only "
-                f"{', '.join(parts)}. Name every ending that will do, as in --column 'jpg;png'."
+                f"{', '.join(parts)}. List every acceptable ending, as in --column 'jpg;png'."
             )
         chosen.append(parts[ending])
     return chosen

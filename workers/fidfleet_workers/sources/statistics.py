@@ -1,4 +1,4 @@
-"""Statistics files: the `mu` and `sigma` of pytorch-fid, clean-fid and ADM."""
+"""Reads precomputed statistics: the `mu` and `sigma` files of pytorch-fid, clean-fid and ADM."""
 
 import zipfile
 from dataclasses import dataclass
@@ -12,27 +12,40 @@ from fidfleet_workers.sources.container import reading
 from fidfleet_workers.sources.locations import find, open_file
 from fidfleet_workers.sources.numpy_files import npz_headers
 
-_PAIRS = (("mu", "sigma"), ("ref_mu", "ref_sigma"), ("mean", "cov"), ("m", "s"))
-_SPATIAL = ("mu_s", "sigma_s")
-_MAX_WIDTH = 16_384
+_KEY_PAIRS = (("mu", "sigma"), ("ref_mu", "ref_sigma"), ("mean", "cov"), ("m", "s"))
+_SPATIAL_KEYS = ("mu_s", "sigma_s")
+_MAX_FEATURES = 16_384
 
 
 @dataclass(frozen=True)
 class StatisticsFile:
-    gaussians: dict[str, Gaussian]  # by the kind of output that each stands in for
+    """The contents of an npz of precomputed statistics.
+
+    Attributes:
+        gaussians: The statistics, keyed by the kind of shard output that they replace: "partial"
+            for FID's features, and "spatial" for sFID's.
+        has_images: Whether the file also holds an array of images.
+        protocol: The protocol's name, for display. Only fidfleet's own exports record it.
+        protocol_id: The protocol's id, likewise.
+    """
+
+    gaussians: dict[str, Gaussian]
     has_images: bool
-    protocol: str | None  # for people; only our own exports say
+    protocol: str | None
     protocol_id: str | None
 
 
 def read_statistics_file(location: str) -> StatisticsFile | None:
-    """None if `location` is not an npz with a mean and a covariance under known names."""
+    """Read and validate the statistics at a path or an S3 URL.
+
+    Returns None if `location` is not an npz with a mean and a covariance under known names.
+    """
     single = find(location).single if names.container_format(location) == "npz" else None
     if single is None:
         return None
     with reading(location), open_file(single) as file, zipfile.ZipFile(file) as archive:
         headers = npz_headers(archive)
-        pairs = [pair for pair in _PAIRS if set(pair) <= headers.keys()]
+        pairs = [pair for pair in _KEY_PAIRS if set(pair) <= headers.keys()]
         if not pairs:
             return None
         if len(pairs) > 1:
@@ -41,11 +54,11 @@ def read_statistics_file(location: str) -> StatisticsFile | None:
                 "Save the pair that you mean as mu and sigma."
             )
         gaussians = {}
-        for kind, pair in {"partial": pairs[0], "spatial": _SPATIAL}.items():
+        for kind, pair in {"partial": pairs[0], "spatial": _SPATIAL_KEYS}.items():
             if set(pair) <= headers.keys():
                 _check_shapes(location, pair, *(headers[name].shape for name in pair))
                 mean, covariance = (_read(archive, name) for name in pair)
-                gaussians[kind] = _checked(location, pair, mean, covariance)
+                gaussians[kind] = _to_gaussian(location, pair, mean, covariance)
         protocol, protocol_id = (
             str(_read(archive, name)) if name in headers else None
             for name in ("fidfleet_protocol", "fidfleet_protocol_id")
@@ -61,23 +74,23 @@ def _read(archive: zipfile.ZipFile, name: str) -> np.ndarray:
 def _check_shapes(
     location: str, pair: tuple[str, str], mean: tuple[int, ...], covariance: tuple[int, ...]
 ) -> None:
-    if len(mean) != 1 or covariance != mean * 2 or not 0 < mean[0] <= _MAX_WIDTH:
+    if len(mean) != 1 or covariance != mean * 2 or not 0 < mean[0] <= _MAX_FEATURES:
         raise BadInput(
             f"In {location}, {pair[0]} has shape {mean} and {pair[1]} has shape {covariance}, "
             "but they must be (D,) and (D, D). Compute the statistics again."
         )
 
 
-def _checked(
+def _to_gaussian(
     location: str, pair: tuple[str, str], mean: np.ndarray, covariance: np.ndarray
 ) -> Gaussian:
     mean, covariance = mean.astype(np.float64), covariance.astype(np.float64)
-    again = "Compute the statistics again."
+    advice = "Compute the statistics again."
     if not (np.isfinite(mean).all() and np.isfinite(covariance).all()):
-        raise BadInput(f"{location} has NaN or infinite values in {' or '.join(pair)}. {again}")
+        raise BadInput(f"{location} has NaN or infinite values in {' or '.join(pair)}. {advice}")
     if not is_covariance(covariance):
         raise BadInput(
             f"In {location}, {pair[1]} is not a covariance: it must be symmetric, "
-            f"with no negative variance in any direction. {again}"
+            f"with no negative variance in any direction. {advice}"
         )
     return Gaussian(mean, (covariance + covariance.T) / 2)

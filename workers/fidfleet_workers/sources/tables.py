@@ -13,26 +13,36 @@ from fidfleet_workers.sources.container import Contents, Member, ReadOptions, re
 
 
 class Table:
-    """Its rows are stored in groups. `read_group` gives the cells of one group's column."""
+    """A container whose images are one column of a table. A member's `position` is its row."""
 
     def __init__(
         self, label: str, column: str, sizes: Sequence[int], read_group: Callable[[int], Any]
     ) -> None:
+        """Describe a table that is stored in groups of rows.
+
+        Args:
+            label: The file's full name, for error messages.
+            column: The name of the column of images.
+            sizes: The number of rows in each group.
+            read_group: Returns the cells of that column for the group with the given index.
+        """
         self._label, self._column, self._read_group = label, column, read_group
         self._starts = [0, *accumulate(sizes)]
-        self._held: tuple[int, Any] = -1, None
+        self._cached_group: tuple[int, Any] = -1, None
 
     def scan(self) -> Contents:
+        """List the rows, without reading them."""
         limits.check_count(self._label, self._starts[-1])
         members = [Member(f"[{i}]", i, 0) for i in range(self._starts[-1])]
         return Contents(members, 0, ReadOptions(self._column))
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:
+        """Yield the image file embedded in each member's row."""
         for group, wanted in groupby(members, lambda m: bisect_right(self._starts, m.position) - 1):
-            if self._held[0] != group:  # a group may span many shards
-                self._held = group, self._read_group(group)
+            if self._cached_group[0] != group:  # cached, as a group may span many shards
+                self._cached_group = group, self._read_group(group)
             for member in wanted:
-                cell = self._held[1][member.position - self._starts[group]].as_py()
+                cell = self._cached_group[1][member.position - self._starts[group]].as_py()
                 data = cell["bytes"] if isinstance(cell, dict) else cell
                 if data is None:
                     raise BadInput(
@@ -43,6 +53,7 @@ class Table:
 
 
 def open_parquet(label: str, file: BinaryIO, options: ReadOptions) -> Table:
+    """Open the image column of a Parquet file, to be read one row group at a time."""
     table = _pyarrow(label).parquet.ParquetFile(file, page_checksum_verification=True)
     column = _image_column(label, table.schema_arrow, options)
     groups = [table.metadata.row_group(i) for i in range(table.num_row_groups)]
@@ -57,7 +68,11 @@ def open_parquet(label: str, file: BinaryIO, options: ReadOptions) -> Table:
 
 
 def read_parquet_columns(path: Path, column: str | None) -> list[dict[str, object]]:
-    """Each row's texts and lists, and its `column` of any type. Images are not read."""
+    """Read a Parquet file's string and list columns, as one dict for each row.
+
+    `column` names one more column to read, whatever its type. Other columns, such as images, are
+    skipped.
+    """
     pyarrow = _pyarrow(str(path))
     table, types = pyarrow.parquet.ParquetFile(path), pyarrow.types
     kinds = types.is_string, types.is_large_string, types.is_list, types.is_large_list
@@ -68,19 +83,18 @@ def read_parquet_columns(path: Path, column: str | None) -> list[dict[str, objec
 
 
 def open_arrow(label: str, file: BinaryIO, options: ReadOptions) -> Table:
-    """A local Arrow stream, as `save_to_disk` writes. It is mapped, and not read into memory."""
+    """Open the image column of a local Arrow stream, as written by `save_to_disk`.
+
+    The file is memory-mapped. Only a compressed stream allocates memory, up to a limit.
+    """
     pyarrow = _pyarrow(label)
     stream = pyarrow.ipc.open_stream(pyarrow.memory_map(file.name))
-    column, groups, before = _image_column(label, stream.schema, options), [], _held(pyarrow)
+    column, groups = _image_column(label, stream.schema, options), []
+    before = pyarrow.total_allocated_bytes()
     for batch in stream:
         groups.append(batch.column(column))
-        # Only a compressed stream takes memory of its own.
-        limits.check_bytes(label, _held(pyarrow) - before, limits.MAX_BLOCK_BYTES)
+        limits.check_bytes(label, pyarrow.total_allocated_bytes() - before, limits.MAX_BLOCK_BYTES)
     return Table(label, column, [len(group) for group in groups], groups.__getitem__)
-
-
-def _held(pyarrow: Any) -> int:
-    return int(pyarrow.total_allocated_bytes())
 
 
 def _image_column(label: str, schema: Any, options: ReadOptions) -> str:

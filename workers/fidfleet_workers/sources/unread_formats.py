@@ -1,4 +1,4 @@
-"""Formats of data sets that are not read, each with the way to one that is."""
+"""Recognises unsupported dataset formats, so that the error can say how to convert each."""
 
 import re
 from collections.abc import Iterable
@@ -31,8 +31,11 @@ _FORMATS = (
 
 
 def refuse_known_formats(paths: Iterable[str]) -> None:
-    """For the files of a set in which no image was found."""
+    """Raise `NoImages`, with advice on converting it, if a path is in a known unsupported format.
+
+    Call it on the files of a set in which no image was found.
+    """
     for path in paths:
-        for pattern, what, way_out in _FORMATS:
+        for pattern, what, advice in _FORMATS:
             if any(re.fullmatch(pattern, part) for part in path.lower().split("/")[-2:]):
-                raise NoImages(f"{path} is {what}, which is not read as a set. {way_out}")
+                raise NoImages(f"{path} is {what}, which is not read as a set. {advice}")

@@ -1,29 +1,41 @@
-"""How floats become 8-bit pixels, and how a wrongly assumed range is recognised."""
+"""Quantises floats to 8-bit pixels, and detects a wrongly assumed or stated value range."""
 
 from fidfleet_storage.errors import BadInput
 
-ASSUMED = (-1.0, 1.0)
-ENOUGH_TO_JUDGE = 100  # samples; the reducer judges the range of a whole set as well
+ASSUMED = (-1.0, 1.0)  # a generator's output range, unless one is stated
+ENOUGH_TO_JUDGE = 100  # samples needed to check a range; the reducer also checks the whole set
 
 
 class WrongRange(BadInput):
-    """Most values are not in the range that was stated for them."""
+    """Too many values lie far outside the range that was stated for them."""
 
 
 def quantiser(low: float, high: float) -> tuple[float, float]:
-    """A pixel is `floor(x * scale + offset)` in float32, clamped; for -1..1, 127.5x + 128."""
+    """Return the `(scale, offset)` that maps values in `low..high` to 8-bit pixels.
+
+    A pixel is `floor(x * scale + offset)`, computed in float32 and clamped to 0..255. For -1..1
+    that is `127.5 * x + 128`.
+    """
     scale = 255 / (high - low)
     return scale, 0.5 - low * scale
 
 
 def check_not_too_wide(label: str, low: float, high: float) -> None:
-    """A decoder overshoots by a little. One sample is enough to show far more than that."""
+    """Refuse a generator whose values are far too large for the assumed range of -1..1.
+
+    `low` and `high` are the smallest and largest values seen. A decoder overshoots only slightly,
+    so one sample is enough for this check.
+    """
     if max(-low, high) > 16:
         raise _mismatch(label, low, high, "0,255")
 
 
 def check_not_too_narrow(label: str, low: float, high: float) -> None:
-    """One bright image may have no dark pixel, so give this the extremes of many."""
+    """Refuse a generator whose values look like 0..1 rather than the assumed -1..1.
+
+    `low` and `high` must be the extremes of many samples, because a single bright image may have no
+    dark pixel.
+    """
     if low >= 0 or (low > -0.2 and high > 0.9):
         raise _mismatch(label, low, high, "0,1")
 
@@ -36,16 +48,20 @@ def _mismatch(label: str, low: float, high: float, likely: str) -> BadInput:
 
 
 def far_limits(low: float, high: float) -> tuple[float, float]:
-    """Past these a value is far outside the range. A decoder's overshoot rarely gets there."""
+    """Return the bounds beyond which a value counts as far outside `low..high`.
+
+    They are a tenth of the range's width past each end, which a decoder's overshoot rarely reaches.
+    """
     return low - (high - low) / 10, high + (high - low) / 10
 
 
 def check_mostly_inside(
     label: str, stated: tuple[float, float], below: float, above: float
 ) -> None:
-    """Given the shares of values that are far below a stated range, and far above it.
+    """Raise `WrongRange` if the values do not fit the `stated` range.
 
-    The samples of a poor model spill over both ends. Under a wrong range they pile up at one.
+    `below` and `above` are the fractions of values beyond the two `far_limits`. A poor model's
+    samples overshoot both ends about equally, whereas a wrong range puts the excess at one end.
     """
     if below + above > 1 / 2 or abs(below - above) > 1 / 5:
         raise WrongRange(
