@@ -1,4 +1,4 @@
-"""A convolution with its batch norm folded in, and on a CPU its ReLU too."""
+"""A convolution with its batch norm folded in, and its ReLU fused too when on a CPU."""
 
 from dataclasses import dataclass
 
@@ -10,8 +10,8 @@ from fidfleet_workers.checkpoints import State
 _BATCH_NORM_EPSILON = 1e-3
 
 
-def fold(state: State, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """The weight and bias of `name.conv` followed by `name.bn`, in float64."""
+def fold_batch_norm(state: State, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Fold the batch norm `name.bn` into `name.conv`, and return the float64 weight and bias."""
     gain, shift, mean, variance = (
         state[f"{name}.bn.{part}"].double()
         for part in ("weight", "bias", "running_mean", "running_var")
@@ -22,7 +22,7 @@ def fold(state: State, name: str) -> tuple[torch.Tensor, torch.Tensor]:
 
 @dataclass
 class Convolution:
-    """Works on channels-last tensors. With a bias it applies ReLU; without one it is linear."""
+    """A 2D convolution of channels-last tensors, followed by ReLU if and only if it has a bias."""
 
     weight: torch.Tensor
     bias: torch.Tensor | None
@@ -39,7 +39,7 @@ class Convolution:
         return result if self.bias is None else result.relu_()
 
     def _on_onednn(self, x: torch.Tensor) -> torch.Tensor:
-        # These are the operators that torch.compile emits, without its need for a compiler.
+        """Run the fused oneDNN operators that torch.compile emits, without needing a compiler."""
         geometry = self.padding, self.stride, [1, 1], 1
         if not self.weight.is_mkldnn:
             reorder = torch.ops.mkldnn._reorder_convolution_weight

@@ -10,14 +10,14 @@ from fidfleet_storage.errors import BadInput
 from fidfleet_workers.checkpoints import State, read_checkpoint
 from fidfleet_workers.networks.extractor import Network
 
-_HEAD_WIDTH = 64
+_HEAD_DIM = 64
 _PATCH = 14
 _GRID = 224 // _PATCH
 _EPSILON = 1e-6
 
 
 def load(weights: Path, device: torch.device, dtype: torch.dtype) -> Network:
-    """The small, base or large model, whichever the file holds."""
+    """Load DINOv2 small, base or large, whichever the `weights` file holds."""
     state = read_checkpoint(weights)
     if (
         not isinstance(state, dict)
@@ -28,12 +28,12 @@ def load(weights: Path, device: torch.device, dtype: torch.dtype) -> Network:
             "The file given with --weights is not DINOv2's. Give the model.safetensors of "
             "facebook/dinov2-small, -base or -large."
         )
-    state["positions"] = _positions(state["embeddings.position_embeddings"])
+    state["positions"] = _resize_position_embeddings(state["embeddings.position_embeddings"])
     return _Dinov2({name: tensor.to(device, dtype) for name, tensor in state.items()})
 
 
-def _positions(trained: torch.Tensor) -> torch.Tensor:
-    """The position embeddings, resampled from the training grid to ours."""
+def _resize_position_embeddings(trained: torch.Tensor) -> torch.Tensor:
+    """Interpolate the position embeddings from the training grid to that of a 224-pixel input."""
     side = math.isqrt(trained.shape[1] - 1)
     grid = trained[:, 1:].float().unflatten(1, (side, side)).permute(0, 3, 1, 2)
     grid = functional.interpolate(grid, (_GRID, _GRID), mode="bicubic")
@@ -41,6 +41,8 @@ def _positions(trained: torch.Tensor) -> torch.Tensor:
 
 
 class _Dinov2:
+    """A vision transformer whose features are its final class token, after layer norm."""
+
     def __init__(self, state: State) -> None:
         self._state = state
         self._depth = sum(name.endswith(".norm1.weight") for name in state)
@@ -55,10 +57,10 @@ class _Dinov2:
         return {"features": self._norm(x[:, 0], "layernorm").float()}
 
     def _block(self, x: torch.Tensor, name: str) -> torch.Tensor:
-        normal = self._norm(x, f"{name}.norm1")
+        normed = self._norm(x, f"{name}.norm1")
         query, key, value = (
-            self._linear(normal, f"{name}.attention.attention.{part}")
-            .unflatten(2, (-1, _HEAD_WIDTH))
+            self._linear(normed, f"{name}.attention.attention.{part}")
+            .unflatten(2, (-1, _HEAD_DIM))
             .transpose(1, 2)
             for part in ("query", "key", "value")
         )
@@ -66,8 +68,8 @@ class _Dinov2:
         attended = self._linear(heads.transpose(1, 2).flatten(2), f"{name}.attention.output.dense")
         x = x + attended * self._state[f"{name}.layer_scale1.lambda1"]
         hidden = functional.gelu(self._linear(self._norm(x, f"{name}.norm2"), f"{name}.mlp.fc1"))
-        mixed = self._linear(hidden, f"{name}.mlp.fc2")
-        return x + mixed * self._state[f"{name}.layer_scale2.lambda1"]
+        mlp_output = self._linear(hidden, f"{name}.mlp.fc2")
+        return x + mlp_output * self._state[f"{name}.layer_scale2.lambda1"]
 
     def _linear(self, x: torch.Tensor, name: str) -> torch.Tensor:
         return functional.linear(x, *self._parameters(name))

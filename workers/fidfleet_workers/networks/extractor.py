@@ -1,4 +1,4 @@
-"""A protocol, loaded on a device."""
+"""The feature extractor: a protocol's resize, normalisation and network, loaded on a device."""
 
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ Network = Callable[[torch.Tensor], dict[str, torch.Tensor]]
 
 
 class Extractor:
+    """Computes the features of 8-bit images as a protocol specifies."""
+
     def __init__(
         self,
         protocol: Protocol,
@@ -23,6 +25,15 @@ class Extractor:
         precision: str,
         cuda_graphs: bool = False,
     ) -> None:
+        """Load the protocol's network.
+
+        Args:
+            protocol: The resize, normalisation and network to use.
+            weights: The weights file, or None for a network that needs none.
+            device: Where the network runs.
+            precision: The name of a torch dtype. Any but "float32" needs a CUDA device.
+            cuda_graphs: Whether to run the network as a CUDA graph, if the device is CUDA.
+        """
         if precision != "float32" and device.type != "cuda":
             raise WorkerUnusable(
                 f"--precision {precision} needs a GPU. Leave it out to run on {device}."
@@ -34,11 +45,11 @@ class Extractor:
             for values in (protocol.mean, protocol.std)
         )
         try:
-            network = _named(pkgutil.resolve_name(protocol.network)(weights, device, self._dtype))
-            self._network = (
-                CudaGraphNetwork(network) if cuda_graphs and device.type == "cuda" else network
-            )
-            if device.type == "cpu":  # lays out the weights, before threads share them
+            load = pkgutil.resolve_name(protocol.network)
+            network = _as_dict(load(weights, device, self._dtype))
+            use_graph = cuda_graphs and device.type == "cuda"
+            self._network = CudaGraphNetwork(network) if use_graph else network
+            if device.type == "cpu":  # a first call reorders the weights, before threads share them
                 self([torch.zeros(2, 3, 8, 8, dtype=torch.uint8)])
         except FidfleetError:
             raise
@@ -48,11 +59,15 @@ class Extractor:
                 f"({describe(error)}). Check --weights and --device."
             ) from error
 
-    def __call__(self, runs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The float32 outputs, by name, for runs of (N, 3, H, W) uint8 images on the device."""
-        # Not inference mode: a graph captured in it can keep the caller from capturing its own.
+    def __call__(self, groups: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Run one batch, and return the network's float32 outputs by name.
+
+        `groups` are the parts of the batch: (N, 3, H, W) uint8 tensors on the device, whose image
+        sizes may differ. It uses `no_grad` and not inference mode, because a CUDA graph captured in
+        inference mode can prevent the caller from capturing its own.
+        """
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            resized = [resize(run, self._protocol.resize, self._protocol.size) for run in runs]
+            resized = [resize(each, self._protocol.resize, self._protocol.size) for each in groups]
             images = resized[0] if len(resized) == 1 else torch.cat(resized)
             images = images.sub_(self._mean).div_(self._std)
             named = self._network(images.to(self._dtype, memory_format=torch.channels_last))
@@ -64,7 +79,9 @@ class Extractor:
         return {name: output.float() for name, output in named.items()}
 
 
-def _named(network: Callable[[torch.Tensor], torch.Tensor | dict[str, torch.Tensor]]) -> Network:
+def _as_dict(network: Callable[[torch.Tensor], torch.Tensor | dict[str, torch.Tensor]]) -> Network:
+    """Wrap a network so that a bare tensor is returned as `{"features": tensor}`."""
+
     def forward(images: torch.Tensor) -> dict[str, torch.Tensor]:
         outputs = network(images)
         return outputs if isinstance(outputs, dict) else {"features": outputs}

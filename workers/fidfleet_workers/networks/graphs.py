@@ -1,7 +1,7 @@
-"""Running a network as a CUDA graph.
+"""Runs a network as a CUDA graph.
 
-One launch replaces some hundreds, each of which would wait for the decoding threads to give
-up Python's lock.
+One graph launch replaces hundreds of kernel launches, each of which would wait for the decoding
+threads to release the GIL.
 """
 
 from collections.abc import Callable
@@ -10,9 +10,10 @@ import torch
 
 
 class CudaGraphNetwork:
-    """Keeps a graph for the largest batch so far. Smaller batches fill its first rows.
+    """Wraps a network so that each call replays a captured CUDA graph.
 
-    The network must treat each row alone, and never wait for the device.
+    The graph is captured for the largest batch so far, and a smaller batch fills its first rows. So
+    the network must process each row independently, and must never synchronise with the device.
     """
 
     def __init__(self, network: Callable[[torch.Tensor], dict[str, torch.Tensor]]) -> None:

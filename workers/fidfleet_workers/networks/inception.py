@@ -10,29 +10,31 @@ from torch.nn import functional
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.checkpoints import State, read_checkpoint
-from fidfleet_workers.networks.convolution import Convolution, fold
+from fidfleet_workers.networks.convolution import Convolution, fold_batch_norm
 from fidfleet_workers.networks.extractor import Network
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
-_SHRINK: Layer = partial(functional.max_pool2d, kernel_size=3, stride=2)
+_MAX_POOL: Layer = partial(functional.max_pool2d, kernel_size=3, stride=2)
 _SPATIAL_CHANNELS = 7  # sFID reads these from Mixed_6d.branch1x1, which comes first in its block
 
 
 def load_torchvision(weights: Path, device: torch.device, dtype: torch.dtype) -> Network:
-    return _load(weights, device, dtype, original=False)
+    """Load torchvision's Inception v3, which has 1000 classes."""
+    return _load(weights, device, dtype, is_2015=False)
 
 
 def load_2015(weights: Path, device: torch.device, dtype: torch.dtype) -> Network:
-    return _load(weights, device, dtype, original=True)
+    """Load the 2015 TensorFlow Inception v3 that standard FID uses, which has 1008 classes."""
+    return _load(weights, device, dtype, is_2015=True)
 
 
 def classifier(weights: Path) -> torch.Tensor:
-    """(classes, 2048): the last layer, without its bias."""
-    return _state(weights)["fc.weight"]
+    """Read the (classes, 2048) weight matrix of the final linear layer, without its bias."""
+    return _read_state(weights)["fc.weight"]
 
 
-def _state(weights: Path) -> State:
+def _read_state(weights: Path) -> State:
     state = read_checkpoint(weights)
     needed = {"fc.weight", "Mixed_7c.branch1x1.conv.weight"}
     if not isinstance(state, dict) or not needed <= state.keys():
@@ -40,17 +42,17 @@ def _state(weights: Path) -> State:
     return state
 
 
-def _load(weights: Path, device: torch.device, dtype: torch.dtype, original: bool) -> Network:
-    state = _state(weights)
-    classes, expected = len(state["fc.weight"]), 1008 if original else 1000
+def _load(weights: Path, device: torch.device, dtype: torch.dtype, is_2015: bool) -> Network:
+    state = _read_state(weights)
+    classes, expected = len(state["fc.weight"]), 1008 if is_2015 else 1000
     if classes != expected:
         raise BadInput(
             f"The file given with --weights has {classes} classes, and this protocol's network "
             f"has {expected}. Use --protocol torchvision for torchvision's weights (1000), "
             "and --protocol tensorflow for those of 2015 (1008)."
         )
-    layers = _Layers(state, device, dtype, original)
-    early, late = _chain(*layers.up_to_6d()), _chain(*layers.after_6d())
+    layers = _Layers(state, device, dtype, is_2015)
+    early, late = _sequential(*layers.up_to_6d()), _sequential(*layers.after_6d())
 
     def forward(images: torch.Tensor) -> dict[str, torch.Tensor]:
         middle = early(images)
@@ -64,68 +66,80 @@ def _load(weights: Path, device: torch.device, dtype: torch.dtype, original: boo
 
 @dataclass(frozen=True)
 class _Layers:
+    """Builds the layers of Inception v3 from a state dict."""
+
     state: State
     device: torch.device
     dtype: torch.dtype
-    original: bool  # the 2015 graph, whose pools differ from torchvision's
+    is_2015: bool  # the 2015 graph, whose pooling layers differ from torchvision's
 
     def up_to_6d(self) -> list[Layer]:
+        """Build the layers up to and including Mixed_6d, whose output sFID uses."""
         return [
             self._conv("Conv2d_1a_3x3", stride=2),
             self._conv("Conv2d_2a_3x3", padded=False),
             self._conv("Conv2d_2b_3x3"),
-            _SHRINK,
+            _MAX_POOL,
             self._conv("Conv2d_3b_1x1"),
             self._conv("Conv2d_4a_3x3", padded=False),
-            _SHRINK,
+            _MAX_POOL,
             *(self._mixed(f"Mixed_5{x}", {"5x5": 2, "3x3dbl": 3}) for x in "bcd"),
-            _beside(
+            _concat(
                 self._conv("Mixed_6a.branch3x3", stride=2),
-                self._run("Mixed_6a.branch3x3dbl", 3, last_stride=2),
-                _SHRINK,
+                self._convs("Mixed_6a.branch3x3dbl", 3, last_stride=2),
+                _MAX_POOL,
             ),
             *(self._mixed(f"Mixed_6{x}", {"7x7": 3, "7x7dbl": 5}) for x in "bcd"),
         ]
 
     def after_6d(self) -> list[Layer]:
+        """Build the remaining layers, up to the final average pooling."""
         return [
             self._mixed("Mixed_6e", {"7x7": 3, "7x7dbl": 5}),
-            _beside(
-                self._run("Mixed_7a.branch3x3", 2, last_stride=2),
-                self._run("Mixed_7a.branch7x7x3", 4, last_stride=2),
-                _SHRINK,
+            _concat(
+                self._convs("Mixed_7a.branch3x3", 2, last_stride=2),
+                self._convs("Mixed_7a.branch7x7x3", 4, last_stride=2),
+                _MAX_POOL,
             ),
-            self._forked("Mixed_7b", max_pool=False),
-            self._forked("Mixed_7c", max_pool=self.original),
+            self._mixed_forked("Mixed_7b", max_pool=False),
+            self._mixed_forked("Mixed_7c", max_pool=self.is_2015),
         ]
 
-    def _mixed(self, block: str, runs: dict[str, int]) -> Layer:
-        middle = (self._run(f"{block}.branch{name}", length) for name, length in runs.items())
-        return _beside(self._conv(f"{block}.branch1x1"), *middle, self._average_branch(block))
+    def _mixed(self, block: str, branch_depths: dict[str, int]) -> Layer:
+        """Build an Inception block, given the number of convolutions in each middle branch."""
+        middle = (self._convs(f"{block}.branch{name}", n) for name, n in branch_depths.items())
+        return _concat(self._conv(f"{block}.branch1x1"), *middle, self._average_branch(block))
 
-    def _forked(self, block: str, max_pool: bool) -> Layer:
-        def fork(run: str, length: int) -> Layer:
-            ends = (self._conv(f"{block}.{run}_{length + 1}{end}") for end in "ab")
-            return _chain(self._run(f"{block}.{run}", length), _beside(*ends))
+    def _mixed_forked(self, block: str, max_pool: bool) -> Layer:
+        """Build Mixed_7b or Mixed_7c, whose middle branches each end in two parallel layers."""
+
+        def fork(branch: str, length: int) -> Layer:
+            ends = (self._conv(f"{block}.{branch}_{length + 1}{end}") for end in "ab")
+            return _sequential(self._convs(f"{block}.{branch}", length), _concat(*ends))
 
         if max_pool:
             pool = partial(functional.max_pool2d, kernel_size=3, stride=1, padding=1)
-            pooled = _chain(pool, self._conv(f"{block}.branch_pool"))
+            pooled = _sequential(pool, self._conv(f"{block}.branch_pool"))
         else:
             pooled = self._average_branch(block)
         first = self._conv(f"{block}.branch1x1")
-        return _beside(first, fork("branch3x3", 1), fork("branch3x3dbl", 2), pooled)
+        return _concat(first, fork("branch3x3", 1), fork("branch3x3dbl", 2), pooled)
 
     def _average_branch(self, block: str) -> Layer:
-        # An average commutes with a 1×1 convolution, and after it there are far fewer channels.
+        """Build a block's average-pooling branch, with the pooling moved after the convolution.
+
+        The two commute because the convolution is 1×1, and there are far fewer channels to pool
+        after it.
+        """
         weight, bias = self._folded(f"{block}.branch_pool")
         linear, bias = Convolution(weight, None, [1, 1], [0, 0]), bias[:, None, None]
-        pool = partial(functional.avg_pool2d, count_include_pad=not self.original)
+        pool = partial(functional.avg_pool2d, count_include_pad=not self.is_2015)
         return lambda x: pool(linear(x), 3, 1, 1).add_(bias).relu_()
 
-    def _run(self, name: str, length: int, last_stride: int = 1) -> Layer:
+    def _convs(self, name: str, length: int, last_stride: int = 1) -> Layer:
+        """Chain the convolutions `name_1` to `name_<length>`."""
         strides = [1] * (length - 1) + [last_stride]
-        return _chain(*(self._conv(f"{name}_{i}", s) for i, s in enumerate(strides, start=1)))
+        return _sequential(*(self._conv(f"{name}_{i}", s) for i, s in enumerate(strides, 1)))
 
     def _conv(self, name: str, stride: int = 1, padded: bool = True) -> Layer:
         weight, bias = self._folded(name)
@@ -133,11 +147,11 @@ class _Layers:
         return Convolution(weight, bias, [stride, stride], padding)
 
     def _folded(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-        weight, bias = fold(self.state, name)
+        weight, bias = fold_batch_norm(self.state, name)
         return weight.to(self.dtype).to(self.device), bias.to(self.dtype).to(self.device)
 
 
-def _chain(*layers: Layer) -> Layer:
+def _sequential(*layers: Layer) -> Layer:
     def forward(x: torch.Tensor) -> torch.Tensor:
         for layer in layers:
             x = layer(x)
@@ -146,5 +160,6 @@ def _chain(*layers: Layer) -> Layer:
     return forward
 
 
-def _beside(*branches: Layer) -> Layer:
+def _concat(*branches: Layer) -> Layer:
+    """Apply each branch to the same input, and concatenate the outputs along the channels."""
     return lambda x: torch.cat([branch(x) for branch in branches], dim=1)

@@ -12,21 +12,24 @@ from fidfleet_workers.runtime.torch_settings import full_precision
 
 K = TypeVar("K")
 
-_BATCH_PIXELS = 1 << 28  # cuts a batch of very large images short
-_CPU_PIXELS = 1 << 26  # in the batches that all the cores hold together
+_GPU_BATCH_PIXELS = 1 << 28  # a batch of very large images ends early at this many pixels
+_CPU_TOTAL_PIXELS = 1 << 26  # the limit for the batches of all the cores together
 _CPU_BATCH_PIXELS = 8 * 299**2
 
 
-def network_batch_size(device: torch.device, asked: int | None, side: int) -> int:
-    """For a network whose input is `side` pixels wide."""
+def network_batch_size(device: torch.device, requested: int | None, side: int) -> int:
+    """Choose the batch size for a network whose input is `side` pixels square.
+
+    `requested` is the user's choice, if any. On a CPU it is capped: a small batch stays in the
+    cache, and since each core holds its own batch, a size meant for a GPU would exhaust memory.
+    """
     if device.type != "cpu":
-        return asked or 125  # which divides the default shard
-    # A small batch stays in the cache. Each core holds one, so a GPU's size would exhaust memory.
-    return min(asked or 2, max(1, _CPU_BATCH_PIXELS // side**2))
+        return requested or 125  # divides the default shard size evenly
+    return min(requested or 2, max(1, _CPU_BATCH_PIXELS // side**2))
 
 
 def run_batches(
-    runs: Iterable[torch.Tensor],
+    groups: Iterable[torch.Tensor],
     total: int,
     step: Callable[[Sequence[torch.Tensor]], Mapping[K, torch.Tensor]],
     batch_size: int,
@@ -34,30 +37,39 @@ def run_batches(
     threads: int,
     on_progress: Callable[[int], None],
 ) -> dict[K, torch.Tensor]:
-    """Apply `step` to batches of the `total` images in `runs`, and join its outputs in order.
+    """Apply `step` to the images in batches, and concatenate its outputs in order.
 
-    On a CPU each core takes whole batches. That beats sharing each convolution between cores,
-    and the result does not depend on their number.
+    On a CPU each core processes whole batches. That is faster than splitting each convolution
+    between cores, and the result does not depend on the number of cores. Outputs are copied into
+    preallocated tensors, because keeping many small ones would fragment memory.
+
+    Args:
+        groups: Tensors of consecutive images that have the same size. They are regrouped into
+            batches.
+        total: The number of images expected. It is an error if fewer arrive.
+        step: Maps one batch, given as a list of such tensors, to outputs with a row for each image.
+        batch_size: The largest number of images in a batch.
+        device: The device that `step` runs on.
+        threads: The number of batches to process at once on a CPU.
+        on_progress: Called after each batch with the number of images done so far.
     """
 
-    def alone(batch: list[torch.Tensor]) -> tuple[int, Mapping[K, torch.Tensor]]:
+    def step_in_one_thread(batch: list[torch.Tensor]) -> tuple[int, Mapping[K, torch.Tensor]]:
         if torch.get_num_threads() != 1:
-            torch.set_num_threads(1)  # OpenMP keeps this setting for each thread
+            torch.set_num_threads(1)  # OpenMP's setting is per thread, so set it in each
         return sum(map(len, batch)), step(batch)
 
     def on_cpu() -> Generator[tuple[int, Mapping[K, torch.Tensor]]]:
         with full_precision(device):
-            yield from prefetch_map(
-                alone, _batches(runs, batch_size, _CPU_PIXELS), threads, _memory_share
-            )
+            batches = _batches(groups, batch_size, _CPU_TOTAL_PIXELS)
+            yield from prefetch_map(step_in_one_thread, batches, threads, _memory_share)
 
     def on_gpu() -> Generator[tuple[int, Mapping[K, torch.Tensor]]]:
-        for batch in _batches(runs, batch_size, _BATCH_PIXELS):
-            with full_precision(device):  # not around the generator, whose precision is its own
+        for batch in _batches(groups, batch_size, _GPU_BATCH_PIXELS):
+            with full_precision(device):  # only the step: the generator sets its own precision
                 outputs = step(batch)
             yield sum(map(len, batch)), outputs
 
-    # Copied into place as they come: many small tensors would keep freed memory from being reused.
     joined: dict[K, torch.Tensor] = {}
     done = 0
     with closing(on_cpu() if device.type == "cpu" else on_gpu()) as results:
@@ -74,20 +86,22 @@ def run_batches(
 
 
 def _memory_share(batch: list[torch.Tensor]) -> float:
-    return sum(run.numel() // 3 for run in batch) / _CPU_PIXELS
+    """Return the fraction of the CPU's pixel budget that a batch takes."""
+    return sum(group.numel() // 3 for group in batch) / _CPU_TOTAL_PIXELS
 
 
 def _batches(
-    runs: Iterable[torch.Tensor], size: int, most_pixels: int
+    groups: Iterable[torch.Tensor], size: int, max_pixels: int
 ) -> Iterator[list[torch.Tensor]]:
+    """Regroup images into batches of `size`, ending a batch early once it has `max_pixels`."""
     batch: list[torch.Tensor] = []
     count = pixels = 0
-    for run in runs:
-        while len(run):
-            taken, run = run[: size - count], run[size - count :]
+    for group in groups:
+        while len(group):
+            taken, group = group[: size - count], group[size - count :]
             batch.append(taken)
             count, pixels = count + len(taken), pixels + taken.numel() // 3
-            if count == size or pixels >= most_pixels:
+            if count == size or pixels >= max_pixels:
                 yield batch
                 batch, count, pixels = [], 0, 0
     if batch:

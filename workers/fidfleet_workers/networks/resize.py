@@ -14,9 +14,9 @@ _PILLOW_BITS = 22  # Pillow's filters for 8-bit images are fixed-point numbers
 
 
 def resize(images: torch.Tensor, method: Resize, size: int) -> torch.Tensor:
-    """(N, 3, H, W) uint8 to (N, 3, size, size) float32, still in 0..255."""
-    is_plain = method in ("tensorflow", "bilinear")
-    source = images if is_plain else on_capable_device(images)
+    """Resize (N, 3, H, W) uint8 images to (N, 3, size, size) float32, still in 0..255."""
+    runs_on_any_device = method in ("tensorflow", "bilinear")
+    source = images if runs_on_any_device else on_capable_device(images)
     return by_channel_if_large(partial(_METHODS[method], size=size), source).to(images.device)
 
 
@@ -25,29 +25,37 @@ def _torch(images: torch.Tensor, size: int, mode: str, antialias: bool) -> torch
 
 
 def _pillow_float(images: torch.Tensor, size: int) -> torch.Tensor:
-    # With antialiasing, torch's bicubic filter is Pillow's.
+    """Match Pillow's bicubic resize of floats, which is torch's bicubic with antialiasing."""
     return _torch(images, size, "bicubic", antialias=True).clamp_(0, 255)
 
 
 def _tensorflow(images: torch.Tensor, size: int) -> torch.Tensor:
+    """Match TensorFlow 1's bilinear resize."""
     for axis in (2, 3):
-        before, after, share = _tensorflow_taps(images.shape[axis], size, images.device)
+        before, after, weight = _tensorflow_taps(images.shape[axis], size, images.device)
         first, second = (images.index_select(axis, taps).float() for taps in (before, after))
-        images = first.lerp_(second, share.unsqueeze(1) if axis == 2 else share)
+        images = first.lerp_(second, weight.unsqueeze(1) if axis == 2 else weight)
     return images
 
 
 @lru_cache(256)
 def _tensorflow_taps(source: int, size: int, device: torch.device) -> tuple[torch.Tensor, ...]:
-    # TensorFlow 1 has no half-pixel shift, and computes the position in float32.
+    """Return the two source indices of each output position, and the weight of the second.
+
+    TensorFlow 1 applies no half-pixel offset, and computes the position in float32.
+    """
     position = torch.arange(size, dtype=torch.float32, device=device) * (source / size)
     before = position.long()
     return before, (before + 1).clamp(max=source - 1), position - before
 
 
 def _pillow_8_bit(images: torch.Tensor, size: int) -> torch.Tensor:
-    # Pillow rounds to 8 bits after each pass, and in float64 its integer sums are exact. The
-    # width goes first, always: recent versions of Pillow change the order for very tall images.
+    """Match Pillow's bicubic resize of 8-bit images.
+
+    Pillow rounds to 8 bits after each pass, and float64 reproduces its integer sums exactly. The
+    width is always resized first, although recent versions of Pillow swap the order for very tall
+    images.
+    """
     for _ in range(2):
         weights = _pillow_weights(images.shape[3], size, images.device)
         images = (images.double() @ weights).add_(0.5).floor_().clamp_(0, 255).transpose(2, 3)
@@ -56,7 +64,10 @@ def _pillow_8_bit(images: torch.Tensor, size: int) -> torch.Tensor:
 
 @lru_cache(32)
 def _pillow_weights(source: int, size: int, device: torch.device) -> torch.Tensor:
-    """(source, size): the cubic with a = -0.5, widened when shrinking, in fixed point."""
+    """Build the (source, size) matrix of Pillow's bicubic filter, rounded to fixed point.
+
+    The kernel is the cubic with a = -0.5, widened by the scale factor when downsampling.
+    """
     centres = (np.arange(size) + 0.5) * (source / size)
     x = np.abs(np.arange(source)[:, None] + 0.5 - centres) / max(source / size, 1)
     weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, -0.5 * (((x - 5) * x + 8) * x - 4))
