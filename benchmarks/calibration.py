@@ -16,11 +16,12 @@ import numpy as np
 import harness
 
 import fidfleet
+from fidfleet.config.option_sets import RUN
 from fidfleet.metrics.frechet import Factored
 from fidfleet.metrics.influence import Z_95, Influence, standard_error
+from fidfleet.plan.stager import open_stager
 from fidfleet.results.comparison import verdict
 from fidfleet.results.finished import finished_job
-from fidfleet.run.scoring import open_stager
 from fidfleet_storage.moments import Moments
 from fidfleet_workers.runtime.cpus import usable_cpus
 
@@ -73,8 +74,8 @@ def main() -> None:
     test, train = (harness.CIFAR / f"cifar10-{split}-5k.zip" for split in ("test", "train"))
     result = fidfleet.score(test, reference=train, protocol="torchvision", store=options.store)
     print(f"All 5,000 against 5,000: FID {result.fid:.5f}")
-    with open_stager({"store": options.store}) as stager:
-        evidence = finished_job(stager.weights, result.job)[2]
+    with open_stager(RUN.parse({"store": options.store})) as stager:
+        evidence = finished_job(stager.inputs, result.job)[2]
         inputs = evidence.samples.features, evidence.reference.factored
     cores = usable_cpus()
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -106,7 +106,7 @@ class Chaos:
 
     def damage_output(self) -> bool:
         """Of a job that is still open, so that the reducer will meet it."""
-        from fidfleet.run.status import find_job
+        from fidfleet.results.finished import find_job
 
         store, rounds = self.cluster.workspace.store, self.cluster.workspace.log.open_rounds()
         for each in self.random.sample(rounds, len(rounds)):

@@ -100,11 +100,14 @@ def made_up_folder(size: int, suffix: str, count: int, folder: Path) -> Path:
 
 def real_weights() -> Path:
     """Torchvision's, from the user's cache."""
-    from fidfleet.run.scoring import open_stager
+    from fidfleet.config.option_sets import RUN
+    from fidfleet.workspace import Workspace
     from fidfleet_workers.networks.protocols import find_protocol
+    from fidfleet_workers.networks.weights import find_weights
 
-    with workspace() as folder, open_stager({"store": folder, "broker": ""}) as stager:
-        return stager.weights.path(find_protocol("torchvision").pin())
+    with workspace() as folder:
+        inputs = Workspace(RUN.parse({"store": folder})).inputs
+        return find_weights(find_protocol("torchvision").pin(), inputs)
 
 
 @contextmanager

@@ -66,12 +66,14 @@ def checkpoint(folder: Path) -> None:
             file.write(index.to_bytes(4))
         file.truncate(330 << 24)
     start = (
-        "import sys, pathlib; from fidfleet.run.scoring import open_stager; "
-        "from fidfleet_storage.records.sets import Attachment\n"
-        "with open_stager({'store': 's3://fidfleet/large', 'cache': sys.argv[1]}) as stager: "
+        "import sys, pathlib; from fidfleet.plan.stager import open_stager; "
+        "from fidfleet_storage.records.sets import Attachment; "
+        "from fidfleet.config.specs import RunSpec; "
+        "run = RunSpec(store='s3://fidfleet/large', cache=pathlib.Path(sys.argv[1]))\n"
+        "with open_stager(run) as stager: "
     )
     upload = "print(stager.attach(sys.argv[2]).sha256); stager.stage()"
-    download = "print(stager.weights.inputs.attachment(Attachment(sys.argv[2], 'large.pt')))"
+    download = "print(stager.inputs.attachment(Attachment(sys.argv[2], 'large.pt')))"
     with harness.local_servers(folder) as (_, s3):
         up = run(
             [sys.executable, "-c", start + upload, folder / "a", folder / "large.pt"],
@@ -89,9 +91,10 @@ def checkpoint(folder: Path) -> None:
 
 def neighbours(folder: Path) -> None:
     code = (
-        "import numpy as np; from fidfleet.metrics.manifolds import overlap; "
+        "import numpy as np, fidfleet; "
         "rows = np.random.default_rng(0).standard_normal((2, 50_000, 2048), np.float32); "
-        "print(overlap(*rows, 'cpu'))"
+        "inputs = fidfleet.MetricInputs(*map(fidfleet.InMemoryFeatures, rows), 'cpu'); "
+        "print(fidfleet.find_metric('precision').evaluate(inputs))"
     )
     done = run([sys.executable, "-c", code])
     rows = [["Seconds", "Peak MB"], [done.seconds, done.megabytes]]

@@ -12,6 +12,7 @@ import numpy as np
 import harness
 from harness import FIDFLEET, run, table, timed
 
+from fidfleet.config.option_sets import RUN
 from fidfleet.leaderboard import site
 from fidfleet.leaderboard.board import Board
 from fidfleet.leaderboard.standings import standings
@@ -34,7 +35,7 @@ def main(folder: Path) -> None:
         rules = ["--reference", folder / "real.npy", "-n", 200, "--protocol", "tiny"]
         run([*FIDFLEET, "board", "create", "b", *rules, *place])
         run([*FIDFLEET, "board", "submit", "b", folder / "fake.npy", "--name", "first", *place])
-        workspace = Workspace.connect(settings)
+        workspace = Workspace.connect(RUN.parse(settings))
         store, board = workspace.store, Board.open(workspace.store, "b")
         entry = board.latest("first")[1]
         kinds = (keys.job, Job), (keys.result, Result), (keys.exhibits, ReportImages)

@@ -27,7 +27,6 @@ from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.sets import ImageSet, Output, Shard
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.networks.protocols import find_protocol
-from fidfleet_workers.networks.weights import WeightsFinder
 from fidfleet_workers.runtime.cpus import usable_cpus
 from fidfleet_workers.shard.runner import ShardRunner
 from fidfleet_workers.sources.inputs import Inputs
@@ -68,7 +67,7 @@ class Ours:
             self.local,
         )
         self.pinned = find_protocol("tensorflow").pin(attached.record.sha256, precision)
-        self.runner = ShardRunner(device, WeightsFinder(inputs), CodePolicy(), cuda_graphs)
+        self.runner = ShardRunner(device, inputs, CodePolicy(), cuda_graphs)
         self.outputs = Output("partial", self.pinned.id), Output("thumbnails")
 
     def __call__(self, folder: Path, batch_size: int | None) -> np.ndarray:

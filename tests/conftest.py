@@ -154,12 +154,12 @@ def torchvision_weights():
     from fidfleet_storage.backends.local import LocalStore
     from fidfleet_storage.blobs.cache import Cache
     from fidfleet_workers.networks.protocols import find_protocol
-    from fidfleet_workers.networks.weights import WeightsFinder
+    from fidfleet_workers.networks.weights import find_weights
     from fidfleet_workers.sources.inputs import Inputs
 
     cache = Cache(platformdirs.user_cache_path("fidfleet"), 1 << 40)
-    finder = WeightsFinder(Inputs(LocalStore(cache.root / "no-store"), cache))
-    return finder.path(find_protocol("torchvision").pin())
+    inputs = Inputs(LocalStore(cache.root / "no-store"), cache)
+    return find_weights(find_protocol("torchvision").pin(), inputs)
 
 
 @pytest.fixture(scope="session")

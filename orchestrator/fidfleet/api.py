@@ -1,96 +1,135 @@
 """The functions that `fidfleet` offers to Python programs."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from fidfleet.config.specs import Request
-from fidfleet.config.validation import validating
+from fidfleet.config.option_sets import RUN, SCORE
+from fidfleet.config.specs import ScoreSpec
 from fidfleet.progress import Progress
 from fidfleet.results.comparison import Comparison, compare_jobs
-from fidfleet.results.finished import finished_job, outputs_required
-from fidfleet.run.scoring import open_stager, score_request, submit_request
-from fidfleet.run.status import JobStatus, cancel_job, find_job_id, job_status, retry_job, wait_for
+from fidfleet.results.finished import find_job_id, finished_job, outputs_required
+from fidfleet.run.scoring import score_spec, submit_spec
+from fidfleet.run.status import JobStatus, cancel_job, job_status, retry_job, wait_for
 from fidfleet.workspace import Workspace
-from fidfleet_storage.errors import BadInput
+from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_storage.records.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-P = ParamSpec("P")
-T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., object])
 StoreLocation = str | PathLike[str] | None
 
 
-def _with_fields_of(
-    build: Callable[P, Request],
-) -> Callable[[Callable[[Request], T]], Callable[P, T]]:
-    """Give a function of a request the request's own parameters, which are written only once."""
-
-    def decorate(function: Callable[[Request], T]) -> Callable[P, T]:
-        def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            with validating(str):
-                request = build(*args, **kwargs)
-            return function(request)
-
-        call.__name__ = call.__qualname__ = function.__name__
-        call.__doc__ = function.__doc__
-        call.__signature__ = inspect.signature(build)  # type: ignore[attr-defined]
-        return call
-
-    return decorate
+def _with_score_options(function: F) -> F:
+    """List each option of `score` in a function's signature and docstring, for `help()`."""
+    signature, lines = inspect.signature(function), []
+    parameters = [signature.parameters["samples"]]
+    for name, each in sorted(SCORE.options.items(), key=lambda item: item[0] != "samples"):
+        lines.append(f"    {name}: {each.option.help}")
+        if name != "samples":
+            keyword = inspect.Parameter.KEYWORD_ONLY
+            parameters.append(inspect.Parameter(name, keyword, default=each.default))
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
+    return function
 
 
-@_with_fields_of(Request)
-def score(request: Request) -> Result:
+@_with_score_options
+def score(samples: Any = None, **options: Any) -> Result:
     """Score `samples`, or a `generator`, against a `reference`, and wait for the result.
 
-    The parameters are the options of `fidfleet score`. With a `broker` the work runs on a fleet.
+    The keywords are the options of `fidfleet score`. Either set may also be an array or a tensor,
+    and `options` and `assets` are dicts. With a `broker`, the work runs on a fleet. Raises
+    `BadInput` for a request that cannot succeed, and `JobFailed` if the job ends without a result.
     """
-    return score_request(request)
+    return score_spec(_parse({"samples": samples, **options}))
 
 
-@_with_fields_of(Request)
-def submit(request: Request) -> str:
-    """Like `score`, but hand the job to a fleet and return its id at once."""
-    return submit_request(request)
+@_with_score_options
+def submit(samples: Any = None, **options: Any) -> str:
+    """Like `score`, but hand the job to a fleet and return its id once its inputs are uploaded."""
+    return submit_spec(_parse({"samples": samples, **options}))
 
 
 def status(
     job: str | Result, *, store: StoreLocation = None, broker: str | None = None
 ) -> JobStatus:
-    """A job's state and progress, and its result once it is done."""
-    return job_status(Workspace.connect({"store": store, "broker": broker}), _job_id(job))
+    """A job's `state`, `progress` and `message`, and its `result` once it is done.
+
+    Args:
+        job: Its id, the first few characters of that, or its result.
+        store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
+        broker: The fleet's Redis URL. With it, the message can say why a job is waiting.
+    """
+    return job_status(_connect(store, broker), _job_id(job))
 
 
 def wait(
     job: str, *, store: StoreLocation = None, broker: str | None = None, progress: bool = True
 ) -> Result:
-    """Wait for a submitted job. Raises `JobFailed` if it ends without a result."""
-    workspace = Workspace.connect({"store": store, "broker": broker})
+    """Wait for a submitted job. Raises `JobFailed` if it ends without a result.
+
+    Args:
+        job: The id that `submit` returned.
+        store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
+        broker: The fleet's Redis URL. The default comes from the settings.
+        progress: Whether to show progress on standard error.
+    """
+    workspace = _connect(store, broker)
     return wait_for(workspace, find_job_id(workspace.store, job), Progress(progress))
 
 
-def compare(a: str | Result, b: str | Result, *, store: StoreLocation = None) -> Comparison:
-    """Whether one job's FID is better than another's by more than sampling noise."""
-    with open_stager({"store": store}, check_broker=False) as stager:
-        return compare_jobs(stager.weights, _job_id(a), _job_id(b))
+def cancel(job: str, *, store: StoreLocation = None) -> None:
+    """Stop a job on a fleet. Its finished shards are kept.
+
+    Args:
+        job: Its id, or the first few characters of that.
+        store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
+    """
+    cancel_job(_connect(store), job)
+
+
+def retry(job: str, *, store: StoreLocation = None) -> None:
+    """Open a failed or cancelled job again, with its earlier attempts forgotten.
+
+    Args:
+        job: Its id, or the first few characters of that.
+        store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
+    """
+    retry_job(_connect(store), job)
+
+
+def compare(
+    a: str | Result, b: str | Result, *, metric: str = "fid", store: StoreLocation = None
+) -> Comparison:
+    """Test whether one job's score is better than another's by more than sampling noise.
+
+    Args:
+        a: A finished job's id or result.
+        b: Another, with the same protocol, reference and sample count.
+        metric: Any metric that both jobs have, and that has an error bar.
+        store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
+    """
+    return compare_jobs(_connect(store), _job_id(a), _job_id(b), metric)
 
 
 def features(job: str | Result, *, store: StoreLocation = None) -> tuple[np.ndarray, np.ndarray]:
-    """The stored (N, D) float32 features of a job's samples and of its reference."""
-    with (
-        open_stager({"store": store}, check_broker=False) as stager,
-        outputs_required(_job_id(job)),
-    ):
-        planned, _, evidence = finished_job(stager.weights, _job_id(job))
-        if not planned.reference_outputs:
-            raise BadInput(f"The reference of job {planned.id} is statistics, and has no features.")
-        return evidence.samples.features, evidence.reference.features
+    """The stored (N, D) float32 features of a job's samples, and those of its reference.
+
+    Args:
+        job: A finished job's id or result.
+        store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
+    """
+    planned, _, inputs = finished_job(_connect(store).inputs, _job_id(job))
+    if not planned.reference_outputs:
+        raise BadInput(f"The reference of job {planned.id} is statistics, and has no features.")
+    with outputs_required(planned.id):
+        return inputs.samples.features, inputs.reference.features
 
 
 def figures(
@@ -100,26 +139,30 @@ def figures(
     store: StoreLocation = None,
     device: str | None = None,
 ) -> "dict[str, Figure]":
-    """The report's plots as matplotlib figures, by name: "pairs", "components" and "counts"."""
+    """The report's plots as matplotlib figures, by name: "pairs", "components" and "counts".
+
+    Args:
+        job: A finished job's id or result.
+        features: The indices of the 2 to 8 features that the pair plot shows.
+        store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
+        device: The torch device for any heavy arithmetic.
+    """
     from fidfleet.report.figures import draw_figures  # matplotlib is slow to import
 
-    with open_stager({"store": store, "device": device}, check_broker=False) as stager:
-        _, _, evidence = finished_job(
-            stager.weights, _job_id(job), stager.workspace.settings.device
-        )
-        with outputs_required(_job_id(job)):
-            return draw_figures(evidence, features)[0]
+    planned, _, inputs = finished_job(_connect(store).inputs, _job_id(job), device)
+    with outputs_required(planned.id):
+        return draw_figures(inputs, features)[0]
+
+
+def _parse(options: Mapping[str, object]) -> ScoreSpec:
+    for name in options.keys() - SCORE.options.keys():
+        raise unknown("option", name, SCORE.options)
+    return SCORE.parse(options, name_of=str)
+
+
+def _connect(store: StoreLocation, broker: str | None = None) -> Workspace:
+    return Workspace.connect(RUN.parse({"store": store, "broker": broker}, name_of=str))
 
 
 def _job_id(job: str | Result) -> str:
     return job if isinstance(job, str) else job.job
-
-
-def cancel(job: str, *, store: StoreLocation = None) -> None:
-    """Stop a job. Its finished shards are kept."""
-    cancel_job(Workspace.connect({"store": store}), job)
-
-
-def retry(job: str, *, store: StoreLocation = None) -> None:
-    """Open a failed or cancelled job again, with its attempts forgotten."""
-    retry_job(Workspace.connect({"store": store}), job)

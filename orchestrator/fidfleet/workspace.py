@@ -1,16 +1,18 @@
 """The store, cache and broker that a command works with."""
 
 import logging
-from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from fidfleet.config.settings import Settings, load_settings
+from platformdirs import user_cache_path, user_data_path
+
+from fidfleet.config.specs import RunSpec
 from fidfleet_storage.backends.retrying import RetryingStore, RetryPolicy
-from fidfleet_storage.backends.store import Store, open_store
+from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.blobs.cache import Cache
 from fidfleet_storage.errors import BadInput, Damaged, Unavailable, WorkerUnusable
 from fidfleet_storage.repositories.joblog import JobLog
+from fidfleet_workers.sources.inputs import Inputs
 
 if TYPE_CHECKING:
     from fidfleet_workers.fleet.broker import Broker
@@ -21,16 +23,30 @@ _OUTAGE_SECONDS = 30
 
 
 class Workspace:
-    def __init__(self, settings: Settings) -> None:
+    """The services that a `RunSpec` names. Creating one contacts nothing, and `connect` does.
+
+    Attributes:
+        store: Raises at once during an outage. For status and for polling loops.
+        retrying_store: The same store, retried for 30 s, for work that an outage should not undo.
+        log: The submissions and events of jobs on a fleet.
+        inputs: Where this machine finds uploaded inputs and network weights.
+    """
+
+    def __init__(self, settings: RunSpec) -> None:
         self.settings = settings
-        self.store = open_store(settings.store)
+        self.store = open_store(settings.store or str(user_data_path("fidfleet") / "store"))
+        self.retrying_store = RetryingStore(self.store, RetryPolicy(_OUTAGE_SECONDS, log.warning))
         self.log = JobLog(self.store)
-        self.cache = Cache(settings.cache.expanduser().absolute(), int(settings.cache_gb * 1e9))
+        folder = (settings.cache or user_cache_path("fidfleet")).expanduser().absolute()
+        self.cache = Cache(folder, int(settings.cache_gb * 1e9))
+        self.inputs = Inputs(
+            self.retrying_store, self.cache, weights_mirror=settings.weights_mirror
+        )
 
     @classmethod
-    def connect(cls, options: Mapping[str, object]) -> Self:
-        """A server that is unreachable from the start is more likely a typo than an outage."""
-        workspace = cls(load_settings(options))
+    def connect(cls, settings: RunSpec) -> Self:
+        """Check that the store answers. If it fails from the start, that is most likely a typo."""
+        workspace = cls(settings)
         try:
             _ = workspace.store_id
         except Unavailable as error:
@@ -40,6 +56,7 @@ class Workspace:
         return workspace
 
     def check_broker(self) -> None:
+        """Raise unless a broker is configured, and answers."""
         try:
             self.broker.ping()
         except Unavailable as error:
@@ -47,15 +64,12 @@ class Workspace:
 
     @cached_property
     def store_id(self) -> str:
+        """The store's random id, which prefixes its fleet's keys in Redis."""
         return self.log.store_id()
 
     @cached_property
-    def retrying_store(self) -> Store:
-        """For work that a short outage should not undo."""
-        return RetryingStore(self.store, RetryPolicy(_OUTAGE_SECONDS, log.warning))
-
-    @cached_property
     def broker(self) -> "Broker":
+        """The fleet's state in Redis."""
         from fidfleet_workers.fleet.broker import Broker  # redis is slow to import
 
         if not self.settings.broker:

@@ -1,6 +1,6 @@
 """What fidfleet keeps, and where: records, moments, file formats and stores."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 FIRST_RELEASE = "0.1.0"
 """It got some scores wrong, and ignores the fields of a record that it does not know."""

@@ -16,7 +16,6 @@ from fidfleet.dispatch.policy import MAX_CRASHES
 from fidfleet_storage.formats import keys
 from fidfleet_storage.records.sets import Output
 from fidfleet_workers.fleet.app import SHARD_TASK, celery_app, inbox_queue, send
-from fidfleet_workers.fleet.broker import message_id
 from fidfleet_workers.fleet.gpus import supervise
 from relay import Relay
 
@@ -228,7 +227,7 @@ def test_duplicate_and_foreign_messages_are_harmless(cluster, job, undisturbed):
         for _ in range(3):
             send(app, broker, worker.name, lease.task, 60)
         inbox = inbox_queue(broker, worker.name)
-        app.send_task(SHARD_TASK, [99], task_id=message_id(lease.task), queue=inbox)
+        app.send_task(SHARD_TASK, [99], queue=inbox)
     until(lambda: any("format 99" in process.said() for process in cluster.processes))
     release(cluster)
     assert fid(submitter) == undisturbed()

@@ -1,6 +1,7 @@
 """The dispatcher's decisions, which are pure."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 from fidfleet.dispatch import policy
 from fidfleet.dispatch.policy import JobState, assign
@@ -91,9 +92,11 @@ def test_a_worker_with_another_format_gets_nothing_and_the_job_says_so():
 
 def test_only_repeated_crashes_of_one_task_fail_a_job():
     def after(kind, tasks):
-        return policy.failure(job("a", 9, [Event(kind, 0, "why", task, "x") for task in tasks]))
+        planned = SimpleNamespace(describe_task=str.upper)
+        failed = policy.failure(planned, [Event(kind, 0, "why", task, "x") for task in tasks])
+        return failed and (failed.task, failed.message)
 
-    assert after("crashed", ["a0"] * 4) == ("a0", "failed 4 times. why.")
+    assert after("crashed", ["a0"] * 4) == ("a0", "A0 failed 4 times. why.")
     assert after("crashed", ["a0", "a1", "a2"] * 3) is None
     assert after("lost", ["a0"] * 99) is None
     assert after("refused", ["a0"] * 1000) is None

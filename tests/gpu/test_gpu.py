@@ -9,8 +9,8 @@ import torch
 
 import fidfleet
 import peers
-from fidfleet.metrics.copies import find_copies
-from fidfleet.metrics.manifolds import overlap
+from fidfleet.metrics.builtin.precision_recall import overlap
+from fidfleet.metrics.copy_search import find_copies
 from fidfleet_workers.generators.dcgan import DCGAN
 from fidfleet_workers.networks.resize import resize
 from making import pictures, write_folder
@@ -156,7 +156,9 @@ def test_a_diffusers_pipeline_agrees(name, tmp_path):
 
 def test_neighbour_searches_agree():
     rows = np.random.RandomState(0).randn(2, 3000, 16).astype(np.float32)
-    assert overlap(*rows, "cuda") == pytest.approx(overlap(*rows, "cpu"), abs=1e-3)
+    sets = [fidfleet.InMemoryFeatures(each) for each in rows]
+    gpu, cpu = (overlap(fidfleet.MetricInputs(*sets, device)) for device in ("cuda", "cpu"))
+    assert gpu == pytest.approx(cpu, abs=1e-3)
     reference = pictures(300, 0, 32, 32)
     samples = np.concatenate([reference[5:10], pictures(50, 1, 32, 32)])
     assert find_copies(samples, reference, "cuda").copied.nonzero()[0].tolist() == [0, 1, 2, 3, 4]

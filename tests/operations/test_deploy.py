@@ -16,7 +16,7 @@ import fidfleet
 import guides
 import servers
 from fidfleet.cli.main import app
-from fidfleet.config.settings import Settings
+from fidfleet.config.settings import SETTINGS
 from fidfleet.nightly.watch import read_watches
 from guides import ROOT
 from making import pictures, write_files
@@ -84,7 +84,7 @@ def test_the_kubernetes_manifests():
             )
         if item["kind"] == "ConfigMap":
             write_files(Path(), item["data"])
-            assert read_watches()[0].request.n == 50_000
+            assert read_watches()[0].spec.samples.sampling.n == 50_000
     for item in deployments.values():
         assert_parses(item["spec"]["template"]["spec"]["containers"][0]["args"])
 
@@ -145,7 +145,7 @@ def test_every_setting_that_is_named_exists():
         for name in re.findall(r"FIDFLEET_([A-Z]\w+)", path.read_text())
     }
     own = {"redis_host", "redis_port", "worker_options", "test_data", "test_2015_weights"}
-    assert named - own <= set(Settings.model_fields)
+    assert named - own <= SETTINGS
 
 
 @pytest.mark.parametrize("page", PAGES, ids=str)

@@ -19,14 +19,15 @@ import yaml
 import fidfleet
 import servers
 from cluster import COMMAND, Cluster, until
+from fidfleet.config.option_sets import RUN
 from fidfleet.monitor.prometheus import MOST_LABELS, exposition
 from fidfleet.monitor.snapshot import FleetObserver, QueueRow, Snapshot
-from fidfleet.nightly.series import record_pass
-from fidfleet.run.status import find_job
+from fidfleet.results.finished import find_job
 from fidfleet.workspace import Workspace
 from fidfleet_storage.backends.local import LocalStore
 from fidfleet_storage.records.job import Round
 from fidfleet_storage.records.nightly import Pass
+from fidfleet_storage.repositories.passes import record_pass
 from fidfleet_workers.fleet.app import celery_app
 from fidfleet_workers.fleet.state import Lease, Task
 from guides import ROOT
@@ -244,7 +245,7 @@ def test_finished_jobs_cost_the_monitor_nothing(real, monkeypatch):
             patched.setattr(
                 LocalStore, "_walk", lambda self, prefix: seen.append(prefix) or walk(self, prefix)
             )
-            assert FleetObserver(Workspace.connect({})).snapshot().store_up
+            assert FleetObserver(Workspace.connect(RUN.parse({}))).snapshot().store_up
         return seen
 
     before = looked_at()

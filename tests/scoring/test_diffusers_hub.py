@@ -14,7 +14,7 @@ from huggingface_hub import constants
 import tiny_pipelines as tiny
 from fidfleet import BadInput
 from fidfleet_storage.records.sets import HubModel
-from fidfleet_workers.generators import hub
+from fidfleet_workers.generators.diffusion import hub
 from fidfleet_workers.generators.diffusion.planning import correction
 from making import write_files
 from tiny_pipelines import directly, loaded, same, through_fidfleet

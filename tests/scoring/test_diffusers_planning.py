@@ -152,6 +152,8 @@ def test_the_files_that_make_a_checkpoints_id():
 
 
 def test_planning_imports_neither_torch_nor_diffusers():
-    modules = "fidfleet_workers.generators.diffusion.planning, fidfleet_workers.generators.hub"
+    modules = (
+        "fidfleet_workers.generators.diffusion.planning, fidfleet_workers.generators.diffusion.hub"
+    )
     program = f"import sys, {modules}; sys.exit(bool({{'torch', 'diffusers'}} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

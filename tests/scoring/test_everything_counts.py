@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import fidfleet
 import guides
-from fidfleet.config.specs import Request
+from fidfleet.config.option_sets import SCORE
 from making import encoded, named_files, pictures, write_files
 
 MODEL = """import torch, fidfleet
@@ -133,7 +133,7 @@ def is_same(changed, before):
 
 @pytest.mark.parametrize("valid", [GENERATED, FROM_FILES], ids=["generated", "files"])
 def test_each_option(valid):
-    assert CHANGES.keys() == Request.__dataclass_fields__.keys()
+    assert CHANGES.keys() == SCORE.options.keys()
     write_inputs()
     before = outcome(valid)
     idle = {name for name, new in CHANGES.items() if is_same(outcome(valid | {name: new}), before)}

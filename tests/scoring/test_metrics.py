@@ -2,7 +2,6 @@
 
 import io
 from pathlib import Path
-from types import SimpleNamespace as Part
 
 import numpy as np
 import prdc
@@ -18,9 +17,8 @@ import fidfleet
 from fidfleet import BadInput
 from fidfleet.metrics import neighbours
 from fidfleet.metrics.frechet import Factored
-from fidfleet.metrics.inception_score import measure
 from fidfleet.metrics.influence import Influence
-from fidfleet.run.status import find_job
+from fidfleet.results.finished import find_job
 from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.moments import Moments
 from fidfleet_storage.records.sets import Output
@@ -31,6 +29,12 @@ from oracles import fid_of_features, tiny_features
 
 REFERENCE = pictures(150, seed=1)
 OVERLAP = "precision,recall,density,coverage"
+
+
+def in_memory(metric, rows, weights):
+    features = fidfleet.InMemoryFeatures(rows)
+    inputs = fidfleet.MetricInputs(features, features, weights=lambda: weights)
+    return fidfleet.find_metric(metric).evaluate(inputs)
 
 
 def values(result):
@@ -125,7 +129,7 @@ def test_is_kid_precision_recall_and_sfid_match_torch_fidelity(cifar, standin_we
     store = open_store(str(tmp_path / "store"))
     job, spatial = find_job(store, result.job), Output("spatial", result.protocol.id)
     rows = [
-        np.concatenate([read_output(store, shard.id, spatial).features for shard in images.shards])
+        np.concatenate([read_output(store, shard.id, spatial).rows for shard in images.shards])
         for images in (job.samples, job.reference)
     ]
     assert found["sfid"] == pytest.approx(fid_of_features(*rows), rel=1e-6)
@@ -136,8 +140,7 @@ def test_the_inception_score_of_a_sorted_set_is_that_of_a_shuffled_one(standin_w
     features = (classifier(standin_weights)[:10] * 10).numpy().repeat(100, axis=0)
 
     def score(rows):
-        samples = Part(protocol=None, images=Part(count=1000), blocks=lambda: np.split(rows, 4))
-        return measure(Part(samples=samples, weights=Part(path=lambda _: standin_weights)))["is"]
+        return in_memory("is", rows, standin_weights)
 
     ordered, shuffled = score(features), score(np.random.RandomState(0).permutation(features))
     assert ordered.value > 8
@@ -147,8 +150,7 @@ def test_the_inception_score_of_a_sorted_set_is_that_of_a_shuffled_one(standin_w
 def test_adms_inception_score_takes_blocks_of_5000_in_order(standin_weights):
     last_layer = classifier(standin_weights).double().numpy()
     features = (last_layer[:12] * 10).repeat(1000, axis=0)  # sorted by class
-    samples = Part(protocol=None, images=Part(count=12_000), blocks=lambda: np.split(features, 8))
-    found = measure(Part(samples=samples, weights=Part(path=lambda _: standin_weights)))
+    found = {name: in_memory(name, features, standin_weights) for name in ("is", "is-adm")}
     blocks = np.split(scipy.special.softmax(features @ last_layer.T, axis=1), [5000, 10_000])
     scores = [np.exp(scipy.stats.entropy(p, p.mean(0), axis=1).mean()) for p in blocks]
     assert found["is-adm"].value == pytest.approx(np.mean(scores))

@@ -14,10 +14,12 @@ import torch
 import guides
 from cluster import until
 from fidfleet import BadInput
+from fidfleet.config.specs import FileSpec
 from fidfleet.leaderboard.board import Board
-from fidfleet.leaderboard.entries import Entry, _record
+from fidfleet.leaderboard.entry import About, Entry
 from fidfleet.leaderboard.manifest import read_manifest
-from fidfleet.run.status import find_job
+from fidfleet.leaderboard.submission import _record
+from fidfleet.results.finished import find_job
 from fidfleet_storage.backends.local import LocalStore
 from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.formats import documents, keys
@@ -182,7 +184,10 @@ def test_of_simultaneous_claims_on_a_name_exactly_one_stands(board, tmp_path):
 )
 def test_manifests_as_people_save_them(tmp_path, name, text):
     folder = write_files(tmp_path / "in", {name: text})
-    assert read_manifest(folder / name) == ([Entry("a, b", str(folder / "x.npy"), team="7")], {})
+    assert read_manifest(folder / name) == (
+        [Entry(About("a, b", team="7"), FileSpec(source=str(folder / "x.npy")))],
+        {},
+    )
 
 
 def test_a_mistyped_column_is_refused_and_a_row_that_is_no_entry_is_named(tmp_path):
@@ -190,7 +195,7 @@ def test_a_mistyped_column_is_refused_and_a_row_that_is_no_entry_is_named(tmp_pa
     with pytest.raises(BadInput, match="Did you mean 'checkpoint'"):
         read_manifest(tmp_path / "a.csv")
     entries, malformed = read_manifest(tmp_path / "b.csv")
-    assert [entry.name for entry in entries] == ["👩‍🔬"]
+    assert [entry.about.name for entry in entries] == ["👩‍🔬"]
     assert ["b.csv line 3: give either" in str(error) for error in malformed.values()] == [True]
 
 
@@ -198,7 +203,7 @@ def test_keys_keep_their_case_and_a_sheets_own_columns_do_not_matter(tmp_path):
     header = "Name,Generator,Checkpoint,Options.numSteps,Checkpoint step,Sample size,Line"
     write_files(tmp_path, {"a.csv": f"{header}\nx,dcgan,g.pt,3,900,50000,2"})
     (entry,), malformed = read_manifest(tmp_path / "a.csv")
-    assert (entry.options, malformed) == ({"numSteps": 3}, {})
+    assert (entry.source.options, malformed) == ({"numSteps": 3}, {})
 
 
 def test_one_bad_row_does_not_stop_the_rest(board, bucket):
@@ -237,9 +242,7 @@ def test_verify_finds_altered_features_and_an_altered_score(board, tmp_path):
     shard, partial = planned.samples.shards[1].id, planned.sample_outputs[0]
     stored = read_output(store, shard, partial)
     store.delete(key := keys.output(shard, partial))
-    store.create(
-        key, encode_partial(key, stored.features * 1.05, stored.moments, stored.provenance)
-    )
+    store.create(key, encode_partial(key, stored.rows * 1.05, stored.moments, stored.provenance))
     assert [check["passed"] for check in board("verify", "a", status=3)["checks"]][:3] == [
         True,
         False,

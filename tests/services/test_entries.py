@@ -195,7 +195,9 @@ def test_a_manifests_number_is_the_one_meant_or_its_row_is_refused(separator, ce
     ]
     Path("entries.csv").write_text("\n".join(map(separator.join, rows)))
     entries, refused = read_manifest(Path("entries.csv"))
-    assert [entry.options["x"] for entry in entries] == ([2] if meant is None else [meant, 2])
+    assert [entry.source.options["x"] for entry in entries] == (
+        [2] if meant is None else [meant, 2]
+    )
     if meant is None:
         assert f"{cell!r} could be read in two ways, as options.x" in str(
             refused["entries.csv line 2"]

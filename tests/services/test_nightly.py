@@ -19,12 +19,12 @@ from cluster import until
 from fidfleet.nightly.beat import schedule_of
 from fidfleet.nightly.checkpoints import step_of
 from fidfleet.nightly.history import find_series
-from fidfleet.nightly.series import last_passes
 from fidfleet.nightly.watch import WatchConfig
 from fidfleet_storage.backends.local import LocalStore
 from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.errors import Unavailable
 from fidfleet_storage.locks.lock import locked
+from fidfleet_storage.repositories.passes import last_passes
 from fidfleet_workers.generators.dcgan import DCGAN
 from making import pictures, write_files, write_folder
 

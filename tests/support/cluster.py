@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from fidfleet.config.option_sets import RUN
 from fidfleet.workspace import Workspace
 
 SUPPORT = Path(__file__).parent
@@ -80,7 +81,7 @@ class Cluster:
             "OMP_NUM_THREADS": "1",
         }
         os.environ.update(s3.environment)
-        self.workspace = Workspace.connect(self.settings)
+        self.workspace = Workspace.connect(RUN.parse(self.settings))
 
     def start(self, *arguments, folder=None, environment=None):
         log = self.folder / f"{len(self.processes)}-{arguments[0]}.log"

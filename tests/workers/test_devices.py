@@ -20,9 +20,9 @@ from torch.utils._pytree import tree_leaves
 import fidfleet
 import peers
 import standins
-from fidfleet.config.specs import Request
+from fidfleet.config.option_sets import RUN, SCORE
 from fidfleet.plan.job import plan_job
-from fidfleet.run.scoring import open_stager
+from fidfleet.plan.stager import open_stager
 from fidfleet_storage.errors import WorkerUnusable
 from fidfleet_workers.generators import sampling
 from fidfleet_workers.generators.user_code import CodePolicy
@@ -102,11 +102,11 @@ def faked(device, watcher):
 def run_shard(device, **options):
     """The log of the second run of a job's first shard of samples, with a mark for each batch."""
     watcher = Watcher()
-    request = Request(reference=pictures(10), batch_size=4, **options)
-    with open_stager(vars(request)) as stager, faked(device, watcher):
+    request = SCORE.parse(dict(reference=pictures(10), batch_size=4, **options))
+    with open_stager(request.run) as stager, faked(device, watcher):
         job = plan_job(request, stager)
         work = job.work()[job.samples.shards[0].id]
-        runner = ShardRunner(device, stager.weights, CodePolicy())
+        runner = ShardRunner(device, stager.inputs, CodePolicy())
         with contextlib.closing(runner), FakeTensorMode(allow_non_fake_inputs=True), watcher:
             runner.prepare(job.protocols)
             for _ in range(2):
@@ -265,11 +265,11 @@ def test_an_earlier_jobs_generator_makes_room(monkeypatch, next_job):
     Path("heavy.py").write_text(HEAVY)
     protocol = "tiny-other" if next_job == "another network" else "tiny"
     requests = dict(generator="heavy:load", n=4), dict(samples=pictures(4), protocol=protocol)
-    with open_stager({}) as stager:
-        runner = ShardRunner("cpu", stager.weights, CodePolicy())
+    with open_stager(RUN.parse({})) as stager:
+        runner = ShardRunner("cpu", stager.inputs, CodePolicy())
         for options in requests:
-            request = Request(reference=pictures(4, 1), **options)
-            with open_stager(vars(request)) as own:
+            request = SCORE.parse(dict(reference=pictures(4, 1), **options))
+            with open_stager(request.run) as own:
                 job = plan_job(request, own)
                 stager.local.update(own.local)
                 runner.compute(job.work()[job.samples.shards[0].id], job.protocols, None, id)

@@ -17,7 +17,7 @@ from fidfleet_storage.backends.local import LocalStore
 from fidfleet_storage.blobs.cache import Cache
 from fidfleet_storage.errors import WorkerUnusable
 from fidfleet_workers.networks.protocols import find_protocol
-from fidfleet_workers.networks.weights import WeightsFinder
+from fidfleet_workers.networks.weights import find_weights
 from fidfleet_workers.sources.inputs import Inputs
 from making import pictures
 
@@ -51,15 +51,14 @@ def mirror(torchvision_weights):
     server.server_close()
 
 
-def finder(tmp_path, mirror, node="cache"):
-    return WeightsFinder(
-        Inputs(LocalStore(tmp_path / "store"), Cache(tmp_path / node, 0)), (), mirror.url
-    )
+def fetched(tmp_path, mirror, node="cache"):
+    store, cache = LocalStore(tmp_path / "store"), Cache(tmp_path / node, 0)
+    return find_weights(PINNED, Inputs(store, cache, weights_mirror=mirror.url))
 
 
 def test_two_workers_download_once(tmp_path, mirror, torchvision_weights):
     with ThreadPoolExecutor(2) as pool:
-        paths = set(pool.map(lambda _: finder(tmp_path, mirror).path(PINNED), range(2)))
+        paths = set(pool.map(lambda _: fetched(tmp_path, mirror), range(2)))
     assert [path.read_bytes() == torchvision_weights.read_bytes() for path in paths] == [True]
     assert mirror.requests == ["/inception_v3.tv_in1k.safetensors"]
 
@@ -67,15 +66,15 @@ def test_two_workers_download_once(tmp_path, mirror, torchvision_weights):
 def test_half_a_download_is_never_kept(tmp_path, mirror):
     mirror.cut = 1_000_000
     with pytest.raises(WorkerUnusable, match="--weights"):
-        finder(tmp_path, mirror).path(PINNED)
+        fetched(tmp_path, mirror)
     assert not list((tmp_path / "cache").rglob("*/weights/*/weights"))
     mirror.cut = None
-    assert finder(tmp_path, mirror).path(PINNED).stat().st_size > 90_000_000
+    assert fetched(tmp_path, mirror).stat().st_size > 90_000_000
 
 
 def test_a_damaged_cached_file_is_fetched_again(tmp_path, mirror):
-    finder(tmp_path, mirror).path(PINNED).write_bytes(b"rot")
-    assert finder(tmp_path, mirror).path(PINNED).stat().st_size > 90_000_000
+    fetched(tmp_path, mirror).write_bytes(b"rot")
+    assert fetched(tmp_path, mirror).stat().st_size > 90_000_000
     assert len(mirror.requests) == 2
 
 
@@ -96,14 +95,14 @@ def test_fetched_weights_reach_an_offline_node_through_the_store(
 ):
     monkeypatch.setenv("FIDFLEET_WEIGHTS_MIRROR", mirror.url)
     assert command("weights", "fetch", "--protocol", "torchvision").returncode == 0
-    assert finder(tmp_path, mirror, "offline").path(PINNED).stat().st_size > 90_000_000
+    assert fetched(tmp_path, mirror, "offline").stat().st_size > 90_000_000
     assert len(mirror.requests) == 1
 
 
 def test_hf_endpoint_serves_the_weights_that_are_on_the_hub(mirror, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", f"{mirror.url}/")
-    finder = WeightsFinder(Inputs(LocalStore(tmp_path / "s"), Cache(tmp_path / "c", 1 << 40)))
-    assert finder.path(PINNED).exists()
+    inputs = Inputs(LocalStore(tmp_path / "s"), Cache(tmp_path / "c", 1 << 40))
+    assert find_weights(PINNED, inputs).exists()
     assert mirror.requests == [urlsplit(find_protocol("torchvision").weights.url).path]
 
 

@@ -1,11 +1,12 @@
-"""Checks each thing that a job depends on. A failed check says how to mend it."""
+"""Checks each thing that a job depends on. A failed check says how to fix it."""
 
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
-from fidfleet.config.settings import load_settings
+from fidfleet.config.specs import MeasureSpec, RunSpec
 from fidfleet.plan.job import pin_protocols
 from fidfleet.plan.stager import InputStager
 from fidfleet.progress import Progress
@@ -13,6 +14,7 @@ from fidfleet.workspace import Workspace
 from fidfleet_storage import FORMAT, VERSION
 from fidfleet_storage.errors import FidfleetError, WorkerUnusable
 from fidfleet_storage.formats import keys
+from fidfleet_workers.networks.weights import find_weights
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,15 @@ class Finding:
     message: str
 
 
-def examine(options: Mapping[str, object]) -> list[Finding]:
-    workspace = Workspace(load_settings(options))
+def examine(settings: RunSpec, measure: MeasureSpec) -> list[Finding]:
+    """Check the store, broker, workers, weights and device, as far as each can be reached."""
+    workspace = Workspace(settings)
     findings = [_finding("store", _store, workspace)]
     if findings[0].ok:  # the others find their way through it
         findings.append(_finding("broker", _broker, workspace))
         if workspace.settings.broker and findings[-1].ok:
             findings.append(_finding("workers", _workers, workspace))
-        findings.append(_finding("weights", _weights, workspace))
+        findings.append(_finding("weights", partial(_weights, measure), workspace))
     return [*findings, _finding("device", _device, workspace)]
 
 
@@ -81,12 +84,12 @@ def _workers(workspace: Workspace) -> str:
     return f"{len(workers)} running, all of version {VERSION}."
 
 
-def _weights(workspace: Workspace) -> str:
+def _weights(measure: MeasureSpec, workspace: Workspace) -> str:
     with ExitStack() as lifetime:
         stager = InputStager(workspace, Progress(False), lifetime)
-        protocols = pin_protocols(stager)
+        protocols = pin_protocols(measure, stager)
         for protocol in protocols:
-            stager.weights.path(protocol)
+            find_weights(protocol, stager.inputs)
     return f"Here and checked by hash: {'; '.join(map(str, protocols))}."
 
 

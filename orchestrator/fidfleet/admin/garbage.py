@@ -4,25 +4,20 @@ Records of jobs and their results are small, and always stay.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, cast
 
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import Missing, Unreadable
 from fidfleet_storage.formats import documents, keys
-from fidfleet_storage.formats.layout import content_of
+from fidfleet_storage.formats.layout import GC_ROOTS, content_of
 from fidfleet_storage.locks.gc_holds import HOLD_SECONDS, gc_lock
 from fidfleet_storage.prefetch import prefetch_map
-from fidfleet_storage.records.boards import EntryEvent, Rules
-from fidfleet_storage.records.job import GcHold, Job
-from fidfleet_storage.records.nightly import Point, SeenCheckpoint
-from fidfleet_storage.records.objects import Manifest, StoredObject
-from fidfleet_storage.records.sets import Attachment, ImageSet
+from fidfleet_storage.records.objects import Kept, Manifest, StoredObject
 from fidfleet_storage.repositories.joblog import JobLog
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -33,18 +28,19 @@ class Garbage:
 
 @dataclass
 class _Needed:
+    """What must be kept: the ids of jobs, shards and uploads, by those three kinds."""
+
     store: Store
-    shards: set[str] = field(default_factory=set)
-    bundles: set[str | None] = field(default_factory=set)
+    ids: defaultdict[str, set[str | None]] = field(default_factory=lambda: defaultdict(set))
     uploading: bool = False
     unreadable: list[str] = field(default_factory=list)
 
-    def read_all(self, names: Iterable[str], kind: type[T]) -> Iterator[T]:
-        """A record that cannot be read could name anything, and is noted in `unreadable`."""
+    def read_all(self, names: Iterable[str]) -> Iterator[Any]:
+        """Read the records at some keys. One that cannot be read is noted in `unreadable`."""
 
-        def read(key: str) -> T | None:
+        def read(key: str) -> Any:
             try:
-                return documents.read(self.store, key, kind)
+                return documents.read(self.store, key, cast(type, content_of(key)))
             except Missing:
                 return None
             except Unreadable as error:
@@ -53,25 +49,10 @@ class _Needed:
 
         return filter(None, prefetch_map(read, names, 8))
 
-    def read_under(self, prefix: str, kind: type[T]) -> Iterator[T]:
-        return self.read_all((k for k in self.store.keys(prefix) if content_of(k) is kind), kind)
-
-    def add_set(self, images: ImageSet) -> None:
-        self.shards.update(shard.id for shard in images.shards)
-        self.bundles.update(shard.content for shard in images.shards)
-        if generator := images.generator:
-            files = (
-                generator.checkpoint,
-                generator.snapshot,
-                generator.prompts,
-                *generator.assets.values(),
-            )
-            self.bundles.update(file.sha256 for file in files if isinstance(file, Attachment))
-
-    def add_job(self, job: Job) -> None:
-        self.add_set(job.samples)
-        self.add_set(job.reference)
-        self.bundles.update(protocol.weights_sha256 for protocol in job.protocols)
+    def add(self, kept: Iterable[Kept]) -> None:
+        """Keep what a record's `keeps()` lists."""
+        for kind, name in kept:
+            self.ids[kind].add(name)
 
 
 def collect(store: Store, older_than: float, delete: bool) -> Garbage:
@@ -106,15 +87,15 @@ def _find(store: Store, before: float) -> Garbage:
     ]
     if not needed.unreadable:
         garbage["features and pictures"] = [
-            o for name, o in old(keys.SHARDS) if name.partition("/")[0] not in needed.shards
+            o for name, o in old(keys.SHARDS) if name.partition("/")[0] not in needed.ids["shard"]
         ]
     # An upload in progress counts on chunks that no manifest names yet.
     if not (needed.uploading or needed.unreadable):
         dropped = [
-            o for name, o in old(keys.BUNDLES) if name.partition(".")[0] not in needed.bundles
+            o for name, o in old(keys.BUNDLES) if name.partition(".")[0] not in needed.ids["upload"]
         ]
         manifests = {key for key in store.keys(keys.BUNDLES) if content_of(key) is Manifest}
-        kept = needed.read_all(manifests - {each.key for each in dropped}, Manifest)
+        kept = needed.read_all(manifests - {each.key for each in dropped})
         chunks = {chunk for manifest in kept for chunk in manifest.chunks}
         if not needed.unreadable:
             garbage["lists of uploaded inputs"] = dropped
@@ -123,31 +104,23 @@ def _find(store: Store, before: float) -> Garbage:
 
 
 def _needed(store: Store, before: float) -> _Needed:
-    """Pins are read first: a command removes its pin only once what follows it has been written."""
+    """Follow gc holds, open and recent jobs, and the records under `GC_ROOTS`.
+
+    Holds are read first, because a command removes its hold only after writing what replaces it.
+    """
     needed = _Needed(store)
-    live = (
-        each for each in store.objects(keys.GC_HOLDS) if each.modified > time.time() - HOLD_SECONDS
-    )
-    for pin in needed.read_all([each.key for each in live if content_of(each.key)], GcHold):
-        needed.uploading |= pin.job is None
-        if pin.job:
-            needed.add_job(pin.job)
-    jobs: set[str | None] = {each.job for each in JobLog(store).open_rounds()}
-    jobs.update(
-        each.key.split("/")[2]
-        for each in store.objects(keys.JOBS)
-        if each.modified >= before and content_of(each.key)
-    )
-    for reference in needed.read_under(keys.REFERENCES, ImageSet):
-        needed.add_set(reference)
-    for rules in needed.read_under(keys.BOARDS, Rules):
-        needed.add_set(rules.reference)
-        needed.bundles.add(rules.protocol.weights_sha256)
-        needed.bundles.add(rules.prompts.sha256 if rules.prompts else None)
-    jobs.update(event.job for event in needed.read_under(keys.BOARDS, EntryEvent))
-    jobs.update(point.job for point in needed.read_under(keys.SERIES, Point))
-    jobs.update(sighting.job for sighting in needed.read_under(keys.SERIES, SeenCheckpoint))
-    for job in needed.read_all([keys.job(job) for job in jobs if job], Job):
-        needed.add_job(job)
-    needed.bundles.update(key.removeprefix(keys.WEIGHTS) for key in store.keys(keys.WEIGHTS))
+
+    def newer(prefix: str, limit: float) -> list[str]:
+        return [o.key for o in store.objects(prefix) if o.modified >= limit and content_of(o.key)]
+
+    for hold in needed.read_all(newer(keys.GC_HOLDS, time.time() - HOLD_SECONDS)):
+        needed.uploading |= hold.job is None
+        needed.add(hold.job.keeps() if hold.job else ())
+    needed.add(("job", each.job) for each in JobLog(store).open_rounds())
+    needed.add(("job", key.split("/")[2]) for key in newer(keys.JOBS, before))
+    roots = (key for prefix in GC_ROOTS for key in store.keys(prefix))
+    for record in needed.read_all(key for key in roots if hasattr(content_of(key), "keeps")):
+        needed.add(record.keeps())
+    for job in needed.read_all(keys.job(job) for job in list(needed.ids["job"]) if job):
+        needed.add(job.keeps())
     return needed

@@ -1,53 +1,57 @@
 """Adding a named reference to the store, and exporting its statistics."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from fidfleet.config.specs import FileSpec, MeasureSpec
 from fidfleet.metrics.registry import find_metrics
-from fidfleet.plan.files import FileSet
 from fidfleet.plan.job import assemble_job, pin_protocols
 from fidfleet.plan.reference import plan_reference
 from fidfleet.plan.stager import InputStager
-from fidfleet.results.features import StoredSet
+from fidfleet.results.features import StoredFeatures
 from fidfleet.run.jobs import run_job
-from fidfleet.run.saving import replacing
+from fidfleet_storage.backends.atomic import replacing
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.protocol import PinnedProtocol
-from fidfleet_storage.records.sets import ImageSet, Output
+from fidfleet_storage.records.sets import ImageSet
 from fidfleet_storage.repositories import references
 
 
 def add_reference(
-    name: str, wanted: FileSet, protocol_was_named: bool, stager: InputStager
+    name: str, wanted: FileSpec, measure: MeasureSpec, stager: InputStager
 ) -> ImageSet:
     """Copy the images into the store and extract their features, so that no job needs the files."""
     references.check_name("reference", name)
-    store = stager.workspace.retrying_store
-    planned = plan_reference(wanted, pin_protocols(stager)[0], protocol_was_named, True, stager)
+    store, protocols = stager.store, pin_protocols(measure, stager)
+    planned = plan_reference(wanted, measure, protocols[0], stager)
     images = replace(planned, label=name)
     references.check_free(store, images)
     if not images.statistics:
-        _extract(images, stager)
+        _extract(images, protocols, stager)
     stager.stage()
     references.save_reference(store, images)
     return images
 
 
-def export_reference(name: str, path: Path, stager: InputStager) -> PinnedProtocol:
+def export_reference(
+    name: str, path: Path, measure: MeasureSpec, stager: InputStager
+) -> PinnedProtocol:
     """Write `mu` and `sigma` as pytorch-fid reads them, and return their protocol."""
-    store, protocol = stager.workspace.retrying_store, pin_protocols(stager)[0]
-    images = references.get_reference(store, name)
+    protocol, *_ = protocols = pin_protocols(measure, stager)
+    images = references.get_reference(stager.store, name)
     if path.exists():
         raise BadInput(f"{path} exists. Give --out a new file.")
     if not images.statistics:
-        _extract(images, stager)
+        _extract(images, protocols, stager)
     else:
         asked, protocol = protocol.name, images.statistics.protocol
-        if "protocol" in stager.workspace.settings.model_fields_set and asked != protocol.name:
+        is_chosen = measure.protocol_named or measure.protocol != MeasureSpec.protocol
+        if is_chosen and asked != protocol.name:
             raise BadInput(f"{name} holds statistics of protocol {protocol.name}, and no other.")
-    gaussian = StoredSet(store, images, protocol).gaussian()
+    gaussian = StoredFeatures(stager.inputs, images, protocol).gaussian()
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez(
             file,
@@ -59,9 +63,6 @@ def export_reference(name: str, path: Path, stager: InputStager) -> PinnedProtoc
     return protocol
 
 
-def _extract(images: ImageSet, stager: InputStager) -> None:
-    """A job that scores a set against itself computes each of its shards once."""
-    metrics = find_metrics(["fid"])
-    run_job(
-        assemble_job(pin_protocols(stager), metrics, images, images, [Output("thumbnails")]), stager
-    )
+def _extract(images: ImageSet, protocols: Sequence[PinnedProtocol], stager: InputStager) -> None:
+    """Extract a set's features by scoring it against itself, which computes each shard once."""
+    run_job(assemble_job(protocols, find_metrics(["fid"]), images, images), stager)

@@ -3,6 +3,7 @@
 import io
 import sys
 import time
+from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import asdict
 from functools import partial
@@ -11,27 +12,25 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fidfleet.cli import options as o
-from fidfleet.cli.operations import fleet_view
-from fidfleet.cli.output import print_json, print_paragraph, print_result
+from fidfleet.cli.output import print_json, print_paragraph, print_result, print_rows
+from fidfleet.config.specs import RunSpec
 
-_CLEAR = "\x1b[H\x1b[2J"
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def status(
-    job: Annotated[
-        str | None, Argument(help="Without one, the whole fleet.", show_default=False)
-    ] = None,
-    watch: Annotated[bool, Option("--watch", help="Show it anew every two seconds.")] = False,
-    store: o.Store = None,
-    broker: o.Broker = None,
+    run: o.StoreAndBroker,
+    job: Annotated[str | None, Argument(help="Without one, the whole fleet.")] = None,
+    watch: Annotated[bool, Option("--watch", help="Refresh every two seconds.")] = False,
     as_json: o.Json = False,
 ) -> None:
-    """Show the fleet, or one job's progress or result."""
-    show = (
-        partial(_show_job, job, store, broker, as_json)
-        if job
-        else fleet_view(store, broker, as_json)
-    )
+    """Show the fleet, or one job's progress or result.
+
+    Examples:
+      fidfleet status --watch
+      fidfleet status 3f9a1c --json
+    """
+    show = partial(_show_job, job, run, as_json) if job else _fleet_view(run, as_json)
     if not watch:
         show()
         return
@@ -39,14 +38,49 @@ def status(
         while True:
             with redirect_stdout(io.StringIO()) as screen:
                 show()
-            print(_CLEAR * sys.stdout.isatty() + screen.getvalue(), flush=True)
+            print(_CLEAR_SCREEN * sys.stdout.isatty() + screen.getvalue(), flush=True)
             time.sleep(2)
 
 
-def _show_job(job: str, store: str | None, broker: str | None, as_json: bool) -> None:
+def wait(job: o.Job, run: o.StoreAndBroker, as_json: o.Json = False) -> None:
+    """Wait for a job on the fleet, and show its result.
+
+    Example:
+      fidfleet wait 3f9a1c
+    """
     from fidfleet import api
 
-    found = api.status(job, store=store, broker=broker)
+    print_result(api.wait(job, store=run.store, broker=run.broker), as_json)
+
+
+def cancel(job: o.Job, run: o.StoreAndBroker, as_json: o.Json = False) -> None:
+    """Stop a job. Its finished shards are kept.
+
+    Example:
+      fidfleet cancel 3f9a1c
+    """
+    from fidfleet import api
+
+    api.cancel(job, store=run.store)
+    _show_job(job, run, as_json)
+
+
+def retry(job: o.Job, run: o.StoreAndBroker, as_json: o.Json = False) -> None:
+    """Open a failed or cancelled job again.
+
+    Example:
+      fidfleet retry 3f9a1c
+    """
+    from fidfleet import api
+
+    api.retry(job, store=run.store)
+    _show_job(job, run, as_json)
+
+
+def _show_job(job: str, run: RunSpec, as_json: bool) -> None:
+    from fidfleet import api
+
+    found = api.status(job, store=run.store, broker=run.broker)
     if as_json:
         fields = asdict(found)
         result = fields.pop("result") or {}
@@ -63,31 +97,23 @@ def _show_job(job: str, store: str | None, broker: str | None, as_json: bool) ->
             print_paragraph(found.message)
 
 
-def wait(
-    job: o.Job, store: o.Store = None, broker: o.Broker = None, as_json: o.Json = False
-) -> None:
-    """Wait for a job on the fleet, and show its result."""
-    from fidfleet import api
+def _fleet_view(run: RunSpec, as_json: bool) -> Callable[[], None]:
+    """A function that shows the fleet's present state, reusing what its last call has read."""
+    from fidfleet.monitor.snapshot import FleetObserver
+    from fidfleet.monitor.tables import sections
+    from fidfleet.workspace import Workspace
 
-    result = api.wait(job, store=store, broker=broker)
-    print_result(result, as_json)
+    observer = FleetObserver(Workspace(run))
 
+    def show() -> None:
+        now = observer.snapshot()
+        if as_json:
+            print_json(now)
+            return
+        for line in [f"Problem: {problem}" for problem in now.problems] or ["Healthy."]:
+            print_paragraph(line)
+        for title, rows in sections(now).items():
+            print(f"\n{title}")
+            print_rows([[rows]] if isinstance(rows, str) else rows)
 
-def cancel(
-    job: o.Job, store: o.Store = None, broker: o.Broker = None, as_json: o.Json = False
-) -> None:
-    """Stop a job. Its finished shards are kept."""
-    from fidfleet import api
-
-    api.cancel(job, store=store)
-    _show_job(job, store, broker, as_json)
-
-
-def retry(
-    job: o.Job, store: o.Store = None, broker: o.Broker = None, as_json: o.Json = False
-) -> None:
-    """Open a failed or cancelled job again."""
-    from fidfleet import api
-
-    api.retry(job, store=store)
-    _show_job(job, store, broker, as_json)
+    return show

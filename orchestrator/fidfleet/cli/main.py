@@ -1,11 +1,10 @@
-"""The `fidfleet` command, and how it ends."""
+"""The `fidfleet` command: its subcommands, and how errors end it."""
 
 import logging
 import sys
-from collections.abc import Callable
 from typing import Annotated
 
-from typer import Exit, Option, Typer
+from typer import Exit, Option
 
 from fidfleet.cli import (
     analysis,
@@ -17,13 +16,26 @@ from fidfleet.cli import (
     score,
     services,
     store,
-    weights,
 )
+from fidfleet.cli.commands import command_group
 from fidfleet.cli.output import plain
 from fidfleet_storage import VERSION
 from fidfleet_storage.errors import FidfleetError
 
-app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = command_group(
+    "Score image generators by FID, in one process or on a fleet.",
+    [
+        *(score.score, score.metrics, analysis.compare, analysis.report),
+        *(jobs.status, jobs.wait, jobs.cancel, jobs.retry),
+        *(services.worker, services.orchestrator, services.monitor),
+        *(operations.doctor, operations.gc),
+    ],
+)
+app.add_typer(reference.app, name="reference")
+app.add_typer(board.app, name="board")
+app.add_typer(nightly.app, name="nightly")
+app.add_typer(store.app, name="store")
+app.add_typer(operations.weights_app, name="weights")
 
 
 def _show_version(wanted: bool) -> None:
@@ -38,32 +50,11 @@ def _top(
         bool, Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Score image generators by FID, in one process or on a fleet."""
-
-
-_SCORING, _JOBS, _FLEET = "Scoring", "Jobs", "Running a fleet"
-_COMMANDS: dict[str, list[Callable[..., None]]] = {
-    _SCORING: [score.score, analysis.compare, analysis.report],
-    _JOBS: [jobs.status, jobs.wait, jobs.cancel, jobs.retry],
-    _FLEET: [
-        services.worker,
-        services.orchestrator,
-        operations.monitor,
-        operations.doctor,
-        operations.gc,
-    ],
-}
-for _panel, _commands in _COMMANDS.items():
-    for _command in _commands:
-        app.command(rich_help_panel=_panel)(_command)
-app.add_typer(reference.app, name="reference", rich_help_panel=_SCORING)
-app.add_typer(board.app, name="board", rich_help_panel=_SCORING)
-app.add_typer(nightly.app, name="nightly", rich_help_panel=_SCORING)
-app.add_typer(store.app, name="store", rich_help_panel=_FLEET)
-app.add_typer(weights.app, name="weights", rich_help_panel=_FLEET)
+    """Typer takes the options that come before any subcommand from this function."""
 
 
 def main() -> None:
+    """Run the command line. One of our own errors becomes a single line, with no traceback."""
     logging.basicConfig(format="%(message)s")
     for package in ("fidfleet", "fidfleet_workers"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -2,44 +2,49 @@
 
 import signal
 import sys
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Exit, Option, Typer
+from typer import Argument, Context, Exit, Option
 
 from fidfleet.cli import options as o
+from fidfleet.cli.commands import command_group, with_specs
 from fidfleet.cli.output import plain, print_json, print_rows
+from fidfleet.config.option_sets import RUN
 from fidfleet_storage.errors import BadInput, FidfleetError
 
-app = Typer()
 
-
-@app.callback(invoke_without_command=True)
 def nightly(
     context: Context,
+    place: Annotated[Mapping[str, str], RUN.only("store", "broker").unparsed()],
     once: Annotated[bool, Option("--once", help="Do one pass now, and wait for it.")] = False,
     retry: Annotated[bool, Option("--retry", help="With --once, try failures again.")] = False,
     watch: Annotated[str | None, Option(metavar="NAME", help="Only this watch.")] = None,
-    store: o.Store = None,
-    broker: o.Broker = None,
     as_json: o.Json = False,
 ) -> None:
-    """Score the new checkpoints of the watches in fidfleet.toml, on their schedules."""
+    """Score the new checkpoints of training runs.
+
+    Each [[watch]] table of ./fidfleet.toml describes one run, and its schedule.
+
+    Examples:
+      fidfleet nightly
+      fidfleet nightly --once --watch dcgan-faces
+    """
     if context.invoked_subcommand:
         return
     from fidfleet.nightly.beat import inherited_place, run_on_schedule
     from fidfleet.nightly.watch import read_watches
     from fidfleet_workers.runtime.logs import log_as_json
 
-    place = {name: value for name, value in (("store", store), ("broker", broker)) if value}
     if once:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its lock is let go
-        raise Exit(_once(watch, inherited_place() | place, retry, as_json))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its lock is released
+        raise Exit(_once(watch, {**inherited_place(), **place}, retry, as_json))
     if retry:
         raise BadInput("--retry needs --once.")
-    watches = read_watches(watch)
+    watches = read_watches(watch, place)
     log_as_json()
     run_on_schedule(watches, place)
 
@@ -50,9 +55,9 @@ def _once(only: str | None, place: dict[str, str], retry: bool, as_json: bool) -
     from fidfleet.nightly.watch import read_watches
 
     try:
-        watches = read_watches(only)
+        watches = read_watches(only, place)
         for watch in watches:
-            schedule_of(watch.routine)
+            schedule_of(watch.config)
     except FidfleetError as error:
         if as_json:
             print_json(
@@ -60,7 +65,7 @@ def _once(only: str | None, place: dict[str, str], retry: bool, as_json: bool) -
             )
         raise
     with redirect_stdout(sys.stderr):
-        outcomes = [run_pass(watch, place, retry) for watch in watches]
+        outcomes = [run_pass(watch, retry) for watch in watches]
     points = [(outcome.watch, point) for outcome in outcomes for point in outcome.points]
     errors = {outcome.watch: outcome.error for outcome in outcomes if outcome.error}
     if as_json:
@@ -88,27 +93,29 @@ def _once(only: str | None, place: dict[str, str], retry: bool, as_json: bool) -
     return max([0, *(e.exit_status for e in errors.values()), *(1 for _, p in points if p.error)])
 
 
-@app.command()
 def history(
     name: Annotated[str, Argument(help="The watch.")],
+    place: Annotated[Mapping[str, str], RUN.only("store").unparsed()],
     out: Annotated[
         list[Path] | None, Option(metavar="FILE", help="A .html page or a .csv file. Repeatable.")
     ] = None,
     tensorboard: Annotated[Path | None, Option(metavar="DIR", help="Write events there.")] = None,
     series: Annotated[str | None, Option(metavar="ID", help="An earlier series.")] = None,
-    store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
-    """Show FID against step, and the best checkpoint."""
+    """Show FID against step, and the best checkpoint.
+
+    Example:
+      fidfleet nightly history dcgan-faces --out history.html
+    """
     from fidfleet.nightly import history as views
     from fidfleet.nightly.series import series_ids
     from fidfleet.nightly.watch import store_of
-    from fidfleet.run.saving import replacing
     from fidfleet.workspace import Workspace
+    from fidfleet_storage.backends.atomic import replacing
 
-    found = views.find_series(
-        Workspace.connect({"store": store or store_of(name)}).store, name, series
-    )
+    workspace = Workspace.connect(RUN.parse({"store": store_of(name), **place}))
+    found = views.find_series(workspace.store, name, series)
     points, others = found.points(), sorted({*series_ids(found.store, name)} - {found.id})
     for path in out or ():
         if path.suffix not in (".html", ".csv"):
@@ -131,3 +138,7 @@ def history(
         return
     print(f"{name}, series {found.id}" + f" (others: {', '.join(others)})" * bool(others))
     print_rows(views.for_people(points, bands=True))
+
+
+app = command_group("", [history])
+app.callback(invoke_without_command=True, no_args_is_help=False)(with_specs(nightly))

@@ -1,4 +1,4 @@
-"""Results on standard output."""
+"""Prints results on standard output."""
 
 import json
 import textwrap
@@ -9,30 +9,40 @@ from fidfleet_storage.records.result import Result
 
 
 def print_json(value: object) -> None:
+    """Print a value as JSON, with any dataclass in it as an object."""
     print(json.dumps(value, default=asdict, indent=2))
 
 
 def print_rows(rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns."""
-    cells = [[plain(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(c.ljust(width) for c, width in zip(row, widths, strict=True)).rstrip())
+    """Print aligned columns. Nothing is wrapped or cut, so that ids and keys can be copied."""
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table.grid(padding=(0, 2, 0, 0))
+    for row in rows:
+        table.add_row(*(plain(str(cell)) for cell in row))
+    console = Console(width=1_000_000, markup=False, emoji=False, highlight=False)
+    for line in console.render_lines(table, pad=False) if table.rows else ():
+        print("".join(segment.text for segment in line).rstrip())
 
 
 def print_paragraph(text: str) -> None:
+    """Print text wrapped at 90 columns."""
     print(textwrap.fill(plain(text), 90, break_long_words=False, break_on_hyphens=False))
 
 
 def plain(text: str) -> str:
-    """Users' text, without anything that a terminal would obey."""
+    """Replace the control characters in users' text, which a terminal would obey."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def print_result(result: Result, as_json: bool = False) -> None:
+    """Print a score with its provenance and notes."""
+    from fidfleet.metrics.registry import format_of
+
     if as_json:
         print_json(result)
         return
-    print_rows(result.rows())
+    print_rows(result.rows(format_of))
     for note in result.notes:
         print_paragraph(f"Note: {note}")

@@ -2,17 +2,18 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option, Typer
+from typer import Argument, Exit, Option
 
 from fidfleet.cli import options as o
+from fidfleet.cli.commands import command_group
 from fidfleet.cli.output import plain, print_json, print_paragraph, print_rows
+from fidfleet.config.specs import RunSpec
 from fidfleet_storage.errors import BadInput
 
 if TYPE_CHECKING:
     from fidfleet_storage.backends.store import Store
     from fidfleet_storage.repositories.repair import Fault
 
-app = Typer(help="Find damaged records, and repair them or set them aside.", no_args_is_help=True)
 
 _ADVICE = {
     "repairable": "Its checksum still proves what it says. Run: fidfleet store repair",
@@ -25,18 +26,23 @@ _ADVICE = {
 }
 
 
-@app.command()
 def check(
+    run: o.Store,
     data: Annotated[
         bool, Option("--data", help="Also read all features and uploaded inputs, which is slow.")
     ] = False,
-    store: o.Store = None,
     as_json: o.Json = False,
 ) -> None:
-    """List the records that cannot be read, and exit with 1 if there are any."""
+    """List the records that cannot be read.
+
+    It exits with 1 if there are any.
+
+    Example:
+      fidfleet store check --data
+    """
     from fidfleet_storage.repositories.repair import find_faults
 
-    faults = list(find_faults(_open(store), data))
+    faults = list(find_faults(_open(run), data))
     if as_json:
         print_json({"faults": faults})
     else:
@@ -44,18 +50,23 @@ def check(
     raise Exit(int(bool(faults)))
 
 
-@app.command()
 def repair(
+    run: o.Store,
     keys: Annotated[
         list[str] | None,
         Argument(help="Records to accept as they now read. Default: all that are repairable."),
     ] = None,
-    store: o.Store = None,
 ) -> None:
-    """Give records a right checksum again. Their old bytes are kept."""
+    """Rewrite records with a correct checksum.
+
+    Their old bytes are kept.
+
+    Example:
+      fidfleet store repair
+    """
     from fidfleet_storage.repositories import repair as repairs
 
-    opened = _open(store)
+    opened = _open(run)
     faults = _named(opened, keys) if keys else list(repairs.find_faults(opened, False))
     chosen = [fault for fault in faults if keys or fault.state == "repairable"]
     for fault in chosen:
@@ -66,27 +77,29 @@ def repair(
     raise Exit(int(len(chosen) < len(faults)))
 
 
-@app.command()
 def set_aside(
+    run: o.Store,
     keys: Annotated[list[str], Argument(help="Objects that `store check` lists.")],
-    store: o.Store = None,
 ) -> None:
-    """Go on as if these had never been stored. Their bytes are kept, under v1/set-aside/.
+    """Continue as if these objects had never been stored.
 
-    A board's entry goes back to its event before, and gc may free what only they needed.
+    Their bytes are kept, under v1/set-aside/. A board's entry goes back to its previous event,
+    and gc may free what only these objects needed.
+
+    Example:
+      fidfleet store set-aside v1/references/celeba.json
     """
     from fidfleet_storage.repositories import repair as repairs
 
-    opened = _open(store)
+    opened = _open(run)
     for fault in _named(opened, keys):
         print(plain(f"Moved {fault.key} to {repairs.set_aside(opened, fault)}"))
 
 
-def _open(store: str | None) -> "Store":
-    from fidfleet.config.settings import load_settings
+def _open(run: RunSpec) -> "Store":
     from fidfleet.workspace import Workspace
 
-    return Workspace(load_settings({"store": store})).retrying_store
+    return Workspace(run).retrying_store
 
 
 def _named(store: "Store", keys: list[str]) -> "list[Fault]":
@@ -102,3 +115,8 @@ def _show(faults: "list[Fault]") -> None:
     print_rows([(fault.state, fault.key) for fault in faults] or [["Nothing is damaged."]])
     for state in dict.fromkeys(fault.state for fault in faults):
         print_paragraph(f"{state}: {_ADVICE[state]}")
+
+
+app = command_group(
+    "Find damaged records, and repair them or set them aside.", [check, repair, set_aside]
+)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fidfleet.config.spreadsheets import read_sheet
-from fidfleet.config.validation import read_text
+from fidfleet.config.text_files import read_text
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_workers.sources.container import reading
 from fidfleet_workers.sources.tables import read_parquet_columns

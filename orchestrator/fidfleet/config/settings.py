@@ -1,61 +1,56 @@
-"""Settings come from options, then FIDFLEET_* variables, then ./fidfleet.toml."""
+"""Settings come from options, then from FIDFLEET_* variables, then from ./fidfleet.toml."""
 
 import os
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, TypeVar
 
-import platformdirs
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDict
 
-from fidfleet.config.validation import Count, Location, Names, as_option, read_toml, validating
+from fidfleet.config.specs import MeasureSpec, RunSpec
+from fidfleet.config.text_files import read_toml
+from fidfleet.config.validation import NameOf, validating
 from fidfleet_storage.errors import unknown
 
+T = TypeVar("T", MeasureSpec, RunSpec)
+
 FILE = Path("fidfleet.toml")
+SETTINGS = {each.name for each in (*fields(MeasureSpec), *fields(RunSpec))} - {"protocol_named"}
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    store: Location = Field(
-        default_factory=lambda: str(platformdirs.user_data_path("fidfleet") / "store")
+class _Settings(BaseSettings, MeasureSpec, RunSpec):  # type: ignore[misc]
+    model_config = SettingsConfigDict(
+        env_prefix="FIDFLEET_", env_ignore_empty=True, enable_decoding=False, allow_inf_nan=False
     )
-    broker: str | None = Field(default=None, repr=False)
-    protocol: Names = ("tensorflow",)
-    weights: Location | None = None
-    precision: Literal["float32", "float16"] = "float32"
-    metrics: Names = ("fid",)
-    device: str | None = None
-    shard_size: Annotated[int, Field(gt=0, le=100_000)] | None = None
-    batch_size: Count | None = None
-    queue: str = "default"
-    priority: int = 0
-    time_limit: Annotated[float, Field(gt=0)] = 3 * 3600
-    cache: Path = Field(default_factory=lambda: platformdirs.user_cache_path("fidfleet"))
-    cache_gb: Annotated[float, Field(ge=0)] = 50
-    weights_mirror: str | None = None
-    cuda_graphs: bool = False
-    webhook: str | None = Field(default=None, repr=False)
-    lease_seconds: Annotated[float, Field(ge=3)] = 15
+
+    @classmethod
+    def settings_customise_sources(  # type: ignore[override]
+        cls, settings_cls: Any, init_settings: Any, env_settings: Any, **_: Any
+    ) -> Any:
+        in_file = {name: value for name, value in read_settings_file().items() if name != "watch"}
+        for name in in_file.keys() - SETTINGS:
+            raise unknown(f"setting in {FILE}", name, [*SETTINGS, "watch"])
+        return init_settings, env_settings, InitSettingsSource(settings_cls, in_file)
 
 
-def load_settings(options: Mapping[str, object]) -> Settings:
-    """`options` may hold other things too; None in it means that an option was not given."""
-    found: dict[str, tuple[str, object]] = {}  # setting → where it came from, and its value
-    for name, value in read_settings_file().items():
-        if name == "watch":  # read by `nightly`
-            continue
-        if name not in Settings.model_fields:
-            raise unknown(f"setting in {FILE}", name, [*Settings.model_fields, "watch"])
-        found[name] = f"{name} in {FILE}", value
-    for name in Settings.model_fields:
-        if text := os.environ.get(variable := f"FIDFLEET_{name.upper()}"):
-            found[name] = variable, text
-        if options.get(name) is not None:
-            found[name] = as_option(name), options[name]
-    with validating(lambda name: found[name][0]):
-        return Settings.model_validate({name: value for name, (_, value) in found.items()})
+def load_settings(spec: type[T], given: Mapping[str, Any], name_of: NameOf) -> T:
+    """Build a spec from the options that were `given`, filling in the rest from the settings.
+
+    `name_of` says how an error message refers to an option.
+    """
+
+    def source_of(name: str) -> str:
+        if name in given:
+            return name_of(name)
+        variable = f"FIDFLEET_{name.upper()}"
+        return variable if os.environ.get(variable) else f"{name} in {FILE}"
+
+    with validating(source_of):
+        settings = _Settings(**given, protocol_named="protocol" in given)
+    return spec(**{each.name: getattr(settings, each.name) for each in fields(spec)})
 
 
 def read_settings_file() -> dict[str, Any]:
+    """The contents of ./fidfleet.toml, which need not exist."""
     return read_toml(FILE) if FILE.exists() else {}

@@ -1,109 +1,176 @@
-"""Everything that a user can ask of one score."""
+"""What a user can ask for: a spec for each set, for what to measure, and for where to run.
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, field
-from typing import Annotated, Any, Literal, Self
+Each option is declared here, once. A new field that is annotated with `Option` appears on the
+command line, in Python, in watches and, if it describes the samples, in board manifests.
+"""
 
-from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, model_validator
-from pydantic.dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from fidfleet.config.validation import (
-    Count,
-    Location,
-    Names,
-    Patterns,
-    Range,
-    Seed,
-    as_option,
-    validating,
-)
-from fidfleet_storage.formats.documents import from_json
+from annotated_types import Ge, Gt, Le
+
+from fidfleet.config import validation as v
+from fidfleet.config.options import Option
 from fidfleet_workers.sources.limits import MAX_IMAGES
 
-Layout = Literal["NHWC", "NCHW", "NHW"]
-ImageCount = Annotated[int, Field(ge=2, le=MAX_IMAGES)]
+ImageCount = Annotated[int, Ge(2), Le(MAX_IMAGES)]
+Prepare = Annotated[str | None, Option("PRESET", "Crop and resize first: adm:SIZE or course.")]
+ValueRange = Annotated[v.Range | None, Option("LOW,HIGH", "The range of float or 16-bit pixels.")]
 
-_GENERATOR_ONLY = ("checkpoint", "options", "assets", "code", "classes", "labels", "prompts")
+
+@dataclass(frozen=True, kw_only=True)
+class FileSpec:
+    """A set of images that already exist. In Python, `source` may be an array or a tensor."""
+
+    source: Annotated[Any, Option("IMAGES", "A folder, archive, array file, pattern or S3 URL.")]
+    count: Annotated[ImageCount | None, Option("N", "Use a random subsample of this size.")] = None
+    seed: Annotated[v.Seed, Option("N", "The seed of that subsample.")] = 0
+    prepare: Prepare = None
+    value_range: ValueRange = None
+    column: Annotated[
+        str | None, Option("NAME", "Which array, column or file ending holds the images.")
+    ] = None
+    layout: Annotated[
+        Literal["NHWC", "NCHW", "NHW"] | None,
+        Option("AXES", "NHWC, NCHW or NHW, for an array whose shape is ambiguous."),
+    ] = None
+    exclude: Annotated[v.Patterns, Option("PATTERN", "Leave out these files.", repeat=True)] = ()
+    mixed_sizes: Annotated[
+        bool, Option("", "Accept a few images that are far larger than the rest.")
+    ] = False
 
 
-@dataclass(frozen=True, repr=False, config=ConfigDict(extra="forbid"))
-class Request:
-    """The options of `fidfleet score`. An image set is a path, a URL, an array or a tensor."""
+@dataclass(frozen=True, kw_only=True)
+class SamplingSpec:
+    """Which samples to ask a model for. A board fixes this for all its entries."""
 
-    samples: Any = None
-    _: KW_ONLY
-    reference: Any = None
-    n: ImageCount | None = None
-    seed: Seed = 0
+    n: Annotated[ImageCount, Option("N", "How many samples to generate, or to take from files.")]
+    seed: Annotated[v.Seed, Option("N", "The seed of the noise and labels, or the subsample.")] = 0
+    prepare: Prepare = None
+    classes: Annotated[v.Count | None, Option("N", "Give a generator labels below N.")] = None
+    labels: Annotated[
+        Literal["balanced", "random"] | None,
+        Option("HOW", "How labels are assigned: balanced (the default) or random."),
+    ] = None
+    prompts: Annotated[
+        v.Location | None, Option("FILE", "Captions, as text lines, JSON(L), CSV, TSV or Parquet.")
+    ] = None
+    prompts_column: Annotated[str | None, Option("NAME", "The column of the captions.")] = None
 
-    generator: str | None = None
-    checkpoint: Location | None = None
-    options: dict[str, JsonValue] = field(default_factory=dict)
-    assets: dict[str, Location] = field(default_factory=dict)
-    code: Location | None = None
-    classes: Count | None = None
-    labels: Literal["balanced", "random"] | None = None
-    prompts: Location | None = None
-    prompts_column: str | None = None
-    save_samples: Location | None = None
-
-    prepare: str | None = None
-    value_range: Range | None = None
-    column: str | None = None
-    layout: Layout | None = None
-    exclude: Patterns = ()
-    reference_count: ImageCount | None = None
-    reference_seed: Seed = 0
-    reference_prepare: str | None = None
-    reference_value_range: Range | None = None
-    reference_column: str | None = None
-    reference_layout: Layout | None = None
-    reference_exclude: Patterns = ()
-    mixed_sizes: bool = False
-    thumbnails: bool = True
-    recompute: bool = False
-
-    # None leaves these to the environment, fidfleet.toml and the defaults.
-    protocol: Names | None = None
-    weights: Location | None = None
-    precision: str | None = None
-    metrics: Names | None = None
-    shard_size: int | None = None
-    batch_size: int | None = None
-    device: Annotated[str, BeforeValidator(str)] | None = None  # a torch.device will do
-    store: Location | None = None
-    broker: str | None = None
-    queue: str | None = None
-    priority: int | None = None
-    time_limit: float | None = None
-
-    progress: bool = True
-
-    @model_validator(mode="after")
-    def _check_combination(self) -> Self:
-        if self.reference is None:
-            raise ValueError("give the real images with --reference")
-        if (self.samples is None) == (self.generator is None):
-            raise ValueError("give either the samples or --generator, and not both")
-        if self.generator and self.n is None:
-            raise ValueError("say how many samples to generate, as in -n 50000")
+    def __post_init__(self) -> None:
         if self.labels and not self.classes:
             raise ValueError("--labels needs --classes")
         if self.prompts_column and not self.prompts:
             raise ValueError("--prompts-column needs --prompts")
-        for name in ("column", "layout", "exclude") if self.generator else ():
-            if getattr(self, name):
-                raise ValueError(
-                    f"--{name} is for a set of files; the reference takes --reference-{name}"
-                )
-        for name in (*_GENERATOR_ONLY, "save_samples") if self.generator is None else ():
-            if getattr(self, name):
-                option = {"options": "option", "assets": "asset"}.get(name, name)
-                raise ValueError(f"{as_option(option)} needs --generator")
-        return self
 
 
-def parse_request(options: Mapping[str, object]) -> Request:
-    """From a command's options, with errors that name them."""
-    with validating(as_option):
-        return from_json(Request, options)
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """A generator, and what it is loaded with."""
+
+    generator: Annotated[str, Option("NAME", "dcgan, diffusers, or your own MODULE:FUNCTION.")]
+    checkpoint: Annotated[
+        v.Location | None,
+        Option("PATH", "A file, folder or S3 URL; for diffusers, a hub name too."),
+    ] = None
+    options: Annotated[
+        v.Keywords, Option("KEY=VALUE", "Keyword arguments for the generator.", repeat=True)
+    ] = field(default_factory=dict)
+    assets: Annotated[
+        v.Locations, Option("KEY=PATH", "Further files for the generator.", repeat=True)
+    ] = field(default_factory=dict)
+    code: Annotated[v.Location | None, Option("DIR", "Ship this source code to workers.")] = None
+    value_range: ValueRange = None
+
+
+@dataclass(frozen=True)
+class GeneratorSpec:
+    """A set of images that workers will generate."""
+
+    model: ModelSpec
+    sampling: SamplingSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureSpec:
+    """What to measure. These are settings: the environment and fidfleet.toml can give them too."""
+
+    protocol: Annotated[
+        v.Names,
+        Option(
+            "NAMES",
+            "How images become features: tensorflow, pytorch-fid, clean-fid, torchmetrics, "
+            "torchvision or dinov2.",
+            repeat=True,
+        ),
+    ] = ("tensorflow",)
+    weights: Annotated[
+        v.Location | None, Option("FILE", "The network's weights, in place of a download.")
+    ] = None
+    precision: Annotated[
+        Literal["float32", "float16"],
+        Option("TYPE", "float32, or float16, which is faster and counts as another protocol."),
+    ] = "float32"
+    metrics: Annotated[
+        v.Names,
+        Option("NAMES", "Such as kid,precision. `fidfleet metrics` lists all.", repeat=True),
+    ] = ("fid",)
+    protocol_named: bool = False  # whether this very request gave `protocol`, and not a default
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    """Where and how to run. These are settings too, and those without `Option` are only that."""
+
+    store: Annotated[
+        v.Location | None,
+        Option("URL", "A folder or s3://BUCKET/PREFIX. Default: your data folder."),
+    ] = None
+    broker: Annotated[str | None, Option("URL", "A fleet's Redis, as redis://HOST:6379/0.")] = (
+        field(default=None, repr=False)
+    )
+    device: Annotated[
+        Annotated[str, v.Convert(str)] | None,  # a torch.device will do
+        Option("DEVICE", "Such as cpu or cuda:1. Default: CUDA, if there is a GPU."),
+    ] = None
+    shard_size: Annotated[
+        Annotated[v.Count, Le(100_000)] | None,
+        Option("N", "Images in a shard. Default: 1000, or 250 for diffusers."),
+    ] = None
+    batch_size: Annotated[
+        v.Count | None, Option("N", "Images in a batch. Default: by device and generator.")
+    ] = None
+    queue: Annotated[str, Option("NAME", "Only workers on this queue run the job.")] = "default"
+    priority: Annotated[int, Option("N", "Jobs with a higher number go first.")] = 0
+    time_limit: Annotated[float, Gt(0), Option("SECONDS", "For one shard on a worker.")] = 3 * 3600
+    cache: Path | None = None
+    cache_gb: Annotated[float, Ge(0)] = 50
+    weights_mirror: str | None = None
+    cuda_graphs: bool = False
+    webhook: str | None = field(default=None, repr=False)
+    lease_seconds: Annotated[float, Ge(3)] = 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSpec:
+    """What a job keeps, reuses and shows, apart from its result."""
+
+    save_samples: Annotated[
+        v.Location | None,
+        Option("PATH", "Keep generated samples, as FILE.npz or a folder of PNGs."),
+    ] = None
+    thumbnails: Annotated[bool, Option("", "Store 32×32 copies, which the report shows.")] = True
+    recompute: Annotated[bool, Option("", "Compute the samples again, even if stored.")] = False
+    progress: Annotated[bool, Option("", "Show progress on standard error.", cli=False)] = True
+
+
+@dataclass(frozen=True)
+class ScoreSpec:
+    """One whole request for a score."""
+
+    samples: FileSpec | GeneratorSpec
+    reference: FileSpec
+    measure: MeasureSpec
+    run: RunSpec
+    outputs: OutputSpec

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fidfleet.config.validation import read_text
+from fidfleet.config.text_files import read_text
 from fidfleet_storage.errors import BadInput
 
 _TITLE_ROWS = 20  # that may stand above the header

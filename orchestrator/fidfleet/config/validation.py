@@ -1,15 +1,47 @@
-"""Types for what users type, and one message for whatever is wrong with it."""
+"""Types for the values that users give, and one message for whatever is wrong with them."""
 
 import json
-import tomllib
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, ValidationError
+from annotated_types import Ge, Gt, Lt, MinLen
 
 from fidfleet_storage.errors import BadInput
+
+NameOf = Callable[[str], str]
+"""Maps a field or option to another spelling of it. It is given "" for the request as a whole."""
+
+_FLAGS = {"": "", "n": "-n", "options": "--option", "assets": "--asset"}
+
+
+@dataclass(frozen=True)
+class Convert:
+    """An annotation that has pydantic apply `function` before its own check, or `after` it.
+
+    pydantic's `BeforeValidator` and `AfterValidator` do this too, but are slow to import.
+    """
+
+    function: Callable[[Any], Any]
+    after: bool = False
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic import AfterValidator, BeforeValidator
+
+        validator = (AfterValidator if self.after else BeforeValidator)(self.function)
+        return validator.__get_pydantic_core_schema__(source, handler)
+
+
+def typed_value(text: str) -> Any:
+    """Read a generator's option as JSON, or as Python's True, False or None, or else as text."""
+    try:
+        spelled = text.lower() if text.lower() in ("true", "false") else text
+        return None if text == "None" else json.loads(spelled, parse_constant=str)
+    except ValueError:
+        return text
 
 
 def _split(value: Any) -> Any:
@@ -20,73 +52,61 @@ def _split(value: Any) -> Any:
     return value
 
 
+def _pairs(value: Any, read: Callable[[str], Any] = str) -> Any:
+    """A dict from the command line's list of KEY=VALUE texts, with `read` applied to each value."""
+    if not isinstance(value, list):
+        return value
+    parts = [str(text).partition("=") for text in value]
+    pairs = {key: read(text) for key, equals, text in parts if equals and key.isidentifier()}
+    if len(pairs) < len(parts):
+        raise ValueError("write each as KEY=VALUE, and give each key once")
+    return pairs
+
+
+def _json_only(values: dict[str, Any]) -> dict[str, Any]:
+    if json.loads(json.dumps(values, default=lambda other: None)) != values:
+        raise ValueError("each value must be text, a number, true, false, None, a list or a dict")
+    return values
+
+
 def _rising(pair: tuple[float, float]) -> tuple[float, float]:
-    if pair[0] >= pair[1]:
-        raise ValueError("the low end must be below the high end, as in 0,1")
+    if not -math.inf < pair[0] < pair[1] < math.inf:
+        raise ValueError("the low end must be below the high end and both finite, as in 0,1")
     return pair
 
 
-Count = Annotated[int, Field(gt=0)]
-Seed = Annotated[int, Field(ge=0, lt=2**64)]
-Location = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
+Count = Annotated[int, Gt(0)]
+Seed = Annotated[int, Ge(0), Lt(2**64)]
+Location = Annotated[str, Convert(lambda v: str(v) if isinstance(v, Path) else v)]
 Names = Annotated[
-    tuple[str, ...],
-    BeforeValidator(_split),
-    AfterValidator(lambda names: tuple(dict.fromkeys(names))),
-    Field(min_length=1),
+    tuple[str, ...], MinLen(1), Convert(_split), Convert(lambda v: tuple(dict.fromkeys(v)), True)
 ]
 Patterns = Annotated[
-    tuple[Annotated[str, Field(min_length=1)], ...],
-    BeforeValidator(lambda v: [v] if isinstance(v, str) else v or ()),
+    tuple[Annotated[str, MinLen(1)], ...], Convert(lambda v: [v] if isinstance(v, str) else v)
 ]
-Range = Annotated[tuple[FiniteFloat, FiniteFloat], BeforeValidator(_split), AfterValidator(_rising)]
+Range = Annotated[tuple[float, float], Convert(_split), Convert(_rising, after=True)]
+Keywords = Annotated[
+    dict[str, Any], Convert(lambda v: _pairs(v, typed_value)), Convert(_json_only, after=True)
+]
+Locations = Annotated[dict[str, Location], Convert(_pairs)]
 
 
-def typed_value(text: str) -> Any:
-    """A generator's option: JSON, or Python's True, False and None, or else text."""
-    try:
-        spelled = text.lower() if text.lower() in ("true", "false") else text
-        return None if text == "None" else json.loads(spelled, parse_constant=str)
-    except ValueError:
-        return text
-
-
-def as_option(field: str) -> str:
-    return {"": "", "n": "-n"}.get(field, f"--{field.replace('_', '-')}")
+def as_option(name: str) -> str:
+    """How the command line spells an option."""
+    return _FLAGS.get(name, f"--{name.replace('_', '-')}")
 
 
 @contextmanager
-def validating(name_of: Callable[[str], str]) -> Iterator[None]:
-    """Turn pydantic's report into a message. It never quotes a value, which may be secret.
+def validating(name_of: NameOf) -> Iterator[None]:
+    """Raise pydantic's errors as one `BadInput`. It never quotes a value, which may be secret."""
+    from pydantic import ValidationError
 
-    `name_of` is given a field, or "" for a fault in their combination.
-    """
     try:
         yield
     except ValidationError as error:
         problems = (
             f"{name_of(str(problem['loc'][0]) if problem['loc'] else '') or 'The request'}: "
-            + problem["msg"].removeprefix("Value error, ").rstrip(".")
+            + problem["msg"].removeprefix("Value error, ").replace("Field r", "it is r").rstrip(".")
             for problem in error.errors()
         )
         raise BadInput("; ".join(problems) + ".") from None
-
-
-def read_text(path: Path) -> str:
-    """A text file of the user's: UTF-8, with or without a byte order mark."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if "\0" not in text:  # as UTF-16 without a mark would have
-            return text
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError:
-        pass
-    raise BadInput(f"{path} is not UTF-8 text. Save it again as UTF-8.")
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise BadInput(f"{path} is not valid TOML: {error}. Mend that line.") from error

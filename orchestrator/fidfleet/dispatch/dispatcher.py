@@ -7,6 +7,8 @@ import uuid
 from contextlib import suppress
 from typing import NoReturn
 
+from structlog.contextvars import bound_contextvars
+
 from fidfleet.dispatch import policy
 from fidfleet.dispatch.view import JobView, unreadable_job
 from fidfleet.workspace import Workspace
@@ -14,7 +16,6 @@ from fidfleet_storage.errors import FidfleetError, Missing, Unavailable, Unreada
 from fidfleet_storage.records.job import Round
 from fidfleet_workers.fleet.app import celery_app, send
 from fidfleet_workers.fleet.state import Fleet
-from fidfleet_workers.runtime.logs import log_context
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ class Dispatcher:
     def _leave_waiting(self, of: Round, error: Unreadable) -> None:
         """It stays open, for a newer dispatcher or until its record is repaired."""
         if of not in self._unreadable:
-            with log_context({"job": of.job}):
+            with bound_contextvars(job=of.job):
                 log.warning("%s", unreadable_job(of.job, error))
         self._unreadable[of] = time.monotonic()
         self._views.pop(of, None)
@@ -117,12 +118,11 @@ class Dispatcher:
             state = view.state(horizon)
             if view.finished or view.ending:
                 self._close(each)
-            elif failed := policy.failure(state):
-                message = f"{view.describe(failed[0])} {failed[1]}"
-                self._log.record(each, "failed", message, failed[0])
+            elif failed := policy.failure(view.job, state.events):
+                self._log.record(each, "failed", failed.message, failed.task)
                 self._close(each)
-                with log_context({"job": each.job, "shard": failed[0]}):
-                    log.debug("%s", message)
+                with bound_contextvars(job=each.job, shard=failed.task):
+                    log.debug("%s", failed.message)
             else:
                 states.append(state)
         for worker, task in policy.assign(states, fleet, time.time()):

@@ -7,17 +7,18 @@ model that it has loaded, and a task avoid a worker that cannot do it.
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fidfleet_storage import FIRST_RELEASE, FORMAT
-from fidfleet_storage.records.job import Event, Round, Submission
+from fidfleet_storage.records.job import Event, Job, Round, Submission
 from fidfleet_workers.fleet.state import Fleet, Task, Worker
 
 MAX_CRASHES = 4
 MAX_LOSSES = 100
 MAX_REPAIRS = 5
 
+_OLD_RELEASES = (FIRST_RELEASE, "0.2.0")  # their workers cannot read our task messages
 _DEPTH = 2  # tasks at one worker: the next is at hand the moment the running one ends
 _FIRST_PAUSE, _LONGEST_PAUSE = 30, 3600  # seconds before a worker that refused is asked again
 _AGEING_SECONDS = 3600
@@ -86,14 +87,18 @@ def assign(jobs: Sequence[JobState], fleet: Fleet, now: float) -> list[tuple[str
     return sends
 
 
-def failure(job: JobState) -> tuple[str, str] | None:
-    """The task on which a job must be given up, and why."""
+def failure(job: Job, events: Sequence[Event]) -> Event | None:
+    """The event that ends a job, if one of its tasks has used up its retries. Else None.
+
+    `events` are those of one round, oldest first. Every executor gives up by this rule.
+    """
     limits = {"crashed": MAX_CRASHES, "lost": MAX_LOSSES, "damaged": MAX_REPAIRS}
     counts: Counter[tuple[str, str | None]] = Counter()
-    for event in job.events:
+    for event in events:
         counts[event.kind, event.task] += 1
-        if event.task and counts[event.kind, event.task] == limits.get(event.kind):
-            return event.task, f"failed {limits[event.kind]} times. {event.message.rstrip('.')}."
+        if event.task and (count := counts[event.kind, event.task]) == limits.get(event.kind):
+            task, cause = job.describe_task(event.task), event.message.rstrip(".")
+            return replace(event, kind="failed", message=f"{task} failed {count} times. {cause}.")
     return None
 
 
@@ -118,7 +123,7 @@ def blocking_reason(job: JobState, fleet: Fleet, now: float) -> str | None:
     if any(queue in worker.presence.queues for worker in fleet.workers):
         return (
             f"The workers on queue {queue!r} use another storage format than {FORMAT}, "
-            f"or release {FIRST_RELEASE}. Update them."
+            f"or release {' or '.join(_OLD_RELEASES)}. Update them."
         )
     option = "" if queue == "default" else f" --queue {queue}"
     return (
@@ -129,8 +134,7 @@ def blocking_reason(job: JobState, fleet: Fleet, now: float) -> str | None:
 
 def _listens(worker: Worker, job: JobState) -> bool:
     presence = worker.presence
-    # That release passes over the fields of a job that it does not know, and so scores wrongly.
-    understands = presence.format == FORMAT and presence.version != FIRST_RELEASE
+    understands = presence.format == FORMAT and presence.version not in _OLD_RELEASES
     return understands and job.submission.queue in presence.queues
 
 

@@ -64,13 +64,6 @@ class JobView:
         running = sum(lease.images for task, lease in leases.items() if task in self.pending)
         return self.total_images - self.remaining_images + running
 
-    def describe(self, task: str) -> str:
-        if task not in self.work:
-            return "The reduce"
-        images, shard = self.work[task].images, self.work[task].shard
-        last = shard.start + shard.count - 1
-        return f"The shard with images {shard.start} to {last} of {images.label}"
-
     def _is_finished(self) -> bool:
         return not self.pending and self._log.store.exists(keys.result(self.round.job))
 

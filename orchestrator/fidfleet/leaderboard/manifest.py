@@ -5,24 +5,25 @@ import os
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fidfleet.config.option_sets import ENTRY
 from fidfleet.config.spreadsheets import read_sheet
-from fidfleet.config.validation import read_toml, typed_value, validating
-from fidfleet.leaderboard.entries import Entry
+from fidfleet.config.text_files import read_toml
+from fidfleet.config.validation import typed_value
+from fidfleet.leaderboard.entry import ENTRY_KEYS, Entry, parse_entry
 from fidfleet.plan.generated import is_hub_name
 from fidfleet_storage.errors import BadInput, unknown
-from fidfleet_storage.formats.documents import from_json
 
 log = logging.getLogger(__name__)
 
 MAX_ENTRIES = 10_000
-_ALL = tuple(Entry.__annotations__)
 _GROUPS = ("options.", "assets.")
-# Ignoring a misspelling of one of these would change a score.
-_SCORED = ("checkpoint", "options", "assets", "value_range", "column", "layout", "exclude")
-_COLUMNS = tuple(name for name in _ALL if f"{name}." not in _GROUPS)
+_COLUMNS = tuple(name for name in ENTRY_KEYS if f"{name}." not in _GROUPS)
+# A misspelling of one of these must be refused, because ignoring it would change a score.
+_SCORED = tuple(ENTRY.without("samples", "generator", "mixed_sizes").options)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,' \u00a0\u202f\u2019]\d{3})+([.,]\d+)?")  # in thousands
 
@@ -37,11 +38,14 @@ def read_manifest(path: Path) -> tuple[list[Entry], dict[str, BadInput]]:
         try:
             if isinstance(row, BadInput):
                 raise row
-            with validating(lambda field: f"{field or 'The entry'} in {place}"):  # noqa: B023
-                entries.append(from_json(Entry, _beside(path, row)))
+            entries.append(parse_entry(_beside(path, row), partial(_key_in, place)))
         except BadInput as error:
             malformed[place] = error
     return entries, malformed
+
+
+def _key_in(place: str, key: str) -> str:
+    return f"{key or 'The entry'} in {place}"
 
 
 def _beside(manifest: Path, row: dict[str, Any]) -> dict[str, Any]:

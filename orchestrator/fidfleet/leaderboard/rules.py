@@ -2,66 +2,75 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from fidfleet.config.specs import Request
+from fidfleet.config.specs import FileSpec, MeasureSpec, SamplingSpec
 from fidfleet.leaderboard.board import Board
-from fidfleet.metrics.registry import check_possible, find_metrics
+from fidfleet.metrics.registry import find_metrics
 from fidfleet.plan.generated import attach_prompts
-from fidfleet.plan.job import pin_protocols, reference_files
+from fidfleet.plan.job import pin_protocols
 from fidfleet.plan.reference import plan_reference
+from fidfleet.plan.requirements import check_count, check_reference
 from fidfleet.plan.stager import InputStager
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_storage.records.boards import Rules
-from fidfleet_storage.records.sets import ImageSet, Shard
 from fidfleet_workers.generators.registry import BUILT_IN
 from fidfleet_workers.sources.preparation import parse_preparation
 
 
+@dataclass(frozen=True)
+class EntryLimits:
+    """What a board accepts. Each field is the option of `board create` with the same meaning."""
+
+    resolution: str | None
+    generators: Sequence[str]
+    copy_limit: float
+
+
 def create_board(
     name: str,
-    request: Request,
-    resolution: str | None,
-    generators: Sequence[str],
-    copy_limit: float,
+    sampling: SamplingSpec,
+    reference: FileSpec,
+    measure: MeasureSpec,
+    limits: EntryLimits,
     stager: InputStager,
 ) -> Board:
-    """`request` stands for any entry. The reference is copied into the store."""
-    assert request.n
-    store, settings = stager.workspace.retrying_store, stager.workspace.settings
-    Board.check_new(store, name)
-    protocol, *others = pin_protocols(stager)
+    """Fix a board's rules, and copy its reference and prompts into the store.
+
+    `sampling`, `reference` and `measure` are the parts of a score that all its entries share.
+    """
+    Board.check_new(stager.store, name)
+    protocol, *others = pin_protocols(measure, stager)
     if others:
         raise BadInput("A board ranks by one protocol. Give --protocol one name.")
-    for generator in generators:
+    for generator in limits.generators:
         if generator not in BUILT_IN and ":" not in generator:
             raise unknown("generator", generator, [*BUILT_IN, "MODULE:FUNCTION"])
-    size = _parse_resolution(resolution, request.prepare)
-    metrics = find_metrics([*settings.metrics, "copies"])
-    reference = plan_reference(
-        reference_files(request), protocol, bool(request.protocol), True, stager
-    )
-    any_entry = ImageSet("", "an entry", "files", (Shard("", 0, request.n),))
-    check_possible(metrics, [protocol], any_entry, reference)
-    prompts, _ = attach_prompts(request, stager)
-    stager.copy_from_s3(reference)
+    size = _parse_resolution(limits.resolution, sampling.prepare)
+    metrics = find_metrics([*measure.metrics, "copies"])
+    images = plan_reference(reference, measure, protocol, stager)
+    check_reference(metrics, [protocol], images)
+    check_count(metrics, "an entry", sampling.n)
+    prompts, _ = attach_prompts(sampling, stager)
+    stager.copy_from_s3(images)
     stager.stage()
     rules = Rules(
         name=name,
-        reference=reference,
+        reference=images,
         protocol=protocol,
-        n=request.n,
-        seed=request.seed,
+        n=sampling.n,
+        seed=sampling.seed,
         metrics=tuple(metric.name for metric in metrics),
         resolution=size,
-        prepare=request.prepare,
-        classes=request.classes,
-        labels=(request.labels or "balanced") if request.classes else None,
+        prepare=sampling.prepare,
+        classes=sampling.classes,
+        labels=(sampling.labels or "balanced") if sampling.classes else None,
         prompts=prompts,
-        generators=tuple(generators or BUILT_IN),
-        copy_limit=copy_limit,
-        shard_size=settings.shard_size,
+        generators=tuple(limits.generators or BUILT_IN),
+        copy_limit=limits.copy_limit,
+        shard_size=stager.workspace.settings.shard_size,
     )
-    return Board.create(store, rules)
+    return Board.create(stager.store, rules)
 
 
 def _parse_resolution(text: str | None, prepare: str | None) -> str | None:

@@ -12,7 +12,7 @@ from fidfleet.leaderboard import tables
 from fidfleet.leaderboard.board import Board, entry_id
 from fidfleet.leaderboard.standings import Standing, standings
 from fidfleet.report.pages import render
-from fidfleet.run.saving import replacing
+from fidfleet_storage.backends.atomic import replacing
 from fidfleet_storage.backends.s3 import S3Store
 from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.errors import BadInput, Missing, Unreadable
@@ -116,7 +116,7 @@ def _report(board: Board, entry: Standing, disclosure: Disclosure) -> str:
         )
     notes = (*filter(None, [entry.message]), *result.notes)
     shown = replace(result, samples=samples, reference=reference, notes=notes)
-    return render("report.html", {"result": shown, "exhibits": exhibits, "back": "../index.html"})
+    return render("report.html", {"result": shown, "images": exhibits, "back": "../index.html"})
 
 
 def _plot(entries: Sequence[Standing]) -> dict[str, object] | None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from fidfleet.leaderboard.standings import Standing
+from fidfleet.metrics.registry import format_of
 from fidfleet.report.pages import as_csv
 from fidfleet_storage.records.boards import Rules
 
@@ -36,14 +37,13 @@ def remark(entry: Standing) -> str:
 
 def for_people(rules: Rules, entries: Sequence[Standing]) -> list[list[str]]:
     names = other_metrics(rules)
+    formats = {name: format_of(name) or ".4g" for name in names}
     rows = [["Rank", "Name", "Team", "FID", "95% interval", *names, "Remark"]]
     for entry in entries:
         figures = [""] * (2 + len(names))
         if (fid := entry.metrics.get("fid")) and fid.interval:
             figures = [f"{fid.value:.2f}", "{:.2f} to {:.2f}".format(*fid.interval)]
-            figures += [
-                format(entry.metrics[n].value, ".1%" if n == "copies" else ".4g") for n in names
-            ]
+            figures += [format(entry.metrics[n].value, formats[n]) for n in names]
         rows.append([str(entry.rank or "–"), entry.name, entry.team or "", *figures, remark(entry)])
     return rows
 

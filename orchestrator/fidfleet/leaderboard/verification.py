@@ -3,16 +3,14 @@
 import random
 from contextlib import closing
 from dataclasses import dataclass
-from functools import reduce
 
 from fidfleet.leaderboard.board import Board
+from fidfleet.metrics.feature_set import FeatureSet
 from fidfleet.metrics.frechet import Factored, distance
 from fidfleet.plan.stager import InputStager
-from fidfleet.results.features import StoredSet
 from fidfleet.results.finished import finished_job, outputs_required
-from fidfleet.run.status import superseded_message
+from fidfleet.results.superseding import superseded_message
 from fidfleet_storage.errors import BadInput
-from fidfleet_storage.moments import Moments
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.sets import Output
 from fidfleet_storage.repositories.outputs import read_output
@@ -42,13 +40,13 @@ def verify_entry(board: Board, name: str, shards: int, stager: InputStager) -> l
         raise BadInput(
             f"The board {board.rules.name} has no scored entry {name!r}. Check the name."
         )
-    job, result, evidence = finished_job(stager.weights, event.job)
+    job, result, sets = finished_job(stager.inputs, event.job)
     if result.superseded:
         raise BadInput(superseded_message(result))
     stager.hold(job)
     partial, checks = Output("partial", job.protocols[0].id), []
     policy = CodePolicy(tuple(each.partition(":")[0] for each in board.rules.generators), False)
-    runner = ShardRunner(stager.workspace.settings.device, stager.weights, policy)
+    runner = ShardRunner(stager.workspace.settings.device, stager.inputs, policy)
     chosen = random.SystemRandom().sample(job.samples.shards, min(shards, len(job.samples.shards)))
     with closing(runner), outputs_required(job.id):
         for shard in sorted(chosen, key=lambda shard: shard.start):
@@ -59,19 +57,17 @@ def verify_entry(board: Board, name: str, shards: int, stager: InputStager) -> l
             with stager.progress.stage("Recomputing", shard.count):
                 batch_size = stored.provenance.noise_batch_size
                 again = runner.compute(work, job.protocols, batch_size, stager.progress.advance_to)
-            error = relative_error(again.arrays[partial], stored.features)
+            error = relative_error(again.arrays[partial], stored.rows)
             what = f"Features of samples {shard.start} to {shard.start + shard.count - 1}"
             checks.append(_check(what, error, FEATURE_TOLERANCE))
-        score = distance(_from_features(evidence.samples), _from_features(evidence.reference)).value
+        score = distance(_from_features(sets.samples), _from_features(sets.reference)).value
     gap = abs(score - result.fid) / max(score, 1)
     return [*checks, _check("FID, from all the stored features", gap, SCORE_TOLERANCE)]
 
 
-def _from_features(stored: StoredSet) -> Factored:
-    """Not from the stored sums, which are among the things being checked."""
-    if stored.images.statistics:
-        return Factored.of(stored.gaussian())
-    return Factored.of(reduce(Moments.merge, map(Moments.of, stored.blocks())).gaussian())
+def _from_features(stored: FeatureSet) -> Factored:
+    """Fit the Gaussian to the rows, because the stored moments are among the things to check."""
+    return Factored.of(stored.gaussian() if stored.is_statistics else FeatureSet.gaussian(stored))
 
 
 def _check(what: str, error: float, tolerance: float) -> Check:

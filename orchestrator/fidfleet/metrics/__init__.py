@@ -1,1 +1,1 @@
-"""Each metric is a function of the stored evidence; `catalogue` says what each one needs."""
+"""Metrics are functions of two feature sets. Nothing here knows of a store or of a fleet."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import scipy.linalg
+import scipy
 from numpy.typing import ArrayLike
 
 from fidfleet.metrics.frechet import Distance, Factored, distance_given
@@ -53,8 +53,9 @@ class Influence:
         return np.asarray(psi, dtype=np.float64)
 
 
-def standard_error(psi: np.ndarray) -> float:
-    return float(psi.std(ddof=1) / np.sqrt(len(psi)))
+def standard_error(influence: np.ndarray) -> float:
+    """The standard error of any metric, from each sample's influence on it."""
+    return float(np.std(influence, ddof=1, dtype=float) / np.sqrt(len(influence)))
 
 
 def is_noise(difference: ArrayLike, stderr: ArrayLike) -> np.ndarray:

@@ -1,95 +1,105 @@
-"""The metrics, and what each needs, so that an impossible request is refused before any work."""
+"""Finds metrics by name: the built-in ones, and those that installed packages declare."""
 
+import pkgutil
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from importlib.metadata import entry_points
 
-from fidfleet_storage.errors import BadInput, unknown
-from fidfleet_storage.records.protocol import PinnedProtocol
-from fidfleet_storage.records.sets import ImageSet
-from fidfleet_workers.networks.protocols import protocol_of
+from fidfleet.metrics import builtin
+from fidfleet.metrics.metric import Metric
+from fidfleet_storage.errors import BadInput, WorkerUnusable, describe, unknown
+from fidfleet_storage.records.job import Job
+from fidfleet_workers.shard.sample_output import SampleOutput
 
+ENTRY_POINT_GROUP = "fidfleet.metrics"
 
-@dataclass(frozen=True)
-class MetricKind:
-    name: str
-    module: str  # its `measure(evidence)` returns this metric, and any that come with it
-    output: Literal["partial", "spatial"] = "partial"
-    reference_images: bool = False  # statistics are not enough
-    thumbnails: bool = False
-    inception: bool = False
-    fewest: int = 2
-    most: int | None = None
-    revision: int = 1  # raise it when the metric would give another value for the same features
-
-    @property
-    def function(self) -> str:
-        return f"fidfleet.metrics.{self.module}:measure"
+# The order of a job's metrics is part of its id. Any that are not listed here follow by name.
+_ORDER = "fid fid-inf sfid is is-adm kid precision recall density coverage copies duplicates"
 
 
-_IN_MEMORY = 500_000  # images in a set, for the metrics that hold all its features at once
-
-METRICS = {
-    kind.name: kind
-    for kind in (
-        MetricKind("fid", "fid"),
-        MetricKind("fid-inf", "extrapolation", fewest=20, most=_IN_MEMORY),
-        MetricKind("sfid", "spatial", output="spatial", inception=True),
-        MetricKind("is", "inception_score", inception=True, fewest=10),
-        MetricKind("is-adm", "inception_score", inception=True),
-        MetricKind("kid", "kid", reference_images=True, most=_IN_MEMORY),
-        *(
-            MetricKind(name, "manifolds", reference_images=True, fewest=6, most=_IN_MEMORY)
-            for name in ("precision", "recall", "density", "coverage")
-        ),
-        *(
-            MetricKind(name, "copies", reference_images=True, thumbnails=True, most=2_000_000)
-            for name in ("copies", "duplicates")
-        ),
-    )
-}
+def metric_names() -> list[str]:
+    """The names of all the metrics on this machine."""
+    return sorted({*_built_in(), *entry_points(group=ENTRY_POINT_GROUP).names}, key=_position)
 
 
-def find_metrics(names: Sequence[str]) -> list[MetricKind]:
-    """In one fixed order. FID is always among them."""
-    for name in names:
-        if name not in METRICS:
-            raise unknown("metric", name, METRICS)
-    wanted = {*names, "fid", *(["duplicates"] if "copies" in names else [])}
-    return [kind for kind in METRICS.values() if kind.name in wanted]
+def find_metric(name: str) -> Metric:
+    """Look up a built-in metric, or one that an installed package declares.
+
+    Args:
+        name: As `fidfleet metrics` lists it. A built-in name cannot be taken by a plug-in.
+    """
+    if name in _built_in():
+        return _built_in()[name]
+    plugins = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in plugins.names:
+        raise unknown("metric", name, metric_names())
+    try:
+        if not isinstance(declared := plugins[name].load(), Metric):
+            raise TypeError("it is not a fidfleet.Metric")
+    except Exception as error:
+        raise BadInput(
+            f"The metric {name!r} does not load from {plugins[name].value} ({describe(error)}). "
+            "Fix or uninstall its package."
+        ) from error
+    return replace(declared, name=name)
 
 
-def check_possible(
-    metrics: Sequence[MetricKind],
-    protocols: Sequence[PinnedProtocol],
-    samples: ImageSet,
-    reference: ImageSet,
-) -> None:
-    stored = reference.statistics
-    for protocol in protocols:
-        if stored and stored.protocol.id != protocol.id:
-            raise BadInput(
-                f"{reference.label} holds statistics of one protocol ({stored.protocol}), "
-                f"which cannot be combined with another ({protocol}). Use the same --protocol, "
-                "--weights and --precision, or give the reference's images."
-            )
-    for metric in metrics:
-        if problem := _problem(metric, protocols, samples, reference):
-            raise BadInput(f"The metric {metric.name} {problem}. Change that, or leave it out.")
+def find_metrics(names: Sequence[str]) -> list[Metric]:
+    """The metrics of a job that asks for `names`, in their fixed order. Every job reports FID."""
+    wanted = {"fid", *names, *(other for name in names for other in find_metric(name).brings)}
+    return [find_metric(name) for name in sorted(wanted, key=_position)]
 
 
-def _problem(
-    metric: MetricKind, protocols: Sequence[PinnedProtocol], samples: ImageSet, reference: ImageSet
-) -> str | None:
-    if metric.inception and not all(protocol_of(each).inception for each in protocols):
-        return "needs a protocol whose network is Inception"
-    if metric.reference_images and not reference.shards:
-        return f"needs the reference's images, and {reference.label} has only statistics"
-    if metric.output == "spatial" and reference.statistics and not reference.statistics.spatial:
-        return f"needs mu_s and sigma_s, which {reference.label} lacks"
-    for images in (samples, reference) if metric.reference_images else (samples,):
-        if images.count < metric.fewest:
-            return f"needs at least {metric.fewest} images, and {images.label} has {images.count}"
-        if metric.most and images.count > metric.most:
-            return f"takes at most {metric.most:,} images, and {images.label} has {images.count:,}"
-    return None
+def metrics_of(job: Job) -> list[Metric]:
+    """This machine's definitions of a job's metrics, provided that they are the same ones."""
+    try:
+        metrics = [find_metric(name) for name in job.metrics]
+    except BadInput as error:
+        raise WorkerUnusable(f"{error} Install the package that declares it here too.") from error
+    declared = {o.record for m in metrics for o in m.outputs if isinstance(o, SampleOutput)}
+    if revisions_of(metrics) != job.revisions or declared != {
+        output for output in job.sample_outputs if output.declared
+    }:
+        raise WorkerUnusable(
+            f"One of the metrics {', '.join(job.metrics)} has another revision here than where the "
+            "job was submitted. Install the same versions on both machines."
+        )
+    return metrics
+
+
+def sample_outputs_of(job: Job) -> list[SampleOutput]:
+    """The definitions of the per-sample outputs that a job's metrics declare."""
+    outputs = (o for metric in metrics_of(job) for o in metric.outputs)
+    return list({o.record: o for o in outputs if isinstance(o, SampleOutput)}.values())
+
+
+def revisions_of(metrics: Sequence[Metric]) -> dict[str, int] | None:
+    """Their revisions as a job records them, which leaves out those that are still at 1."""
+    return {metric.name: metric.revision for metric in metrics if metric.revision > 1} or None
+
+
+def is_built_in(metric: Metric) -> bool:
+    """False for a metric that comes from a plug-in."""
+    return metric.name in _built_in()
+
+
+def format_of(name: str) -> str:
+    """A metric's format spec. A stored result is still shown if its plug-in has been removed."""
+    try:
+        return find_metric(name).format
+    except BadInput:
+        return ""
+
+
+def _position(name: str) -> tuple[int, str]:
+    order = _ORDER.split()
+    return order.index(name) if name in order else len(order), name
+
+
+@cache
+def _built_in() -> dict[str, Metric]:
+    found = pkgutil.iter_modules(builtin.__path__, f"{builtin.__name__}.")
+    values = (value for module in found for value in vars(import_module(module.name)).values())
+    return {value.name: value for value in values if isinstance(value, Metric)}

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from fidfleet.dispatch import policy
 from fidfleet.dispatch.view import JobView, unreadable_job
-from fidfleet.nightly.series import last_passes
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import FidfleetError, Missing, Unreadable
 from fidfleet_storage.formats import documents
 from fidfleet_storage.records.job import Failure, Round
 from fidfleet_storage.records.nightly import Pass
+from fidfleet_storage.repositories.passes import last_passes
 from fidfleet_workers.fleet.state import Fleet, Totals, Worker
 
 _FAILURES_SHOWN = 10

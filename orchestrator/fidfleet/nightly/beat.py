@@ -18,13 +18,13 @@ from threading import Thread
 from typing import IO, Any
 
 from celery import Celery, beat, schedules
+from structlog.contextvars import bound_contextvars
 
 from fidfleet.config.settings import FILE
-from fidfleet.nightly.series import last_passes
 from fidfleet.nightly.watch import Watch, WatchConfig
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput
-from fidfleet_workers.runtime.logs import log_context
+from fidfleet_storage.repositories.passes import last_passes
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +37,13 @@ def inherited_place() -> dict[str, str]:
     return dict(json.loads(os.environ.get(_PLACE, "{}")))
 
 
-def schedule_of(routine: WatchConfig) -> Any:
+def schedule_of(config: WatchConfig) -> Any:
     app = Celery(set_as_current=False)
-    app.conf.timezone = routine.timezone  # an app has one zone, so each watch has an app
-    if isinstance(routine.schedule, int):
-        return schedules.schedule(routine.schedule, app=app)
+    app.conf.timezone = config.timezone  # an app has one zone, so each watch has an app
+    if isinstance(config.schedule, int):
+        return schedules.schedule(config.schedule, app=app)
     try:
-        minute, hour, day, month, weekday = routine.schedule.split()
+        minute, hour, day, month, weekday = config.schedule.split()
         if day != "*" and weekday != "*":
             raise ValueError("give a day of the month or of the week, and not both")
         weekday = re.sub(r"(?<![\d/-])7\b", "0", re.sub(r"-7\b", "-6,0", weekday))  # Sunday too
@@ -51,7 +51,7 @@ def schedule_of(routine: WatchConfig) -> Any:
         schedule.is_due(_NEVER)
     except (ValueError, RuntimeError, schedules.ParseException) as error:
         raise BadInput(
-            f"The schedule {routine.schedule!r} of watch {routine.name} in {FILE} is not valid "
+            f"The schedule {config.schedule!r} of watch {config.name} in {FILE} is not valid "
             f'({error}). Give five cron fields, such as "0 2 * * *", or a number of seconds.'
         ) from error
     return schedule
@@ -61,15 +61,15 @@ def run_on_schedule(watches: Sequence[Watch], place: Mapping[str, str]) -> None:
     """`place` holds the command's own --store and --broker."""
     entries, one_at_a_time = {}, False
     for watch in watches:
-        name = watch.routine.name
-        workspace = Workspace.connect(watch.settings(place))
+        name = watch.config.name
+        workspace = Workspace.connect(watch.spec.run)
         one_at_a_time |= not workspace.settings.broker  # they would share this machine's GPU
         # From the store, so that a night that was missed is due at once, on any machine.
         _, good = last_passes(workspace.store).get(name, (None, None))
         last_run = datetime.fromtimestamp(good.time, UTC) if good else _NEVER
         entries[name] = {
             "task": name,
-            "schedule": schedule_of(watch.routine),
+            "schedule": schedule_of(watch.config),
             "last_run_at": last_run,
         }
     passes = _Passes({_PLACE: json.dumps(place)}, one_at_a_time)
@@ -128,6 +128,6 @@ class _Passes:
 
 
 def _log_output(watch: str, output: IO[bytes]) -> None:
-    with log_context({"watch": watch}), output:
+    with bound_contextvars(watch=watch), output:
         for line in output:
             log.info("%s", line.decode(errors="replace").rstrip())

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fidfleet.nightly.series import Series, last_passes, series_ids
+from fidfleet.nightly.series import Series, series_ids
 from fidfleet.report.pages import as_base64, as_csv, render
-from fidfleet.run.saving import replacing
+from fidfleet_storage.backends.atomic import replacing
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import BadInput, WorkerUnusable, unknown
 from fidfleet_storage.records.nightly import Point
+from fidfleet_storage.repositories.passes import last_passes
 
 _BAND_WIDTH = 24
 

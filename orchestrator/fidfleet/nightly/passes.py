@@ -1,29 +1,31 @@
 """One pass over a watch: score what is new, judge it, and tell."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from fidfleet.config.specs import GeneratorSpec
 from fidfleet.metrics.registry import find_metrics
 from fidfleet.nightly.checkpoints import Candidate, find_checkpoints
-from fidfleet.nightly.series import Series, record_pass
+from fidfleet.nightly.series import Series
 from fidfleet.nightly.watch import Watch
 from fidfleet.nightly.webhook import WebhookNotifier
 from fidfleet.plan.generated import plan_generator, with_checkpoint
-from fidfleet.plan.job import assemble_job, pin_protocols, plan_reference_of
-from fidfleet.plan.stager import InputStager
+from fidfleet.plan.job import assemble_job, pin_protocols
+from fidfleet.plan.reference import plan_reference
+from fidfleet.plan.stager import InputStager, open_stager
 from fidfleet.results.comparison import compare_jobs
+from fidfleet.results.finished import find_job
 from fidfleet.results.stored import stored_result
 from fidfleet.run.jobs import start_job
 from fidfleet.run.reuse import check_store
-from fidfleet.run.scoring import open_stager
-from fidfleet.run.status import find_job, wait_for
+from fidfleet.run.status import wait_for
 from fidfleet_storage.errors import BadInput, FidfleetError, JobFailed, NoUsableWorker
 from fidfleet_storage.locks.lock import locked
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.nightly import Pass, Point, SeenCheckpoint
 from fidfleet_storage.records.result import Result
-from fidfleet_storage.records.sets import ImageSet, Output
+from fidfleet_storage.records.sets import ImageSet
+from fidfleet_storage.repositories.passes import record_pass
 
 
 @dataclass
@@ -36,14 +38,14 @@ class Outcome:
     error: FidfleetError | None = None
 
 
-def run_pass(watch: Watch, place: Mapping[str, str], retry: bool) -> Outcome:
-    """`place` holds the command's own --store and --broker. Failures are returned, not raised."""
-    outcome, routine = Outcome(watch.routine.name), watch.routine
+def run_pass(watch: Watch, retry: bool) -> Outcome:
+    """Score a watch's new checkpoints, and with `retry` its failed ones. Errors are returned."""
+    outcome, config = Outcome(watch.config.name), watch.config
     try:
-        with open_stager(watch.settings(place), check_broker=False) as stager:
-            store, settings = stager.workspace.retrying_store, stager.workspace.settings
-            notifier = WebhookNotifier(store, routine.name, routine.webhook or settings.webhook)
-            with locked(store, f"watch-{routine.name}", 2 * settings.lease_seconds):
+        with open_stager(watch.spec.run, check_broker=False) as stager:
+            store, settings = stager.store, stager.workspace.settings
+            notifier = WebhookNotifier(store, config.name, config.webhook or settings.webhook)
+            with locked(store, f"watch-{config.name}", 2 * settings.lease_seconds):
                 try:
                     _Pass(watch, stager, outcome).run(notifier, retry)
                 except FidfleetError as error:
@@ -68,30 +70,37 @@ def describe_point(point: Point) -> str:
 
 class _Pass:
     def __init__(self, watch: Watch, stager: InputStager, outcome: Outcome) -> None:
-        self._watch, self._desk, self._outcome = watch, stager, outcome
-        self._store, settings = stager.workspace.retrying_store, stager.workspace.settings
-        if settings.broker:
+        self._watch, self._stager, self._outcome = watch, stager, outcome
+        self._store, spec = stager.store, watch.spec
+        assert isinstance(spec.samples, GeneratorSpec)
+        if spec.run.broker:
             stager.workspace.check_broker()
-        self._protocols, self._metrics = pin_protocols(stager), find_metrics(settings.metrics)
-        self._reference = plan_reference_of(watch.request, self._protocols[0], stager)
-        self._template = plan_generator(watch.request, settings.shard_size, stager)
+        self._protocols, self._metrics = (
+            pin_protocols(spec.measure, stager),
+            find_metrics(spec.measure.metrics),
+        )
+        needs_images = any(metric.needs_reference_images for metric in self._metrics)
+        self._reference = plan_reference(
+            spec.reference, spec.measure, self._protocols[0], stager, needs_images
+        )
+        self._template = plan_generator(spec.samples, spec.run.shard_size, stager)
         # A job without a checkpoint: its id covers every setting that could change a score.
         outcome.series = self._job(self._template).id[:12]
-        self._series = Series(self._store, watch.routine.name, outcome.series)
+        self._series = Series(self._store, watch.config.name, outcome.series)
         self._points = {point.digest: point for point in self._series.points()}
         self._planned = False
 
     def run(self, notifier: WebhookNotifier, retry: bool) -> None:
-        routine, now = self._watch.routine, time.time()
+        config, now = self._watch.config, time.time()
         for point in [point for point in self._points.values() if point.error]:
             if retry or (point.job and stored_result(self._store, point.job)):
                 self._series.remove(self._points.pop(point.digest))
-        candidates = find_checkpoints(routine.checkpoints, routine.marker)
+        candidates = find_checkpoints(config.checkpoints, config.marker)
         seen = self._series.sightings()
         # An interrupted pass leaves these. Training may have deleted their files since.
         left = {stamp for stamp, sighting in seen.items() if sighting.digest not in self._points}
         for candidate in candidates:
-            if not candidate.complete or now - candidate.modified < routine.settle_seconds:
+            if not candidate.complete or now - candidate.modified < config.settle_seconds:
                 self._outcome.waiting.append(candidate.location)
             elif candidate.stamp in left or candidate.stamp not in seen:
                 left.discard(candidate.stamp)
@@ -107,10 +116,10 @@ class _Pass:
                 self._number(self._points[sighting.digest], sighting)
             else:
                 self._finish(sighting)
-        self._tell(notifier, candidates)
+        self._notify(notifier, candidates)
 
-    def _tell(self, notifier: WebhookNotifier, candidates: list[Candidate]) -> None:
-        routine, now = self._watch.routine, time.time()
+    def _notify(self, notifier: WebhookNotifier, candidates: list[Candidate]) -> None:
+        config, now = self._watch.config, time.time()
         for point in self._points.values():
             if point.error or point.worse_than:
                 notifier.send(
@@ -118,8 +127,8 @@ class _Pass:
                 )
         times = [each.modified for each in candidates] or [p.time for p in self._points.values()]
         if not times:
-            self._outcome.stale = f"nothing matches {routine.checkpoints}."
-        elif routine.stale_hours and now - max(times) > routine.stale_hours * 3600:
+            self._outcome.stale = f"nothing matches {config.checkpoints}."
+        elif config.stale_hours and now - max(times) > config.stale_hours * 3600:
             self._outcome.stale = f"no new checkpoint for {(now - max(times)) / 3600:.0f} hours."
         if self._outcome.stale:
             notifier.send(["stale", max(times, default=0)], self._outcome.stale)
@@ -129,7 +138,7 @@ class _Pass:
         if digest in self._points:
             return None
         self._planned = True
-        with self._desk.aside() as stager:
+        with self._stager.nested() as stager:
             try:
                 job = self._job(with_checkpoint(self._template, candidate.location, stager))
                 digest, job_id = job.samples.id, job.id
@@ -150,7 +159,7 @@ class _Pass:
 
     def _restart(self, sighting: SeenCheckpoint) -> None:
         """Under the watch's present settings, such as a queue that has been corrected."""
-        with self._desk.aside() as stager:
+        with self._stager.nested() as stager:
             try:
                 start_job(find_job(self._store, sighting.job), stager)
             except BadInput as error:
@@ -165,7 +174,7 @@ class _Pass:
     def _finish(self, sighting: SeenCheckpoint) -> None:
         point = _point(sighting)
         try:
-            result = wait_for(self._desk.workspace, sighting.job, self._desk.progress)
+            result = wait_for(self._stager.workspace, sighting.job, self._stager.progress)
         except NoUsableWorker:
             raise
         except JobFailed as error:
@@ -182,8 +191,8 @@ class _Pass:
         ]
         if earlier:
             value, job, checkpoint = min(earlier)
-            past_margin = result.fid - value > self._watch.routine.margin
-            if past_margin and compare_jobs(self._desk.weights, job, result.job).verdict == "a":
+            past_margin = result.fid - value > self._watch.config.margin
+            if past_margin and compare_jobs(self._stager.workspace, job, result.job).verdict == "a":
                 if checkpoint == point.checkpoint:
                     checkpoint += f" as it was in job {job}"
                 return replace(point, worse_than=checkpoint, worse_by=result.fid - value)
@@ -195,8 +204,8 @@ class _Pass:
         self._outcome.points.append(point)
 
     def _job(self, samples: ImageSet) -> Job:
-        pictures = [Output("thumbnails")] * self._watch.request.thumbnails
-        return assemble_job(self._protocols, self._metrics, samples, self._reference, pictures)
+        thumbnails = self._watch.spec.outputs.thumbnails
+        return assemble_job(self._protocols, self._metrics, samples, self._reference, thumbnails)
 
 
 def _point(sighting: SeenCheckpoint) -> Point:

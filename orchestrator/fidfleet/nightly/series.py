@@ -1,8 +1,5 @@
 """What the store remembers of watches."""
 
-import logging
-import uuid
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import TypeVar
@@ -10,17 +7,12 @@ from typing import TypeVar
 from fidfleet.results.stored import retired_result, stored_result
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.digest import make_id
-from fidfleet_storage.errors import Unreadable
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.prefetch import prefetch_map
-from fidfleet_storage.records.nightly import Pass, Point, SeenCheckpoint
-
-log = logging.getLogger(__name__)
+from fidfleet_storage.records.nightly import Point, SeenCheckpoint
 
 T = TypeVar("T")
-
-_PASSES_KEPT = 10
 
 
 @dataclass(frozen=True)
@@ -78,33 +70,3 @@ def series_ids(store: Store, watch: str) -> list[str]:
     prefix = f"{keys.SERIES}{watch}/"
     names = (key.removeprefix(prefix).split("/") for key in list_keys(store, prefix))
     return sorted({parts[0] for parts in names if parts[1] == "points"})
-
-
-def record_pass(store: Store, done: Pass) -> None:
-    """Only the last few are kept, and the last that succeeded."""
-    prefix, outcome = f"{keys.PASSES}{done.watch}/", "failed" if done.error else "ok"
-    documents.write(store, f"{prefix}{done.time:017.6f}-{uuid.uuid4().hex[:6]}.{outcome}", done)
-    names = list_keys(store, prefix)
-    for key in set(names[:-_PASSES_KEPT]) - {*[key for key in names if key.endswith(".ok")][-1:]}:
-        store.delete(key)
-
-
-def last_passes(
-    store: Store, report: Callable[[str], None] = log.warning
-) -> dict[str, tuple[Pass, Pass | None]]:
-    """By watch: its latest pass, and the latest that succeeded.
-
-    A pass that cannot be read is reported, and counts as one that failed for that reason.
-    """
-    names = list_keys(store, keys.PASSES)
-    latest = {key.split("/")[2]: key for key in names}
-    good = {key.split("/")[2]: key for key in names if key.endswith(".ok")}
-    passes = {}
-    for key in {*latest.values(), *good.values()}:
-        try:
-            passes[key] = documents.read(store, key, Pass)
-        except Unreadable as error:
-            report(str(error))
-            _, _, watch, name = key.split("/")
-            passes[key] = Pass(watch, float(name.partition("-")[0]), error=str(error))
-    return {watch: (passes[key], passes.get(good.get(watch, ""))) for watch, key in latest.items()}

@@ -1,26 +1,22 @@
 """The [[watch]] tables of fidfleet.toml."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from fidfleet.config.option_sets import SCORE
 from fidfleet.config.settings import FILE, read_settings_file
-from fidfleet.config.specs import Request
+from fidfleet.config.specs import ScoreSpec
 from fidfleet.config.validation import validating
 from fidfleet_storage.errors import BadInput, unknown
-from fidfleet_storage.formats.documents import from_json
 from fidfleet_storage.repositories.references import check_name
 
 NotNegative = Annotated[float, Field(ge=0)]
-_SCORE_KEYS = {each.name for each in fields(Request)} - {
-    "checkpoint",
-    "save_samples",
-    "recompute",
-    "progress",
-}
+_SCORE_OPTIONS = SCORE.without("checkpoint", "save_samples", "recompute", "progress")
+_SCORE_KEYS = _SCORE_OPTIONS.options.keys()
 
 
 class WatchConfig(BaseModel):
@@ -41,42 +37,50 @@ class WatchConfig(BaseModel):
 
 @dataclass(frozen=True)
 class Watch:
-    routine: WatchConfig
-    request: Request  # with the pattern standing in for each checkpoint
+    """A training run to follow, and how to score it. `spec` has everything but a checkpoint."""
 
-    def settings(self, place: Mapping[str, str]) -> dict[str, object]:
-        """The command's --store and --broker win over its own."""
-        return {**vars(self.request), **place}
+    config: WatchConfig
+    spec: ScoreSpec
 
 
-def read_watches(only: str | None = None) -> list[Watch]:
+def read_watches(only: str | None = None, overrides: Mapping[str, str] = {}) -> list[Watch]:
+    """Parse the watches in ./fidfleet.toml.
+
+    Args:
+        only: The name of the one watch to return.
+        overrides: The command's own --store and --broker, which win over those of a watch.
+    """
     tables = read_settings_file().get("watch")
     if not isinstance(tables, list) or not tables or not all(isinstance(t, dict) for t in tables):
         raise BadInput(f"There is no [[watch]] table in ./{FILE}. Add one for each training run.")
-    watches = [_parse(table, number) for number, table in enumerate(tables, start=1)]
-    names = [watch.routine.name for watch in watches]
+    watches = [_parse(table, number, overrides) for number, table in enumerate(tables, start=1)]
+    names = [watch.config.name for watch in watches]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise BadInput(f"Two watches in {FILE} are called {twice}. Rename one.")
     if only is not None and only not in names:
         raise unknown("watch", only, names)
-    return [watch for watch in watches if only in (None, watch.routine.name)]
+    return [watch for watch in watches if only in (None, watch.config.name)]
 
 
-def _parse(table: dict[str, Any], number: int) -> Watch:
+def _parse(table: dict[str, Any], number: int, overrides: Mapping[str, str]) -> Watch:
     place = f"watch {table.get('name', number)} of {FILE}"
     table = {key.replace("-", "_"): value for key, value in table.items()}
     for key in table.keys() - _SCORE_KEYS - WatchConfig.model_fields.keys():
         raise unknown(f"key in {place}:", key, [*_SCORE_KEYS, *WatchConfig.model_fields])
     if "generator" not in table or ("samples" in table) == ("n" in table):
         raise BadInput(f"The {place} needs a generator, and one count such as samples = 50000.")
-    with validating(lambda key: f"{'samples' if key == 'n' else key or 'The settings'} in {place}"):
-        routine = WatchConfig.model_validate(table)
-        score = {"n" if key == "samples" else key: table[key] for key in table.keys() & _SCORE_KEYS}
-        request = from_json(Request, score | {"checkpoint": routine.checkpoints})
-    check_name("watch", routine.name)
-    if "**" in routine.checkpoints:
+
+    def name_of(key: str) -> str:
+        return f"{'samples' if key == 'n' else key or 'The settings'} in {place}"
+
+    with validating(name_of):
+        config = WatchConfig.model_validate(table)
+    options = {"n" if key == "samples" else key: value for key, value in table.items()}
+    spec = _SCORE_OPTIONS.parse({**options, **overrides}, name_of)
+    check_name("watch", config.name)
+    if "**" in config.checkpoints:
         raise BadInput(f"checkpoints in {place} cannot have **. Write one * for each folder.")
-    return Watch(routine, request)
+    return Watch(config, spec)
 
 
 def store_of(name: str) -> str | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fidfleet.config.prompts import lines_of, read_prompts
-from fidfleet.config.specs import Request
+from fidfleet.config.specs import GeneratorSpec, ModelSpec, SamplingSpec
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.superseding import LINES_AS_PROMPTS, supersede
 from fidfleet_storage.digest import make_id, sha256
@@ -21,8 +21,7 @@ from fidfleet_storage.records.sets import (
     Preparation,
     Shard,
 )
-from fidfleet_workers.generators import hub
-from fidfleet_workers.generators.diffusion import planning
+from fidfleet_workers.generators.diffusion import hub, planning
 from fidfleet_workers.generators.registry import BUILT_IN, kind_of
 from fidfleet_workers.generators.source_code import reachable_code
 from fidfleet_workers.sources import limits
@@ -34,35 +33,33 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
 
 
-def plan_generated(request: Request, shard_size: int | None, stager: InputStager) -> ImageSet:
-    return with_checkpoint(plan_generator(request, shard_size, stager), request.checkpoint, stager)
-
-
-def plan_generator(request: Request, shard_size: int | None, stager: InputStager) -> ImageSet:
-    """Everything but the checkpoint."""
-    assert request.generator and request.n
-    kind = kind_of(request.generator)
+def plan_generator(spec: GeneratorSpec, shard_size: int | None, stager: InputStager) -> ImageSet:
+    """Plan everything but the checkpoint, which `with_checkpoint` adds. A watch adds many."""
+    model, sampling, n = spec.model, spec.sampling, spec.sampling.n
+    kind = kind_of(model.generator)
     size = shard_size or kind.shard_size
-    limits.check_shards(f"-n {request.n}", request.n, size)
-    preparation = parse_preparation(request.prepare) if request.prepare else None
-    code, snapshot = _code(request.generator, request, stager)
-    prompts, listed = attach_prompts(request, stager)
+    limits.check_shards(f"-n {n}", n, size)
+    preparation = parse_preparation(sampling.prepare) if sampling.prepare else None
+    if model.generator in BUILT_IN:
+        _check_built_in(spec)
+    code, snapshot = ({}, None) if model.generator in BUILT_IN else _hash_code(model, stager)
+    prompts, listed = attach_prompts(sampling, stager)
     generator = Generator(
-        name=request.generator,
-        seed=request.seed,
-        options=request.options,
-        assets={name: _attach_asset(request, name, stager) for name in request.assets},
+        name=model.generator,
+        seed=sampling.seed,
+        options=model.options,
+        assets={name: _attach_asset(model, name, stager) for name in model.assets},
         code=code,
         snapshot=snapshot,
-        classes=request.classes,
-        labels=(request.labels or "balanced") if request.classes else None,
+        classes=sampling.classes,
+        labels=(sampling.labels or "balanced") if sampling.classes else None,
         prompts=prompts,
-        value_range=request.value_range or kind.value_range,
+        value_range=model.value_range or kind.value_range,
         revision=kind.revision,
     )
-    images = _cut(generator, request.generator, request.n, size, preparation)
-    unused = f"Only the first {request.n:,} of the {listed:,} prompts were used."
-    return replace(images, notes=(unused,) * (listed > request.n))
+    images = _cut(generator, model.generator, n, size, preparation)
+    unused = f"Only the first {n:,} of the {listed:,} prompts were used."
+    return replace(images, notes=(unused,) * (listed > n))
 
 
 def with_checkpoint(images: ImageSet, location: str | None, stager: InputStager) -> ImageSet:
@@ -70,27 +67,29 @@ def with_checkpoint(images: ImageSet, location: str | None, stager: InputStager)
     generator = images.generator
     assert generator
     is_diffusers = generator.name == "diffusers"
+    if location is None and generator.name in BUILT_IN:
+        raise BadInput(f"--generator {generator.name} needs --checkpoint.")
     if location is not None:
         checkpoint = (
             _attach_model(location, stager) if is_diffusers else stager.attach_copy(location)
         )
         generator = replace(generator, checkpoint=checkpoint)
         images = replace(images, label=printable(f"{images.label} {location}"))
-    store, former = stager.workspace.retrying_store, generator
+    store, former = stager.store, generator
     if generator.prompts and (lines := stager.prompt_lines.get(generator.prompts.sha256)):
         former = replace(generator, prompts=lines)
-        supersede(store, _varied(images, former).id, "misread", LINES_AS_PROMPTS)
+        supersede(store, _with_generator(images, former).id, "misread", LINES_AS_PROMPTS)
     if is_diffusers and generator.checkpoint:
         assets = {name: _folder(asset, stager) for name, asset in generator.assets.items()}
         model = _folder(generator.checkpoint, stager), assets, generator.options
         if reason := planning.correction(*model):
-            supersede(store, _varied(images, former).id, "misread", reason)
+            supersede(store, _with_generator(images, former).id, "misread", reason)
             generator = replace(generator, revision=generator.revision + 1)
         planning.check_request(*model)
-    return _varied(images, generator)
+    return _with_generator(images, generator)
 
 
-def _varied(images: ImageSet, generator: Generator) -> ImageSet:
+def _with_generator(images: ImageSet, generator: Generator) -> ImageSet:
     size = images.shards[0].count
     varied = _cut(generator, images.label, images.count, size, images.preparation)
     return replace(varied, notes=images.notes)
@@ -98,7 +97,7 @@ def _varied(images: ImageSet, generator: Generator) -> ImageSet:
 
 def with_prompts(images: ImageSet, prompts: Attachment | None) -> ImageSet:
     assert images.generator
-    return _varied(images, replace(images.generator, prompts=prompts))
+    return _with_generator(images, replace(images.generator, prompts=prompts))
 
 
 def _cut(
@@ -110,12 +109,12 @@ def _cut(
     return ImageSet(make_id(identity, n), label, "generated", shards, generator, preparation)
 
 
-def attach_prompts(request: Request, stager: InputStager) -> tuple[Attachment | None, int]:
+def attach_prompts(sampling: SamplingSpec, stager: InputStager) -> tuple[Attachment | None, int]:
     """The prompts as a JSON list, and their number."""
-    if request.prompts is None:
+    if sampling.prompts is None:
         return None, 0
-    path = Path(request.prompts).expanduser()
-    prompts = read_prompts(path, request.prompts_column)
+    path = Path(sampling.prompts).expanduser()
+    prompts = read_prompts(path, sampling.prompts_column)
     attached = stager.attach_json("prompts.json", prompts)
     with suppress(BadInput):  # it is not text
         if (lines := lines_of(path)) != prompts:
@@ -124,37 +123,37 @@ def attach_prompts(request: Request, stager: InputStager) -> tuple[Attachment | 
     return attached, len(prompts)
 
 
-def _code(
-    name: str, request: Request, stager: InputStager
-) -> tuple[dict[str, str], Attachment | None]:
-    if name in BUILT_IN:
-        kind = BUILT_IN[name]
-        for what, given, known in (
-            ("option", request.options, kind.options),
-            ("asset", request.assets, kind.assets),
-        ):
-            if mistyped := sorted(given.keys() - set(known)):
-                raise unknown(f"{what} of {name}", mistyped[0], known or ["(none)"])
-        if request.checkpoint is None or request.code:
-            raise BadInput(f"--generator {name} needs --checkpoint, and takes no --code.")
-        if name == "diffusers":
-            planning.check_options(request.options)
-        if name == "dcgan" and (request.classes or request.prompts):
-            raise BadInput("dcgan is unconditional. Leave out --classes and --prompts.")
-        return {}, None
-    module, _, function = name.partition(":")
+def _check_built_in(spec: GeneratorSpec) -> None:
+    model, name, kind = spec.model, spec.model.generator, BUILT_IN[spec.model.generator]
+    for what, given, known in (
+        ("option", model.options, kind.options),
+        ("asset", model.assets, kind.assets),
+    ):
+        if mistyped := sorted(given.keys() - set(known)):
+            raise unknown(f"{what} of {name}", mistyped[0], known or ["(none)"])
+    if model.code:
+        raise BadInput(f"--generator {name} is built in, and takes no --code.")
+    if name == "diffusers":
+        planning.check_options(model.options)
+    if name == "dcgan" and (spec.sampling.classes or spec.sampling.prompts):
+        raise BadInput("dcgan is unconditional. Leave out --classes and --prompts.")
+
+
+def _hash_code(model: ModelSpec, stager: InputStager) -> tuple[dict[str, str], Attachment | None]:
+    """The hashes of the user's modules that workers must have, and any source to ship to them."""
+    module, _, function = model.generator.partition(":")
     if not function:
-        raise unknown("generator", name, [*BUILT_IN, "MODULE:FUNCTION"])
-    if clash := sorted(request.options.keys() & request.assets.keys()):
+        raise unknown("generator", model.generator, [*BUILT_IN, "MODULE:FUNCTION"])
+    if clash := sorted(model.options.keys() & model.assets.keys()):
         raise BadInput(f"{clash[0]} is both an --option and an --asset. Rename one.")
-    root = Path(request.code).expanduser().resolve() if request.code else Path.cwd()
-    code = reachable_code(module, root, request.options.values())
-    if not code.sources or (request.code and not code.sources[module].path.is_relative_to(root)):
+    root = Path(model.code).expanduser().resolve() if model.code else Path.cwd()
+    code = reachable_code(module, root, model.options.values())
+    if not code.sources or (model.code and not code.sources[module].path.is_relative_to(root)):
         raise BadInput(
             f"There is no module {module!r} in {root}. Name the generator as Python imports it: "
             "models.gan:load for the function load in models/gan.py."
         )
-    if request.code is None:
+    if model.code is None:
         return code.hashes(), None
     environments = tuple(f"{path.parent.name}/" for path in root.glob("*/pyvenv.cfg"))
     return code.hashes(outside=root), stager.attach(
@@ -163,9 +162,9 @@ def _code(
     )
 
 
-def _attach_asset(request: Request, name: str, stager: InputStager) -> Attachment | HubModel:
-    location = request.assets[name]
-    if request.generator == "diffusers" and name != "schedule" and is_hub_name(location):
+def _attach_asset(model: ModelSpec, name: str, stager: InputStager) -> Attachment | HubModel:
+    location = model.assets[name]
+    if model.generator == "diffusers" and name != "schedule" and is_hub_name(location):
         return _attach_model(location, stager)
     return stager.attach_copy(location)
 
@@ -187,4 +186,4 @@ def is_hub_name(location: str) -> bool:
 def _folder(model: Attachment | HubModel, stager: InputStager) -> planning.Folder:
     if isinstance(model, HubModel):
         return hub.folder(model)
-    return planning.LocalFolder(stager.weights.inputs.attachment(model))
+    return planning.LocalFolder(stager.inputs.attachment(model))

@@ -84,5 +84,5 @@ def _store_listing(stager: InputStager, content: str, entries: Sequence[Entry]) 
                 options.value_range,
             )
         )
-    store = stager.workspace.retrying_store
+    store = stager.store
     documents.write_or_restore(store, keys.listing(content), Listing(tuple(parts)))

@@ -4,8 +4,9 @@ import logging
 import os
 from dataclasses import replace
 
+from fidfleet.config.specs import FileSpec, MeasureSpec
 from fidfleet.config.validation import as_option
-from fidfleet.plan.files import FileSet, plan_files
+from fidfleet.plan.files import location_of, plan_files
 from fidfleet.plan.stager import InputStager
 from fidfleet_storage.digest import make_id
 from fidfleet_storage.errors import BadInput
@@ -21,18 +22,26 @@ log = logging.getLogger(__name__)
 
 
 def plan_reference(
-    wanted: FileSet,
+    wanted: FileSpec,
+    measure: MeasureSpec,
     protocol: PinnedProtocol,
-    protocol_was_named: bool,
-    needs_images: bool,
     stager: InputStager,
+    needs_images: bool = True,
 ) -> ImageSet:
-    """`needs_images` says whether any metric needs more of the reference than its statistics."""
-    shard_size, location = stager.workspace.settings.shard_size, wanted.location
+    """Look the reference up by name, or import it as statistics, or else plan it as images.
+
+    Args:
+        wanted: What the user gave as the reference.
+        measure: Says whether the user named the protocol, which a statistics file may not.
+        protocol: The one that any statistics must belong to.
+        stager: Collects the images.
+        needs_images: For a file with both statistics and images, whether to plan the images too.
+    """
+    shard_size, location = stager.workspace.settings.shard_size, location_of(wanted)
     if location is None:
         return plan_files(wanted, shard_size, stager)
     if named := find_reference(stager.workspace.store, location):
-        _check_unchanged(wanted, f"{location} is a named reference", takes_options=False)
+        _check_unchanged(wanted, f"{location} is a named reference", has_images=False)
         if os.path.exists(location):
             log.warning(
                 "Using the reference named %s. For the path, write ./%s", location, location
@@ -48,22 +57,23 @@ def plan_reference(
             f"with another ({protocol}). Use the same --protocol, --weights and --precision."
         )
     from_adm = stored.has_images and "spatial" in stored.gaussians and protocol.name == "tensorflow"
-    if not (protocol_was_named or from_adm or stored.protocol_id):
+    if not (measure.protocol_named or from_adm or stored.protocol_id):
         raise BadInput(
             f"{location} holds statistics, and does not say which protocol made them. Name it with "
             "--protocol: pytorch-fid for that tool's files, tensorflow for those of ADM or TTUR."
         )
-    images = ImageSet("", printable(location), "files", ())
+    statistics = _import(location, stored, protocol, stager)
     if stored.has_images and needs_images:
         images = plan_files(wanted, shard_size, stager)
-    statistics = _import(location, stored, protocol, stager)
-    return replace(images, id=make_id(statistics.id), statistics=statistics)
+        return replace(images, id=make_id(statistics.id), statistics=statistics)
+    return ImageSet(make_id(statistics.id), printable(location), "files", (), statistics=statistics)
 
 
-def _check_unchanged(wanted: FileSet, reason: str, takes_options: bool) -> None:
-    given = {"count": wanted.count, "prepare": wanted.preparation}
-    for name, value in (given if takes_options else given | vars(wanted.options)).items():
-        if value:
+def _check_unchanged(wanted: FileSpec, reason: str, has_images: bool) -> None:
+    """Refuse the options that would change a reference whose features are already fixed."""
+    options = vars(wanted).keys() - {"source", "seed", "mixed_sizes"}
+    for name in ("count", "prepare") if has_images else sorted(options):
+        if getattr(wanted, name):
             raise BadInput(f"{reason}, so it takes no {as_option(f'reference_{name}')}.")
 
 
@@ -77,5 +87,5 @@ def _import(
             f"{location} has statistics of {width} features, and protocol {protocol.name!r} "
             f"gives {declared.features}. Name the protocol that made them, or give images."
         )
-    statistics_id = write_statistics(stager.workspace.retrying_store, stored.gaussians)
+    statistics_id = write_statistics(stager.store, stored.gaussians)
     return Statistics(statistics_id, protocol, "spatial" in stored.gaussians)

@@ -1,4 +1,4 @@
-"""What the parts of planning share."""
+"""Hashes a job's local input files, and uploads them if workers will need them."""
 
 import json
 import shutil
@@ -9,15 +9,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from fidfleet.config.specs import RunSpec
 from fidfleet.progress import Progress
 from fidfleet.workspace import Workspace
+from fidfleet_storage.backends.store import Store
 from fidfleet_storage.blobs.attachments import LocalAttachment, attach_file, attach_folder
 from fidfleet_storage.blobs.bundles import Files, write_bundle
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.locks.gc_holds import hold
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.sets import Attachment, ImageSet
-from fidfleet_workers.networks.weights import WeightsFinder
 from fidfleet_workers.sources import names
 from fidfleet_workers.sources.inputs import Inputs
 from fidfleet_workers.sources.locations import File, find, open_file
@@ -26,16 +27,26 @@ from fidfleet_workers.sources.places import AllowedSources
 
 @dataclass
 class InputStager:
-    """Collects the local inputs of a job. They can be read until `lifetime` closes."""
+    """Collects the local inputs of a job while it is planned.
+
+    Planning `attach`es each file, which hashes it and remembers where it is. A job in this process
+    then reads it in place, through `inputs`. For a fleet, `stage` uploads it to the store.
+
+    Attributes:
+        workspace: The store, cache and broker.
+        progress: Shows how far hashing and scoring have come.
+        lifetime: Holds open archives, scratch files and gc holds until the command ends.
+        local: By digest, a function that reads each attached input.
+        allowed: Where a board's entry may read from. None allows any place.
+        prompt_lines: By the digest of a table of captions, what release 0.1.0 read from the same
+            file, which was its bare lines. It finds the results that this made wrong.
+    """
 
     workspace: Workspace
     progress: Progress
     lifetime: ExitStack
     local: dict[str, Callable[[], Files]] = field(default_factory=dict)
-    allowed: AllowedSources | None = (
-        None  # where an outsider's inputs may be; None allows any place
-    )
-    # For a table of captions, by its digest: its bare lines, which release 0.1.0 took instead.
+    allowed: AllowedSources | None = None
     prompt_lines: dict[str, Attachment] = field(default_factory=dict)
 
     @cached_property
@@ -43,9 +54,14 @@ class InputStager:
         return self.lifetime.enter_context(self.workspace.cache.scratch())
 
     @property
-    def weights(self) -> WeightsFinder:
-        inputs = Inputs(self.workspace.retrying_store, self.workspace.cache, self.local)
-        return WeightsFinder(inputs, mirror=self.workspace.settings.weights_mirror)
+    def store(self) -> Store:
+        """The workspace's store, with retries."""
+        return self.workspace.retrying_store
+
+    @property
+    def inputs(self) -> Inputs:
+        """Where this process finds the job's inputs: on its own disk, and else in the store."""
+        return replace(self.workspace.inputs, local=self.local)
 
     def attach(self, location: str, keep: Callable[[str], bool] = lambda name: True) -> Attachment:
         """Hash a file, or those files of a folder that `keep` accepts, locally or on S3."""
@@ -66,29 +82,28 @@ class InputStager:
         return self._add(attach_file(path))
 
     @contextmanager
-    def aside(self, allowed: AllowedSources | None = None) -> Iterator["InputStager"]:
-        """A stager that knows this one's inputs, and whose own are let go when the block ends."""
+    def nested(self, allowed: AllowedSources | None = None) -> Iterator["InputStager"]:
+        """A stager for one job of several. It has this one's inputs, and frees its own."""
         with ExitStack() as lifetime:
             yield replace(self, lifetime=lifetime, local=dict(self.local), allowed=allowed)
 
     def hold(self, job: Job | None) -> None:
         """Keep gc from a job's objects, or with None from all uploads, until `lifetime` closes."""
-        self.lifetime.enter_context(hold(self.workspace.retrying_store, job))
+        self.lifetime.enter_context(hold(self.store, job))
 
     def stage(self) -> None:
         """Upload the local inputs that the store does not have, for workers to read."""
         self.hold(None)
         for digest, files in self.local.items():
-            write_bundle(self.workspace.retrying_store, digest, files())
+            write_bundle(self.store, digest, files())
 
     def copy_from_s3(self, images: ImageSet) -> None:
         """Put a set that is on S3 into the store, so that its owner may change or delete it."""
         self.hold(None)
-        inputs = self.weights.inputs
         for shard in images.shards if images.kind == "s3" else ():
             assert shard.content
-            files = ((file.name, [file.data]) for file in inputs.images_on_s3(images, shard))
-            write_bundle(inputs.store, shard.content, files)
+            files = ((file.name, [file.data]) for file in self.inputs.images_on_s3(images, shard))
+            write_bundle(self.store, shard.content, files)
 
     def _hash(self, location: str, keep: Callable[[str], bool]) -> LocalAttachment:
         found = find(location, self.allowed)
@@ -124,3 +139,15 @@ class InputStager:
         folder = self.scratch / uuid.uuid4().hex
         folder.mkdir()
         return folder / name
+
+
+@contextmanager
+def open_stager(
+    settings: RunSpec, progress: bool = True, check_broker: bool = True
+) -> Iterator[InputStager]:
+    """Connect to the store and any broker, so that a typo shows before a large set is hashed."""
+    workspace = Workspace.connect(settings)
+    if check_broker and settings.broker:
+        workspace.check_broker()
+    with ExitStack() as lifetime:
+        yield InputStager(workspace, Progress(progress), lifetime)

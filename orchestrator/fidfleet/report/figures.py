@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fidfleet.metrics import extrapolation
+from fidfleet.metrics.builtin.fid_inf import FID_INF, fid_by_count, fit
+from fidfleet.metrics.feature_set import FeatureSet
 from fidfleet.metrics.frechet import Factored
-from fidfleet.metrics.registry import METRICS
-from fidfleet.results.features import MetricInputs, StoredSet
+from fidfleet.metrics.metric import MetricInputs
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.generators import streams
 
@@ -27,26 +27,26 @@ class _Cloud:
 
 
 def draw_figures(
-    evidence: MetricInputs, features: Sequence[int]
+    inputs: MetricInputs, features: Sequence[int]
 ) -> tuple[dict[str, Figure], dict[str, str]]:
     """The figures by name, and for each one that the stored data cannot give, the reason."""
-    width = len(evidence.samples.factored.mean)
+    width = len(inputs.samples.factored.mean)
     if not 2 <= len(set(features)) == len(features) <= 8 or not all(
         0 <= f < width for f in features
     ):
         raise BadInput(f"--features takes 2 to 8 different numbers from 0 to {width - 1}.")
-    real = _Cloud("real", REAL, evidence.reference.factored, _some_rows(evidence.reference))
-    fake = _Cloud("generated", GENERATED, evidence.samples.factored, _some_rows(evidence.samples))
+    real = _Cloud("real", REAL, inputs.reference.factored, _some_rows(inputs.reference))
+    fake = _Cloud("generated", GENERATED, inputs.samples.factored, _some_rows(inputs.samples))
     figures, left_out = {"components": _components([real, fake])}, {}
     if real.points is None:
         left_out["pairs"] = "The reference is stored statistics, with no features of single images."
     else:
         figures["pairs"] = _pairs([real, fake], features)
-    kind = METRICS["fid-inf"]
-    if kind.fewest <= evidence.samples.images.count <= (kind.most or 0):
-        figures["counts"] = _counts(evidence.curve)
+    if FID_INF.takes(inputs.samples.count):
+        figures["counts"] = _counts(fid_by_count(inputs))
     else:
-        left_out["counts"] = f"This plot needs from {kind.fewest} to {kind.most:,} samples."
+        limits = f"{FID_INF.min_images} to {FID_INF.max_images:,}"
+        left_out["counts"] = f"This plot needs from {limits} samples."
     return figures, left_out
 
 
@@ -55,13 +55,15 @@ def tidy(axes: Axes) -> Axes:
     return axes
 
 
-def _some_rows(stored: StoredSet) -> np.ndarray | None:
-    if stored.images.statistics:
+def _some_rows(features: FeatureSet) -> np.ndarray | None:
+    if features.is_statistics:
         return None
-    chosen = np.zeros(stored.images.count, bool)
-    chosen[streams.subsample(0, len(chosen), _POINTS)] = True
-    shards = zip(stored.images.shards, stored.blocks(), strict=True)
-    return np.concatenate([block[chosen[s.start : s.start + s.count]] for s, block in shards])
+    chosen, rows = np.zeros(features.count, bool), []
+    chosen[streams.subsample(0, features.count, _POINTS)] = True
+    for block in features.blocks():
+        rows.append(block[chosen[: len(block)]])
+        chosen = chosen[len(block) :]
+    return np.concatenate(rows)
 
 
 def _pairs(clouds: Sequence[_Cloud], features: Sequence[int]) -> Figure:
@@ -120,7 +122,7 @@ def _components(clouds: Sequence[_Cloud]) -> Figure:
 
 
 def _counts(points: dict[int, float]) -> Figure:
-    slope, limit = extrapolation.fit(points)
+    slope, limit = fit(points)
     figure = Figure((6.4, 4.2), layout="constrained")
     axes = tidy(figure.subplots())
     counts = np.linspace(min(points), max(points), 200)

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from fidfleet.metrics.registry import METRICS
+from fidfleet.metrics.builtin.copies import COPIES, search
+from fidfleet.metrics.builtin.fid import sample_influence
+from fidfleet.metrics.metric import MetricInputs
 from fidfleet.report.figures import draw_figures
 from fidfleet.report.pages import as_base64
-from fidfleet.results.features import MetricInputs
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.report import ReportImages
 from fidfleet_storage.records.sets import Output
@@ -21,9 +22,9 @@ _COLUMNS, _SHOWN = 8, 32
 
 
 def make_report_images(
-    job: Job, evidence: MetricInputs, features: Sequence[int] = DEFAULT_FEATURES
+    job: Job, inputs: MetricInputs, features: Sequence[int] = DEFAULT_FEATURES
 ) -> ReportImages:
-    figures, left_out = draw_figures(evidence, features)
+    figures, left_out = draw_figures(inputs, features)
     pictures = {name: as_base64(figure) for name, figure in figures.items()}
     if Output("thumbnails") not in job.sample_outputs:
         reason = "The job was run with --no-thumbnails."
@@ -31,23 +32,26 @@ def make_report_images(
             pictures, left_out | dict.fromkeys(("samples", "worst", "copies"), reason)
         )
 
-    thumbnails, summary = evidence.samples.thumbnails, None
+    thumbnails, summary = inputs.samples.rows("thumbnails"), None
     copied = np.zeros(len(thumbnails), bool)
     if Output("thumbnails") not in job.reference_outputs:
         left_out["copies"] = "The reference is stored statistics, with no images to search."
-    elif max(job.samples.count, job.reference.count) > (METRICS["copies"].most or 0):
+    elif not COPIES.takes(max(job.samples.count, job.reference.count)):
         left_out["copies"] = "The sets are too large to search."
     else:
-        found = evidence.copies
+        found = search(inputs)
         copied, shown = found.copied, np.flatnonzero(found.copied)[: _SHOWN // 2]
         summary = (
             f"{copied.mean():.2%} of the samples are near-copies of the {job.reference.count:,} "
             f"reference images searched, and {found.duplicated.mean():.2%} of another sample."
         )
         if len(shown):
-            originals = evidence.reference.thumbnails[found.original[shown]]
+            originals = inputs.reference.rows("thumbnails")[found.original[shown]]
             pictures["copies"] = _grid(np.dstack([thumbnails[shown], originals]), _COLUMNS // 2)
-    orders = {"samples": streams.shuffle(0, len(copied)), "worst": np.argsort(-evidence.psi)}
+    orders = {
+        "samples": streams.shuffle(0, len(copied)),
+        "worst": np.argsort(-sample_influence(inputs)),
+    }
     for name, order in orders.items():
         if copied.all():
             left_out[name] = "Every sample is a near-copy of a reference image."

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
+from fidfleet.metrics.registry import format_of
 from fidfleet_storage import VERSION
 
 if TYPE_CHECKING:
@@ -16,7 +17,11 @@ if TYPE_CHECKING:
 
 
 def render(template: str, values: Mapping[str, object]) -> str:
-    return _environment().get_template(template).render({**values, "version": VERSION})
+    return (
+        _environment()
+        .get_template(template)
+        .render({**values, "version": VERSION, "format_of": format_of})
+    )
 
 
 def as_base64(figure: "Figure") -> str:
@@ -39,7 +44,7 @@ def as_csv(rows: Iterable[Iterable[object]]) -> str:
 @cache
 def _environment() -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.PackageLoader("fidfleet"),
+        loader=jinja2.PackageLoader("fidfleet.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

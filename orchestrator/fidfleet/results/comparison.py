@@ -1,75 +1,101 @@
-"""Whether one FID is better than another by more than sampling noise."""
+"""Tests whether one job's score is better than another's by more than sampling noise."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from fidfleet.metrics.influence import Z_95, is_noise, standard_error
+from fidfleet.metrics.registry import find_metric
 from fidfleet.results.finished import finished_job, outputs_required
-from fidfleet.run.status import superseded_message
+from fidfleet.results.superseding import superseded_message
+from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import MetricValue, Result
-from fidfleet_workers.networks.weights import WeightsFinder
 
 Verdict = Literal["a", "b", "tie"]
 
 
 @dataclass(frozen=True)
 class Side:
+    """One of two compared jobs. `score` is the metric that was compared, which may be `fid`."""
+
     job: str
     label: str
     fid: MetricValue
+    score: MetricValue
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The outcome of `compare`.
+
+    Attributes:
+        difference: a's score minus b's.
+        interval: The 95% interval of that difference.
+        paired: Whether the jobs shared their noise, which makes the interval narrower.
+        verdict: The better job, or "tie".
+        notes: Other differences between the jobs, which could explain the outcome.
+    """
+
+    metric: str
     a: Side
     b: Side
-    difference: float  # a's FID minus b's, so negative favours a
+    difference: float
     stderr: float
-    interval: tuple[float, float]  # 95%
+    interval: tuple[float, float]
     paired: bool
-    verdict: Verdict  # the better one
+    verdict: Verdict
     notes: tuple[str, ...]
 
 
 def verdict(difference: float, stderr: float) -> Verdict:
+    """Which job wins, given a's score minus b's, for a metric on which lower is better."""
     if is_noise(difference, stderr):
         return "tie"
     return "a" if difference < 0 else "b"
 
 
-def unpaired_error(a: MetricValue, b: MetricValue) -> float:
-    return math.hypot(a.stderr or 0, b.stderr or 0)
-
-
-def compare_jobs(weights: WeightsFinder, name_a: str, name_b: str) -> Comparison:
-    (_, a, evidence_a), (_, b, evidence_b) = (finished_job(weights, n) for n in (name_a, name_b))
-    for each in (a, b):
+def compare_jobs(workspace: Workspace, name_a: str, name_b: str, name: str = "fid") -> Comparison:
+    """Compare two finished jobs, given by id, on the metric called `name`."""
+    metric, device = find_metric(name), workspace.settings.device
+    job_a, a, inputs_a = finished_job(workspace.inputs, name_a, device)
+    job_b, b, inputs_b = finished_job(workspace.inputs, name_b, device)
+    for job, each in ((job_a, a), (job_b, b)):
         if each.superseded:
             raise BadInput(superseded_message(each))
+        if name not in each.metrics or (job.revisions or {}).get(name, 1) != metric.revision:
+            raise BadInput(
+                f"Job {job.id} has no up-to-date {name}. Score it with --metrics {name}."
+            )
+        if each.metrics[name].stderr is None:
+            raise BadInput(f"The metric {name} has no error bar, so no test is possible. Use fid.")
     if obstacles := list(_obstacles(a, b)):
         raise BadInput(
             f"Jobs {a.job} and {b.job} cannot be compared: {'; '.join(obstacles)}. "
             "Score both in the same way."
         )
-    first, second = a.samples.generator, b.samples.generator
-    paired = bool(first and second and first.seed == second.seed)
-    if paired:  # what the shared noise does to both scores cancels
+    first, second, influence = a.samples.generator, b.samples.generator, metric.influence
+    paired = bool(influence and first and second and first.seed == second.seed)
+    if paired and influence:  # what the shared noise does to both scores cancels
         with outputs_required(f"{a.job} or {b.job}"):
-            stderr = standard_error(evidence_a.psi - evidence_b.psi)
+            stderr = standard_error(
+                np.subtract(influence(inputs_a), influence(inputs_b), dtype=float)
+            )
     else:
-        stderr = unpaired_error(a.metrics["fid"], b.metrics["fid"])
-    difference = a.fid - b.fid
+        stderr = math.hypot(a.metrics[name].stderr or 0, b.metrics[name].stderr or 0)
+    difference = a.metrics[name].value - b.metrics[name].value
     return Comparison(
-        a=Side(a.job, a.samples.label, a.metrics["fid"]),
-        b=Side(b.job, b.samples.label, b.metrics["fid"]),
+        metric=name,
+        a=Side(a.job, a.samples.label, a.metrics["fid"], a.metrics[name]),
+        b=Side(b.job, b.samples.label, b.metrics["fid"], b.metrics[name]),
         difference=difference,
         stderr=stderr,
         interval=(difference - Z_95 * stderr, difference + Z_95 * stderr),
         paired=paired,
-        verdict=verdict(difference, stderr),
+        verdict=verdict(difference if metric.better == "lower" else -difference, stderr),
         notes=tuple(_remarks(a, b)),
     )
 
@@ -86,11 +112,11 @@ def _obstacles(a: Result, b: Result) -> Iterator[str]:
 def _remarks(a: Result, b: Result) -> Iterator[str]:
     first, second = a.samples.generator, b.samples.generator
     if first and second and first.prompts != second.prompts:
-        yield "The prompts differ, and that alone can move FID."
+        yield "The prompts differ, and that alone can move the score."
     if first and second and (first.classes, first.labels) != (second.classes, second.labels):
-        yield "The labels differ, and that alone can move FID."
+        yield "The labels differ, and that alone can move the score."
     if a.samples.resolution != b.samples.resolution:
         yield (
             f"The resolution differs ({a.samples.resolution} against {b.samples.resolution}), "
-            "and that alone can move FID."
+            "and that alone can move the score."
         )

@@ -1,30 +1,51 @@
-"""Opens a finished job for further analysis."""
+"""Finds a job by its id, and opens a finished one for further analysis."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fidfleet.results.features import MetricInputs
+from fidfleet.metrics.metric import MetricInputs
+from fidfleet.results.features import StoredFeatures, metric_inputs
 from fidfleet.results.stored import stored_result
-from fidfleet.run.status import find_job
+from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import BadInput, Missing
+from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.result import Result
-from fidfleet_workers.networks.weights import WeightsFinder
+from fidfleet_workers.sources.inputs import Inputs
+
+
+def find_job_id(store: Store, name: str) -> str:
+    """The full id for `name`, which is an id or a prefix that only one job has."""
+    found = store.keys(keys.JOBS + name) if re.fullmatch("[0-9a-f]{4,}", name) else []
+    ids = sorted({job for key in found if key == keys.job(job := key.split("/")[2])})
+    if len(ids) != 1:
+        problem = f"Several jobs start with {name}" if ids else f"There is no job {name!r}"
+        raise BadInput(f"{problem} in the store {store.url}. Check the id and --store.")
+    return ids[0]
+
+
+def find_job(store: Store, name: str) -> Job:
+    """Read the job whose id is `name`, or starts with it."""
+    return documents.read(store, keys.job(find_job_id(store, name)), Job)
 
 
 def finished_job(
-    weights: WeightsFinder, name: str, device: str | None = None
+    inputs: Inputs, name: str, device: str | None = None
 ) -> tuple[Job, Result, MetricInputs]:
-    """The evidence is that of the job's first protocol. Nothing of it is read yet."""
-    job = find_job(weights.inputs.store, name)
-    result = stored_result(weights.inputs.store, job.id)
+    """A job, its result, and its feature sets under its first protocol, which are read lazily."""
+    job = find_job(inputs.store, name)
+    result = stored_result(inputs.store, job.id)
     if result is None:
         raise BadInput(f"Job {job.id} has no result. To learn why: fidfleet status {job.id}")
-    return job, result, MetricInputs.of(job, job.protocols[0], weights, device)
+    samples = StoredFeatures(inputs, job.samples, job.protocols[0])
+    reference = StoredFeatures(inputs, job.reference, job.protocols[0], is_reference=True)
+    return job, result, metric_inputs(samples, reference, device)
 
 
 @contextmanager
 def outputs_required(job: str) -> Iterator[None]:
+    """If the block finds that a finished job's features are gone, say how to get them back."""
     try:
         yield
     except Missing as error:

@@ -70,6 +70,15 @@ def why_superseded(store: Store, result: Result) -> Superseded | None:
     return None
 
 
+def superseded_message(result: Result) -> str:
+    """Why a superseded result is refused, and what to do about it."""
+    assert result.superseded
+    return (
+        f"The result of job {result.job} is superseded. {result.superseded.reason} "
+        "Run its score command again."
+    )
+
+
 def has_json_as_prompts(store: Store, prompts: Attachment) -> bool:
     """Raises `Missing` unless the prompts have been uploaded."""
     return holds_json(json.loads(StoredFolder(store, prompts).read("")))

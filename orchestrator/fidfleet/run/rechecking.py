@@ -24,7 +24,7 @@ from fidfleet_workers.sources.value_range import ENOUGH_TO_JUDGE, WrongRange, fa
 
 def check_stored_reference(reference: ImageSet, stager: InputStager) -> None:
     """A named reference, or a board's, was not planned just now. Look at its stored copy once."""
-    store, inputs = stager.workspace.retrying_store, stager.weights.inputs
+    store, inputs = stager.store, stager.inputs
     if reference.statistics or reference.value_range or reference.shards[0].content in stager.local:
         return
     if reference.kind == "files" and not store.exists(keys.inspected(reference.id)):
@@ -48,11 +48,11 @@ def check_stored_reference(reference: ImageSet, stager: InputStager) -> None:
 
 def recheck(job: Job, result: Result | None, stager: InputStager) -> Result | None:
     """Make the checks that the first release did not, where it computed the samples."""
-    store, samples = stager.workspace.retrying_store, job.samples
+    store, samples = stager.store, job.samples
     sides = [(samples, result.samples), (job.reference, result.reference)] if result else []
     for images, summary in sides[: 1 if job.exhibits else 2]:
         if not (images.generator or images.mixed_sizes) and (odd := odd_sizes(summary.resolutions)):
-            raise odd_files_error(images, odd, images.shards, stager.weights.inputs)
+            raise odd_files_error(images, odd, images.shards, stager.inputs)
     if samples.generator is None:
         return result
     first = read_provenance(store, samples.shards[0].id, job.sample_outputs[0])
@@ -68,7 +68,7 @@ def recheck(job: Job, result: Result | None, stager: InputStager) -> Result | No
 
 def _load_again(samples: ImageSet, first: Provenance | None, stager: InputStager) -> None:
     """Load the generator once. Draw a few samples only if a stated range is in doubt."""
-    store, generator = stager.workspace.retrying_store, samples.generator
+    store, generator = stager.store, samples.generator
     assert generator
     doubtful_range = _may_pass_stated_range(generator, first)
     if not (doubtful_range or _loads_weights(generator)):
@@ -78,7 +78,7 @@ def _load_again(samples: ImageSet, first: Provenance | None, stager: InputStager
 
     count = min(samples.count, ENOUGH_TO_JUDGE) if doubtful_range else 0
     try:
-        runner = ShardRunner(stager.workspace.settings.device, stager.weights, CodePolicy())
+        runner = ShardRunner(stager.workspace.settings.device, stager.inputs, CodePolicy())
         with closing(runner):
             runner.try_generator(generator, count, first.noise_batch_size if first else None)
     except FidfleetError as error:

@@ -1,21 +1,23 @@
-"""Turns a job's stored outputs into its result."""
+"""The reduce: merges a job's stored shards, computes its metrics, and stores the result."""
 
-import pkgutil
+import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import scipy
 
-from fidfleet.metrics.registry import find_metrics
-from fidfleet.results.features import MetricInputs, StoredSet
+from fidfleet.metrics.metric import Metric, MetricInputs
+from fidfleet.metrics.registry import is_built_in, metrics_of
+from fidfleet.results.features import StoredFeatures, metric_inputs
 from fidfleet.results.notes import notes_on
 from fidfleet.results.set_checks import check_set, resolutions
 from fidfleet.results.superseding import recorded_faults
 from fidfleet_storage.backends.store import Store
-from fidfleet_storage.errors import FidfleetError, Missing
+from fidfleet_storage.errors import BadInput, FidfleetError, Missing, describe
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.prefetch import prefetch_map
-from fidfleet_storage.records.job import Job, Round, ShardWork
+from fidfleet_storage.records.job import Event, Job, Round, ShardWork
 from fidfleet_storage.records.result import (
     MetricValue,
     ProtocolScore,
@@ -26,39 +28,83 @@ from fidfleet_storage.records.result import (
 )
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_storage.repositories.outputs import read_output
-from fidfleet_workers.networks.weights import WeightsFinder
 from fidfleet_workers.runtime.cpus import blas_threads
+from fidfleet_workers.sources.inputs import Inputs
 
 
-class ShardsLost(FidfleetError):
-    """Some outputs were damaged or deleted, and must be computed again."""
+def reduce_job(
+    job: Job, shards: ShardCounts, inputs: Inputs, device: str | None
+) -> Result | list[Event]:
+    """Compute a job's result, and store it. Every executor ends with this.
 
-    def __init__(self, shards: list[str]) -> None:
-        super().__init__(f"The outputs of {len(shards)} shards were damaged or deleted.")
-        self.shards = shards
+    Args:
+        job: One whose shards have all been stored.
+        shards: How many were computed and reused, which the result records.
+        inputs: Has the store, and finds the network's weights for the metrics that need them.
+        device: The torch device for heavy arithmetic.
 
-
-@blas_threads()
-def reduce_job(job: Job, shards: ShardCounts, weights: WeightsFinder, device: str | None) -> Result:
-    """Compute the result and store it."""
-    store = weights.inputs.store
-    faults_seen = recorded_faults(store, job.samples.id, job.reference.id)
-    scores, provenances = [], list[Provenance]()
+    Returns:
+        The result. If outputs turn out to be damaged or deleted, a "damaged" event for each shard
+        that the executor must compute again. `dispatch.policy.failure` says when to give up.
+    """
     try:
-        for protocol in reversed(job.protocols):  # ends on the first, which the summaries describe
-            evidence = MetricInputs.of(job, protocol, weights, device)
-            scores.append(ProtocolScore(protocol, _measure(job, evidence)))
-            for each in (evidence.reference, evidence.samples):
-                provenances += [*each.provenances, *each.spatial_provenances]
-        if job.exhibits:
-            from fidfleet.report.images import make_report_images  # matplotlib is slow to import
-
-            documents.write(store, keys.exhibits(job.id), make_report_images(job, evidence))
+        with _blas_threads():
+            result = _reduce(job, shards, inputs, device)
     except Missing as error:
-        raise ShardsLost(_find_lost(store, job)) from error
+        cause = "Its stored output was damaged or deleted."
+        lost = [Event("damaged", time.time(), cause, s) for s in _find_lost(inputs.store, job)]
+        # If every shard is whole, another process may just have repaired it, so try once more.
+        return lost or [Event("damaged", time.time(), str(error), job.id)]
+    documents.write(inputs.store, keys.result(job.id), result)
+    return result
+
+
+def reduce_round(job: Job, of: Round, inputs: Inputs, device: str) -> bool:
+    """The reduce as a worker's task. Closes the round, or logs the damage and returns False."""
+    log = JobLog(inputs.store)
+    if not log.store.exists(keys.result(job.id)):
+        reused = log.submission(of).reused
+        outcome = reduce_job(job, ShardCounts(len(job.work()) - reused, reused), inputs, device)
+        if not isinstance(outcome, Result):
+            for event in outcome:
+                log.record(of, event.kind, event.message, event.task)
+            return False
+    log.close(of)
+    return True
+
+
+def check_stored(stored: StoredFeatures) -> None:
+    """Refuse a set whose shards, taken together, show a fault such as a wrong pixel range."""
+    with _blas_threads():
+        _ = stored.factored  # which reads the provenances
+    check_set(stored.images, stored.provenances["partial"], stored.inputs)
+
+
+def _blas_threads() -> AbstractContextManager[None]:
+    import scipy.linalg  # noqa: F401  (SciPy's own BLAS can be limited only once it is loaded)
+
+    return blas_threads()
+
+
+def _reduce(job: Job, shards: ShardCounts, inputs: Inputs, device: str | None) -> Result:
+    faults_seen = recorded_faults(inputs.store, job.samples.id, job.reference.id)
+    metrics, scores, provenances = metrics_of(job), [], list[Provenance]()
+    for protocol in reversed(job.protocols):  # ends on the first, which the summaries describe
+        samples = StoredFeatures(inputs, job.samples, protocol)
+        reference = StoredFeatures(inputs, job.reference, protocol, is_reference=True)
+        check_stored(samples)
+        if not job.exhibits:  # a board's reference is fixed, and is no fault of an entry's
+            check_stored(reference)
+        both = metric_inputs(samples, reference, device)
+        scores.append(ProtocolScore(protocol, {m.name: _evaluate(m, both) for m in metrics}))
+        for layer in (*reference.provenances.values(), *samples.provenances.values()):
+            provenances += layer
+    if job.exhibits:
+        from fidfleet.report.images import make_report_images  # matplotlib is slow to import
+
+        documents.write(inputs.store, keys.exhibits(job.id), make_report_images(job, both))
     first, *others = reversed(scores)
-    samples, reference = evidence.samples, evidence.reference
-    result = Result(
+    return Result(
         job=job.id,
         protocol=first.protocol,
         metrics=first.metrics,
@@ -68,43 +114,23 @@ def reduce_job(job: Job, shards: ShardCounts, weights: WeightsFinder, device: st
         shards=shards,
         devices=tuple(sorted({each.device for each in provenances})),
         versions=_versions(provenances),
-        notes=tuple(dict.fromkeys(notes_on(job, scores, samples.provenances, provenances))),
+        notes=tuple(
+            dict.fromkeys(notes_on(job, scores, samples.provenances["partial"], provenances))
+        ),
         faults_seen=tuple(faults_seen),
     )
-    documents.write(store, keys.result(job.id), result)
-    return result
 
 
-def reduce_round(job: Job, of: Round, weights: WeightsFinder, device: str) -> None:
-    """The reduce as a worker's task."""
-    log = JobLog(weights.inputs.store)
-    if not log.store.exists(keys.result(job.id)):
-        reused = log.submission(of).reused
-        try:
-            reduce_job(job, ShardCounts(len(job.work()) - reused, reused), weights, device)
-        except ShardsLost as lost:
-            for shard in lost.shards:
-                log.record(of, "damaged", "Its stored output was damaged or deleted.", shard)
-            return
-    log.close(of)
-
-
-@blas_threads()
-def check_stored(stored: StoredSet, weights: WeightsFinder) -> None:
-    """Refuse a set whose shards, taken together, show a fault."""
-    _ = stored.factored  # which gathers the provenances
-    check_set(stored.images, stored.provenances, weights.inputs)
-
-
-def _measure(job: Job, evidence: MetricInputs) -> dict[str, MetricValue]:
-    check_stored(evidence.samples, evidence.weights)
-    if not job.exhibits:  # a board's reference is fixed, and is no fault of an entry's
-        check_stored(evidence.reference, evidence.weights)
-    kinds = find_metrics(job.metrics)
-    measured: dict[str, MetricValue] = {}
-    for function in dict.fromkeys(kind.function for kind in kinds):
-        measured |= pkgutil.resolve_name(function)(evidence)
-    return {kind.name: measured[kind.name] for kind in kinds}
+def _evaluate(metric: Metric, inputs: MetricInputs) -> MetricValue:
+    """An error in a plug-in is reported once, and is not retried as a worker's crash would be."""
+    try:
+        return metric.evaluate(inputs)
+    except Exception as error:
+        if isinstance(error, FidfleetError | MemoryError) or is_built_in(metric):
+            raise
+        raise BadInput(
+            f"The metric {metric.name} failed ({describe(error)}). Fix it, or leave it out."
+        ) from error
 
 
 def _find_lost(store: Store, job: Job) -> list[str]:
@@ -125,8 +151,8 @@ def _find_lost(store: Store, job: Job) -> list[str]:
     ]
 
 
-def _summarise(stored: StoredSet) -> SetSummary:
-    images, provenances = stored.images, stored.provenances
+def _summarise(stored: StoredFeatures) -> SetSummary:
+    images, provenances = stored.images, stored.provenances["partial"]
     sizes = resolutions(provenances)
     common = dict(sizes.most_common(20))
     if rest := sizes.total() - sum(common.values()):

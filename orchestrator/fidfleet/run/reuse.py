@@ -1,19 +1,18 @@
 """Decides what a job may take from the store, and what it must compute."""
 
-from contextlib import closing
-
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.stored import retire_result, stored_result
 from fidfleet.results.superseding import supersede, uses_first_release
 from fidfleet.run.rechecking import check_stored_reference, recheck
+from fidfleet_storage.backends.store import Store
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.result import Result
+from fidfleet_storage.records.sets import ImageSet
 from fidfleet_storage.repositories.factors import factor_key
 from fidfleet_storage.repositories.outputs import stored_outputs, unfinished
 from fidfleet_storage.repositories.repair import fault_of
-from fidfleet_workers.generators.user_code import CodePolicy
 
 
 def check_store(job: Job, stager: InputStager) -> tuple[Result | None, list[str]]:
@@ -23,12 +22,12 @@ def check_store(job: Job, stager: InputStager) -> tuple[Result | None, list[str]
     Raises if the store holds a result for this request that would now be refused.
     """
     stager.hold(job)
-    store = stager.workspace.retrying_store
+    store = stager.store
     for key in (keys.result(job.id), *[keys.exhibits(job.id)] * job.exhibits):
         if (found := fault_of(store, key)) and found.state != "unsupported":
             stager.progress.note(f"{key} is damaged. It is set aside, and computed again.")
             documents.set_aside(store, key)
-    result = stored_result(store, job.id)
+    result, usable = stored_result(store, job.id), None
     check_stored_reference(job.reference, stager)
     if result is None or uses_first_release(result):
         result = recheck(job, result, stager)
@@ -36,29 +35,13 @@ def check_store(job: Job, stager: InputStager) -> tuple[Result | None, list[str]
         retire_result(store, result, result.superseded.reason)
     elif result and job.exhibits and not store.exists(keys.exhibits(job.id)):
         retire_result(store, result, "It was computed again, to draw its lost pictures.")
-    elif result:
-        return result, list(unfinished(store, job.work()))
-    return None, list(unfinished(store, job.work()))
+    else:
+        usable = result
+    return usable, list(unfinished(store, job.work()))
 
 
-def discard_samples(job: Job, stager: InputStager) -> None:
-    """For --recompute: delete what was computed from the samples, and supersede their results.
-
-    The reference is left alone, since the results of boards and watches stand on it.
-    """
-    store, settings, samples = (
-        stager.workspace.retrying_store,
-        stager.workspace.settings,
-        job.samples,
-    )
-    check_store(job, stager)
-    if not settings.broker:  # nothing is deleted if this machine cannot begin
-        from fidfleet_workers.shard.runner import ShardRunner  # torch is slow to import
-
-        with closing(ShardRunner(settings.device, stager.weights, CodePolicy())) as runner:
-            runner.prepare(job.protocols)
-            if samples.generator:
-                runner.try_generator(samples.generator, 0, None)
+def discard_samples(samples: ImageSet, store: Store) -> None:
+    """For --recompute: delete what was computed from a set, and supersede its results."""
     for output in stored_outputs(store, samples.shards[0].id):
         if output.protocol:
             store.delete(factor_key(samples, output.protocol))

@@ -1,22 +1,21 @@
 """Writes a job's generated samples out of the store, for --save-samples."""
 
 import os
-import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from fidfleet.results.features import StoredSet
-from fidfleet_storage.backends.store import Store
+from fidfleet.results.features import StoredFeatures
+from fidfleet_storage.backends.atomic import replacing
 from fidfleet_storage.errors import BadInput, JobFailed, Missing
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.sets import Output
 from fidfleet_workers.generators import streams
+from fidfleet_workers.sources.inputs import Inputs
 
 
 def check_destination(location: str) -> None:
@@ -32,31 +31,16 @@ def check_destination(location: str) -> None:
         )
 
 
-def save_samples(store: Store, job: Job, location: str) -> None:
+def save_samples(inputs: Inputs, job: Job, location: str) -> None:
     """As an npz in ADM's layout, or else as a folder of PNG files."""
     path = Path(location).expanduser()
-    stored = StoredSet(store, job.samples, job.protocols[0]).stream(Output("images"))
-    blocks = (each.pictures for each in stored)
+    stored = StoredFeatures(inputs, job.samples, job.protocols[0]).stream(Output("images"))
+    blocks = (each.rows for each in stored)
     try:
         with replacing(path) as draft:
             (_write_npz if path.suffix.lower() == ".npz" else _write_pngs)(draft, job, blocks)
     except Missing as error:
         raise JobFailed(f"{error} Run the command again to generate those samples anew.") from error
-
-
-@contextmanager
-def replacing(path: Path, parents: bool = False) -> Iterator[Path]:
-    """A draft beside `path` that takes its place only once it is complete."""
-    try:
-        if parents:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=".unfinished-", dir=path.absolute().parent
-        ) as folder:
-            yield Path(folder, "draft")
-            Path(folder, "draft").replace(path)
-    except OSError as error:
-        raise BadInput(f"Cannot write {path}: {error.strerror}. Check the folder.") from error
 
 
 def _write_pngs(folder: Path, job: Job, blocks: Iterator[np.ndarray]) -> None:

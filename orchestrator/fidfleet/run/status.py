@@ -1,6 +1,5 @@
 """Looking at, cancelling and retrying a job that is in the store."""
 
-import re
 import time
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,9 +7,10 @@ from typing import Literal
 from fidfleet.dispatch import policy
 from fidfleet.dispatch.view import JobView, unreadable_job
 from fidfleet.progress import Progress
+from fidfleet.results.finished import find_job, find_job_id
 from fidfleet.results.stored import retired_result, stored_result
+from fidfleet.results.superseding import superseded_message
 from fidfleet.workspace import Workspace
-from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import BadInput, JobFailed, Unavailable, Unreadable
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Event, Job, Round
@@ -38,28 +38,6 @@ class JobStatus:
     progress: JobProgress
     message: str | None = None
     result: Result | None = None
-
-
-def find_job_id(store: Store, name: str) -> str:
-    """`name` is an id, or a start of an id that no other job shares."""
-    found = store.keys(keys.JOBS + name) if re.fullmatch("[0-9a-f]{4,}", name) else []
-    ids = sorted({job for key in found if key == keys.job(job := key.split("/")[2])})
-    if len(ids) != 1:
-        problem = f"Several jobs start with {name}" if ids else f"There is no job {name!r}"
-        raise BadInput(f"{problem} in the store {store.url}. Check the id and --store.")
-    return ids[0]
-
-
-def find_job(store: Store, name: str) -> Job:
-    return documents.read(store, keys.job(find_job_id(store, name)), Job)
-
-
-def superseded_message(result: Result) -> str:
-    assert result.superseded
-    return (
-        f"The result of job {result.job} is superseded. {result.superseded.reason} "
-        "Run its score command again."
-    )
 
 
 def job_status(workspace: Workspace, name: str) -> JobStatus:

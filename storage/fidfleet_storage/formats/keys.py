@@ -23,6 +23,7 @@ PASSES = f"{_ROOT}passes/"
 PROBES = f"{_ROOT}probes/"
 STATISTICS = f"{_ROOT}statistics/"
 LISTINGS = f"{_ROOT}listings/"
+SAMPLE_LISTS = f"{_ROOT}names/"
 SETS = f"{_ROOT}sets/"
 SET_ASIDE = f"{_ROOT}set-aside/"
 
@@ -32,8 +33,12 @@ def shard(shard_id: str) -> str:
 
 
 def output(shard_id: str, wanted: Output) -> str:
-    suffix = f"-{wanted.protocol}" if wanted.protocol else ""
-    return f"{shard(shard_id)}{wanted.kind}{suffix}.h5"
+    name = "-".join(filter(None, [wanted.kind, wanted.protocol, wanted.declared]))
+    return f"{shard(shard_id)}{name}.h5"
+
+
+def sample_list(shard_id: str) -> str:
+    return f"{SAMPLE_LISTS}{shard_id}.json"
 
 
 def statistics(statistics_id: str) -> str:

@@ -11,7 +11,7 @@ from fidfleet_storage.records.nightly import Pass, Point, SeenCheckpoint
 from fidfleet_storage.records.objects import Manifest
 from fidfleet_storage.records.report import ReportImages
 from fidfleet_storage.records.result import Result, Superseded
-from fidfleet_storage.records.sets import Attachment, ImageSet, Listing
+from fidfleet_storage.records.sets import Attachment, ImageSet, Listing, SampleList
 
 Content = type | Literal["hdf5", "chunk"]
 """The type of a record, or one of the two kinds of object that are not records."""
@@ -28,6 +28,7 @@ _CONTENTS: dict[str, Content] = {
     rf"{keys.BUNDLES}{_ID}\.json": Manifest,
     rf"{keys.BUNDLES}{_ID}\.incomplete": str,
     rf"{keys.LISTINGS}{_ID}\.json": Listing,
+    rf"{keys.SAMPLE_LISTS}{_ID}\.json": SampleList,
     rf"{keys.WEIGHTS}{_ID}": Attachment,
     rf"{keys.REFERENCES}{_NAME}\.json": ImageSet,
     rf"{keys.JOBS}{_ID}/job\.json": Job,
@@ -48,6 +49,9 @@ _CONTENTS: dict[str, Content] = {
     rf"{keys.GC_HOLDS}{_ID}": GcHold,
     rf"{keys.LOCKS}{_NAME}/\d+": float,
 }
+GC_ROOTS = (keys.REFERENCES, keys.BOARDS, keys.SERIES, keys.WEIGHTS)
+"""However old a record under these prefixes is, gc spares whatever its `keeps()` lists."""
+
 _KEY = re.compile("|".join(f"({pattern})" for pattern in _CONTENTS))
 _BY_GROUP = dict(enumerate(_CONTENTS.values(), start=1))
 

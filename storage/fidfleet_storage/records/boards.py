@@ -1,8 +1,10 @@
 """Leaderboards."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from fidfleet_storage.records.objects import Kept
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.sets import Attachment, ImageSet
 
@@ -26,6 +28,11 @@ class Rules:
     copy_limit: float
     shard_size: int | None
 
+    def keeps(self) -> Iterator[Kept]:
+        """All that a new entry is scored with."""
+        yield from [*self.reference.keeps(), ("upload", self.protocol.weights_sha256)]
+        yield from self.prompts.keeps() if self.prompts else ()
+
 
 @dataclass(frozen=True)
 class EntryEvent:
@@ -40,3 +47,7 @@ class EntryEvent:
     notes: str | None = None
     source: str | None = None  # where its files came from; not published unless asked
     message: str | None = None
+
+    def keeps(self) -> Iterator[Kept]:
+        """Its job, which `board verify` reads again."""
+        yield "job", self.job

@@ -1,8 +1,10 @@
 """A job, its submissions to a fleet, and what happened to them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from fidfleet_storage.records.objects import Kept
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.sets import ImageSet, Output, Shard
 
@@ -26,6 +28,7 @@ class Job:
     sample_outputs: tuple[Output, ...]
     reference_outputs: tuple[Output, ...]
     exhibits: bool = False  # whether the reduce also draws and stores the report's pictures
+    revisions: dict[str, int] | None = None  # by name, of the metrics that are past revision 1
 
     def work(self) -> dict[str, ShardWork]:
         """What must be computed, by shard id, in the order to do it.
@@ -40,6 +43,18 @@ class Job:
                 earlier = work[shard.id].outputs if shard.id in work else ()
                 work[shard.id] = ShardWork(images, shard, tuple(dict.fromkeys(earlier + outputs)))
         return work
+
+    def keeps(self) -> Iterator[Kept]:
+        """Both sets, and the network weights that were uploaded for it."""
+        yield from [*self.samples.keeps(), *self.reference.keeps()]
+        yield from (("upload", protocol.weights_sha256) for protocol in self.protocols)
+
+    def describe_task(self, task: str) -> str:
+        """Name a task in a message. `task` is a shard's id, or the job's own for the reduce."""
+        if (work := self.work().get(task)) is None:
+            return "The reduce"
+        first, last = work.shard.start, work.shard.start + work.shard.count - 1
+        return f"The shard with images {first} to {last} of {work.images.label}"
 
 
 @dataclass(frozen=True)

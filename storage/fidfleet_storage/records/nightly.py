@@ -1,7 +1,9 @@
 """Watched training runs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fidfleet_storage.records.objects import Kept
 from fidfleet_storage.records.result import MetricValue
 
 
@@ -20,6 +22,10 @@ class Point:
     worse_by: float | None = None
     superseded: str | None = None  # why its score is known to be wrong; filled in on reading
 
+    def keeps(self) -> Iterator[Kept]:
+        """Its job, which later checkpoints are compared with."""
+        yield "job", self.job
+
 
 @dataclass(frozen=True)
 class SeenCheckpoint:
@@ -30,6 +36,10 @@ class SeenCheckpoint:
     checkpoint: str
     step: int | None
     modified: float
+
+    def keeps(self) -> Iterator[Kept]:
+        """Its job, which may not have finished."""
+        yield "job", self.job
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,10 @@
 """What a listing says about an object, and the list of an upload's parts."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Kept = tuple[Literal["job", "shard", "upload"], str | None]
+"""Something that gc must not delete, and its id. A record lists these in its `keeps()` method."""
 
 
 @dataclass(frozen=True)

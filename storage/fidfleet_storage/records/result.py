@@ -1,6 +1,6 @@
 """A score, with everything needed to tell whether it compares with another."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from html import escape
 
@@ -70,13 +70,16 @@ class MetricValue:
     details: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        digits = 3 if abs(self.value) >= 0.1 or not self.value else 5
-        text = f"{self.value:.{digits}f}"
+        return format(self)
+
+    def __format__(self, spec: str) -> str:
+        """The value with its uncertainty. `spec`, such as ".1%", applies to each number."""
+        spec = spec or (".3f" if abs(self.value) >= 0.1 or not self.value else ".5f")
+        text = format(self.value, spec)
         if self.interval:
-            low, high = self.interval
-            return f"{text} (95% interval {low:.{digits}f} to {high:.{digits}f})"
+            return f"{text} (95% interval {self.interval[0]:{spec}} to {self.interval[1]:{spec}})"
         if "deviation" in self.details:
-            return f"{text} (deviation {self.details['deviation']:.{digits}f})"
+            return f"{text} (standard deviation {self.details['deviation']:{spec}})"
         if "searched" in self.details:
             return f"{self.value:.2%} of samples, among {self.details['searched']:,.0f} images"
         return text
@@ -128,12 +131,17 @@ class Result:
         notes = "".join(f"<p><em>{escape(note)}</em></p>" for note in self.notes)
         return f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>{notes}"
 
-    def rows(self) -> Iterator[tuple[str, str]]:
-        """The result for people, as labelled lines."""
+    def rows(self, format_of: Callable[[str], str] = lambda name: "") -> Iterator[tuple[str, str]]:
+        """The result as labelled lines of text.
+
+        Args:
+            format_of: Given a metric's name, returns its format spec, or "" for the default.
+        """
         if self.superseded:
             yield "superseded", f"Do not use this score. {self.superseded.reason}"
         for score in (ProtocolScore(self.protocol, self.metrics), *self.other_protocols):
-            yield from (("FID" if n == "fid" else n, str(m)) for n, m in score.metrics.items())
+            for name, value in score.metrics.items():
+                yield "FID" if name == "fid" else name, format(value, format_of(name))
             yield "protocol", str(score.protocol)
         yield "samples", str(self.samples)
         yield "reference", str(self.reference)

@@ -3,10 +3,12 @@
 A record that is part of an id lists the fields that count in its `identity()`.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fidfleet_storage.digest import if_set
+from fidfleet_storage.records.objects import Kept
 from fidfleet_storage.records.protocol import PinnedProtocol
 
 
@@ -21,6 +23,10 @@ class Attachment:
     def identity(self) -> dict[str, object]:
         """What the file is called does not count."""
         return {"sha256": self.sha256, "name": "", "folder": self.folder}
+
+    def keeps(self) -> Iterator[Kept]:
+        """Its uploaded bytes."""
+        yield "upload", self.sha256
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,10 @@ class Generator:
         }
 
 
-OutputKind = Literal["partial", "spatial", "thumbnails", "images"]
+OutputKind = Literal["partial", "spatial", "thumbnails", "images", "values"]
+"""A partial holds features and their moments, and "spatial" the same for sFID's layer. "images"
+are full-size samples. "values" is any per-sample output that a metric declares.
+"""
 
 
 @dataclass(frozen=True)
@@ -90,10 +99,38 @@ class Output:
     """One of the objects that a shard can produce."""
 
     kind: OutputKind
-    protocol: str | None = None  # the id of the pinned protocol, where one applies
+    protocol: str | None = None  # for features, the id of the pinned protocol
+    declared: str | None = None  # for "values", the id of the metric's `SampleOutput`
 
     def identity(self) -> dict[str, object]:
-        return {"kind": self.kind, "protocol": self.protocol}
+        return {"kind": self.kind, "protocol": self.protocol, **if_set("declared", self.declared)}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What is known about one image, apart from its pixels.
+
+    Attributes:
+        index: Its position in the set, from 0.
+        name: A file's path within its set. For a generated sample, its index in six digits.
+        label: The class that a generator was given, or the folder that a file is directly in.
+        caption: The prompt that a generator was given.
+    """
+
+    index: int
+    name: str
+    label: int | str | None = None
+    caption: str | None = None
+
+    def identity(self) -> list[object]:
+        return [self.index, self.name, self.label, self.caption]
+
+
+@dataclass(frozen=True)
+class SampleList:
+    """The samples of one shard of files. It is stored only for metrics that read names."""
+
+    samples: tuple[Sample, ...]
 
 
 @dataclass(frozen=True)
@@ -131,6 +168,15 @@ class ImageSet:
     @property
     def count(self) -> int:
         return sum(shard.count for shard in self.shards)
+
+    def keeps(self) -> Iterator[Kept]:
+        """Its shards' outputs, and the uploads from which they can be computed again."""
+        for shard in self.shards:
+            yield "shard", shard.id
+            yield "upload", shard.content
+        if each := self.generator:
+            files = each.checkpoint, each.snapshot, each.prompts, *each.assets.values()
+            yield from (("upload", file.sha256) for file in files if isinstance(file, Attachment))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import Missing, Unreadable, redact
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.formats.layout import list_keys
-from fidfleet_storage.records.job import Event, EventKind, Failure, Round, Submission
+from fidfleet_storage.records.job import Event, EventKind, Failure, Job, Round, Submission
 
 _ENDING = "ending.json"
 
@@ -28,6 +28,10 @@ class JobLog:
                 return documents.read(self.store, keys.STORE_ID, str)
             except Missing:
                 documents.write(self.store, keys.STORE_ID, uuid.uuid4().hex[:12])
+
+    def record_job(self, job: Job) -> None:
+        """Store a job's own record, replacing a damaged copy of it."""
+        documents.write_or_restore(self.store, keys.job(job.id), job)
 
     def open_rounds(self) -> list[Round]:
         names = (

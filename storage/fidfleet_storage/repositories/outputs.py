@@ -44,10 +44,15 @@ def encode_partial(
     return hdf5.encode(key, fill)
 
 
-def encode_pictures(key: str, pictures: np.ndarray, provenance: Provenance) -> bytes:
+def encode_array(key: str, output: Output, array: np.ndarray, provenance: Provenance) -> bytes:
+    """Encode an output that has no moments: pictures, or the values that a metric declared."""
+
     def fill(file: h5py.File) -> None:
         file.attrs["provenance"] = canonical(provenance).decode()
-        hdf5.add(file, "pictures", pictures, "8-bit RGB: image, row, column, channel")
+        if output.declared:
+            hdf5.add(file, "values", array, "One row for each image, in the shard's order")
+        else:
+            hdf5.add(file, "pictures", array, "8-bit RGB: image, row, column, channel")
 
     return hdf5.encode(key, fill)
 
@@ -59,14 +64,10 @@ class StoredOutput:
     file: h5py.File
 
     @cached_property
-    def features(self) -> np.ndarray:
-        """(N, D) float32."""
-        return np.asarray(self.file["features"])
-
-    @cached_property
-    def pictures(self) -> np.ndarray:
-        """(N, H, W, 3) uint8."""
-        return np.asarray(self.file["pictures"])
+    def rows(self) -> np.ndarray:
+        """One row for each image: its features, its (H, W, 3) uint8 picture, or declared values."""
+        name = next(name for name in ("features", "pictures", "values") if name in self.file)
+        return np.asarray(self.file[name])
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -98,7 +99,13 @@ def stored_outputs(store: Store, shard_id: str) -> list[Output]:
     names = (key.rpartition("/")[2] for key in list_keys(store, keys.shard(shard_id)))
     parts = (name.removesuffix(".h5").partition("-") for name in names)
     kinds = {kind: kind for kind in get_args(OutputKind)}
-    return [Output(kinds[kind], protocol or None) for kind, _, protocol in parts if kind in kinds]
+    return [
+        Output("values", declared=suffix)
+        if kind == "values"
+        else Output(kinds[kind], suffix or None)
+        for kind, _, suffix in parts
+        if kind in kinds
+    ]
 
 
 def missing_outputs(store: Store, work: ShardWork) -> tuple[Output, ...]:

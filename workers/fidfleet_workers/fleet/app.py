@@ -1,5 +1,7 @@
 """The Celery app: how tasks travel."""
 
+import uuid
+from dataclasses import asdict
 from urllib.parse import urlsplit
 
 from celery import Celery
@@ -8,7 +10,7 @@ from kombu.exceptions import OperationalError
 
 from fidfleet_storage import FORMAT
 from fidfleet_storage.errors import Unavailable, describe
-from fidfleet_workers.fleet.broker import Broker, message_id
+from fidfleet_workers.fleet.broker import Broker
 from fidfleet_workers.fleet.state import Task
 
 SHARD_TASK = "fidfleet.shard"
@@ -48,12 +50,18 @@ def celery_app(url: str) -> Celery:
 
 
 def send(app: Celery, broker: Broker, worker: str, task: Task, time_limit: float) -> None:
-    """The message holds only ids. The worker reads the rest from the store."""
+    """Put a task on one worker's own queue, to be killed if it runs past `time_limit` seconds.
+
+    The message holds only ids, and the worker reads the rest from the store.
+    """
+    broker.note_sent(worker, task)
     try:
         app.send_task(
             REDUCE_TASK if task.is_reduce else SHARD_TASK,
             args=[FORMAT],
-            task_id=message_id(task),
+            kwargs={"task": asdict(task)},
+            # Only a label, for operators who look for a job or a shard in Flower.
+            task_id=f"{task.round.job}.{task.round.number}.{task.id}.{uuid.uuid4().hex[:8]}",
             queue=inbox_queue(broker, worker),
             time_limit=time_limit,
             ignore_result=True,

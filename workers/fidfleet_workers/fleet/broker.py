@@ -1,7 +1,6 @@
 """Everything that fidfleet keeps in Redis, apart from what Celery puts there."""
 
 import json
-import uuid
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +11,8 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from fidfleet_storage.digest import canonical
-from fidfleet_storage.errors import BadInput, Unavailable, describe
+from fidfleet_storage.errors import BadInput, Unavailable, describe, redact
 from fidfleet_storage.formats.documents import from_json
-from fidfleet_storage.records.job import Round
 from fidfleet_workers.fleet.state import (
     DURATION_BUCKETS,
     Fleet,
@@ -25,8 +23,9 @@ from fidfleet_workers.fleet.state import (
     WorkerInfo,
 )
 
-# KEYS: the lease and its trail. ARGV: the worker, the lease's JSON, and milliseconds to live.
-# A lease that has vanished is taken again. The trail outlives it, and shows who had it last.
+# Takes or renews a lease, also one that has expired or was lost with Redis. A second key records
+# the last holder after the lease expires, so that a lost shard can be attributed.
+# KEYS: the lease, and its last holder. ARGV: the worker, the lease's JSON, and its lifetime in ms.
 _CLAIM = """
 local held = redis.call('GET', KEYS[1])
 if held and cjson.decode(held).worker ~= ARGV[1] then return false end
@@ -38,28 +37,21 @@ return before or ''
 _RELEASE = """
 if redis.call('GET', KEYS[2]) == ARGV[1] then redis.call('DEL', KEYS[1], KEYS[2]) end
 """
-# KEYS: the turn. ARGV: who wants it, and for how many milliseconds; 0 gives it up.
-_TAKE_TURN = """
+# KEYS: the leader. ARGV: the candidate, and its term in ms, where 0 means that it resigns.
+_ELECT = """
 local holder = redis.call('GET', KEYS[1])
 if holder and holder ~= ARGV[1] then return 0 end
 if ARGV[2] == '0' then redis.call('DEL', KEYS[1]) return 0 end
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 return 1
 """
-
-
-def message_id(task: Task) -> str:
-    """A Celery task id from which the task can be read back while it waits in an inbox."""
-    return f"{task.round.job}.{task.round.number}.{task.id}.{uuid.uuid4().hex[:8]}"
-
-
-def task_of(message: str) -> Task:
-    job, number, task, _ = message.split(".")
-    return Task(Round(job, int(number)), task)
-
-
-def _waiting_task(message: str) -> Task:
-    return task_of(json.loads(message)["headers"]["id"])
+# Lists a task that is about to be sent, and drops those that have since left the Celery queue.
+# KEYS: our list of sent tasks, and the worker's Celery queue. ARGV: the task's JSON.
+_NOTE_SENT = """
+redis.call('RPUSH', KEYS[1], ARGV[1])
+redis.call('LTRIM', KEYS[1], -1 - redis.call('LLEN', KEYS[2]), -1)
+"""
+_FAILURES_KEPT = 20
 
 
 class Broker:
@@ -99,16 +91,41 @@ class Broker:
             self._redis.set(key, canonical(presence), px=self._milliseconds)
 
     def forget(self, worker: str) -> None:
-        inbox = self.inbox(worker)
+        """Remove a worker that has stopped, along with the tasks that were waiting for it."""
         with self._translating():
-            self._redis.delete(f"{self._prefix}worker:{worker}", inbox)
+            self._redis.delete(
+                f"{self._prefix}worker:{worker}", self._sent(worker), self.inbox(worker)
+            )
+
+    def note_sent(self, worker: str, task: Task) -> None:
+        """Record a task that is about to be put on a worker's queue.
+
+        A queue is first in, first out. So if it holds n messages, they are the last n of these.
+        """
+        with self._translating():
+            self._redis.eval(_NOTE_SENT, 2, self._sent(worker), self.inbox(worker), canonical(task))
 
     def withdraw(self, worker: str, task_id: str) -> None:
-        """Take a task back out of a worker's inbox, if it is still waiting there."""
+        """Stop counting a task as waiting for a worker, because another worker is getting it.
+
+        The message stays queued. The worker will find the task leased or done, and skip it.
+        """
         with self._translating():
-            for message in self._redis.lrange(self.inbox(worker), 0, -1):
-                if _waiting_task(message).id == task_id:
-                    self._redis.lrem(self.inbox(worker), 0, message)
+            for index, sent in enumerate(self._redis.lrange(self._sent(worker), 0, -1)):
+                if sent and _task(sent).id == task_id:
+                    self._redis.lset(self._sent(worker), index, "")
+
+    def note_failure(self, worker: str, text: str) -> None:
+        """Keep a line about a failed task for a day, for `celery inspect failed`."""
+        key = f"{self._prefix}failed:{worker}"
+        with self._translating():
+            noting = self._redis.pipeline().rpush(key, redact(text))
+            noting.ltrim(key, -_FAILURES_KEPT, -1).expire(key, 86_400).execute()
+
+    def recent_failures(self, worker: str) -> list[str]:
+        """The lines that `note_failure` has kept, oldest first."""
+        with self._translating():
+            return list(self._redis.lrange(f"{self._prefix}failed:{worker}", 0, -1))
 
     def claim(self, lease: Lease) -> str | None:
         """Take or renew a lease. None if another worker has it; else its last holder, or ""."""
@@ -130,7 +147,7 @@ class Broker:
         """Whether this dispatcher is the one that sends tasks for the next `seconds`."""
         with self._translating():
             key, milliseconds = f"{self._prefix}turn", round(seconds * 1000)
-            return bool(self._redis.eval(_TAKE_TURN, 1, key, dispatcher, milliseconds))
+            return bool(self._redis.eval(_ELECT, 1, key, dispatcher, milliseconds))
 
     def count_finished(self, finished: Lease) -> None:
         """Count a finished shard, for monitoring."""
@@ -170,21 +187,21 @@ class Broker:
             presences = [from_json(WorkerInfo, value) for value in self._values("worker:")]
             reading = self._redis.pipeline(transaction=False)
             for presence in presences:
-                reading.lrange(self.inbox(presence.name), 0, -1)
-            inboxes = reading.execute()
+                reading.llen(self.inbox(presence.name)).lrange(self._sent(presence.name), 0, -1)
+            replies = reading.execute()
             leases = [from_json(Lease, value) for value in self._values("lease:")]
             finished = [from_json(Lease, value) for value in self._values("last:")]
-            owners = {key.removeprefix(self.inbox("")) for key in self._scan("inbox:")}
+            owners = {key.removeprefix(self._sent("")) for key in self._scan("sent:")}
         running = {lease.worker: lease for lease in leases if not lease.storing}
         last = {lease.worker: lease for lease in finished}
         workers = [
             Worker(
                 presence,
-                tuple(map(_waiting_task, inbox[::-1])),
+                tuple(map(_task, filter(None, sent[-waiting:] if waiting else ()))),
                 running.get(presence.name),
                 last.get(presence.name),
             )
-            for presence, inbox in zip(presences, inboxes, strict=True)
+            for presence, waiting, sent in zip(presences, replies[::2], replies[1::2], strict=True)
         ]
         return Fleet(
             tuple(sorted(workers, key=lambda worker: worker.name)),
@@ -195,11 +212,14 @@ class Broker:
     def last_holders(self) -> dict[str, str]:
         """By task id, the worker that took it and has not given it back, alive or not."""
         with self._translating():
-            keys = list(self._scan("trail:"))
+            keys = list(self._scan("holder:"))
             holders = self._redis.mget(keys) if keys else []
         return {
             key.rpartition(":")[2]: name for key, name in zip(keys, holders, strict=True) if name
         }
+
+    def _sent(self, worker: str) -> str:
+        return f"{self._prefix}sent:{worker}"
 
     def _scan(self, kind: str) -> set[str]:
         return set(self._redis.scan_iter(f"{self._prefix}{kind}*", count=10_000))
@@ -209,7 +229,7 @@ class Broker:
         return [json.loads(value) for value in self._redis.mget(keys) if value] if keys else []
 
     def _keys(self, task: Task) -> tuple[str, str]:
-        return f"{self._prefix}lease:{task.id}", f"{self._prefix}trail:{task.id}"
+        return f"{self._prefix}lease:{task.id}", f"{self._prefix}holder:{task.id}"
 
     @contextmanager
     def _translating(self) -> Iterator[None]:
@@ -220,3 +240,7 @@ class Broker:
                 f"Cannot use the broker {self.url} ({describe(error)}). "
                 "Check that Redis is running there, and the URL's port and password."
             ) from error
+
+
+def _task(text: str) -> Task:
+    return from_json(Task, json.loads(text))

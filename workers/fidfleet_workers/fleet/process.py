@@ -6,39 +6,48 @@ import os
 import signal
 import time
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from billiard.exceptions import TimeLimitExceeded
 from celery import bootsteps, signals
+from celery.exceptions import Ignore
+from structlog.contextvars import bound_contextvars
 
 from fidfleet_storage import FORMAT, VERSION
 from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.errors import FidfleetError
+from fidfleet_storage.formats.documents import from_json
 from fidfleet_storage.records.job import EventKind
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.fleet.app import REDUCE_TASK, SHARD_TASK, celery_app, inbox_queue
-from fidfleet_workers.fleet.broker import Broker, task_of
+from fidfleet_workers.fleet.broker import Broker
 from fidfleet_workers.fleet.lease import HEARTBEAT_SECONDS
-from fidfleet_workers.fleet.state import Lease, WorkerInfo
-from fidfleet_workers.fleet.tasks import Reduce, TaskRunner, WorkerConfig
-from fidfleet_workers.runtime.logs import log_context
+from fidfleet_workers.fleet.outcomes import reporter
+from fidfleet_workers.fleet.state import Lease, Task, WorkerInfo
+from fidfleet_workers.fleet.tasks import MetricHooks, TaskRunner, WorkerConfig
 
 log = logging.getLogger(__name__)
 
 
-def run_worker(config: WorkerConfig, broker: Broker, reduce: Reduce) -> int:
+def run_worker(config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> int:
     """Take tasks until told to stop, and return the exit status."""
     app = celery_app(broker.url)
     app.conf.task_queues = [inbox_queue(broker, config.name)]
     app.conf.task_default_queue = broker.inbox(config.name)
-    runner, parent = TaskRunner(config, broker, reduce), _Parent(config, broker)
+    runner, parent = TaskRunner(config, broker, hooks), _Parent(config, broker)
 
-    def run_task(task: Any, format_version: int) -> None:
-        if format_version != FORMAT:
-            log.error("Refused a task of format %s; this worker has %s", format_version, FORMAT)
-            return
-        runner.run(task_of(task.request.id))
+    app.recent_failures = partial(broker.recent_failures, config.name)
+
+    def run_task(message: Any, format_version: int, task: object = None) -> NoReturn:
+        report = reporter(app, broker, config.name, message.request.id)
+        if format_version == FORMAT and task:
+            runner.run(from_json(Task, task), report)
+        else:
+            cause = f"A task of format {format_version} is from another release than {VERSION}"
+            log.error("%s", cause)
+            report("failed", cause)
+        raise Ignore  # `report` gives the outcome, which may not be known yet
 
     for name in (SHARD_TASK, REDUCE_TASK):
         app.task(name=name, bind=True)(run_task)
@@ -64,11 +73,14 @@ def run_worker(config: WorkerConfig, broker: Broker, reduce: Reduce) -> int:
     signals.worker_process_init.connect(lambda **_: _allow_children(), weak=False)
     logging.getLogger("multiprocessing").handlers = logging.root.handlers  # it does not propagate
     signals.task_failure.connect(
-        lambda task_id, exception, **_: parent.report_death(task_id, exception), weak=False
+        lambda task_id, kwargs, exception, **_: parent.report_death(
+            task_id, kwargs["task"], exception
+        ),
+        weak=False,
     )
     # Celery sends this from its signal handler, and would then wait for the task to finish.
     signals.worker_shutting_down.connect(lambda **_: parent.hand_back(worker.pool), weak=False)
-    with log_context({"worker": config.name}):
+    with bound_contextvars(worker=config.name):
         log.info("Taking tasks from %s on %s", ", ".join(config.queues), config.device)
         worker: Any = app.Worker(
             hostname=f"fidfleet@{config.name}",
@@ -113,11 +125,14 @@ class _Parent:
             self._last_work = time.monotonic()
         return time.monotonic() - self._last_work >= seconds
 
-    def report_death(self, message: str, error: BaseException) -> None:
-        """Count an attempt, and free the task for another worker."""
+    def report_death(self, message: str, payload: object, error: BaseException) -> None:
+        """Count an attempt at the task whose child died, and free that task for another worker.
+
+        `message` is the id of its Celery message, and `payload` is the task as it was sent.
+        """
         if message == self._reported:  # Celery signals a timeout, and then the death that follows
             return
-        task, name, self._reported = task_of(message), self._config.name, message
+        task, name, self._reported = from_json(Task, payload), self._config.name, message
         lease = None
         with suppress(FidfleetError):
             lease = self._broker.lease(task)
@@ -127,7 +142,7 @@ class _Parent:
         if isinstance(error, TimeLimitExceeded):
             cause = f"It passed the time limit of {error.args[0]:g} s, which --time-limit sets"
         kind: EventKind = "refused" if lease and lease.preparing else "crashed"
-        with log_context({"job": task.round.job, "shard": task.id}):
+        with bound_contextvars(job=task.round.job, shard=task.id):
             log.error("%s", cause)
             try:
                 self._log.record(task.round, kind, cause, task.id, name)
@@ -138,6 +153,7 @@ class _Parent:
                 if each.storing:  # its upload died too, and is not to blame
                     self._broker.release(each.task, name)
             self._broker.release(task, name)
+            self._broker.note_failure(name, f"{message}: {cause}")
 
     def hand_back(self, pool: Any) -> NoReturn:
         """End at once, leaving the running task free for another worker at no cost to its job."""

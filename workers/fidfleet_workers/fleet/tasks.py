@@ -3,14 +3,14 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from threading import Thread
 from typing import TYPE_CHECKING
+
+from structlog.contextvars import bound_contextvars
 
 from fidfleet_storage.backends.retrying import RetryingStore, RetryPolicy
 from fidfleet_storage.backends.store import Store, open_store
@@ -22,10 +22,11 @@ from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_storage.repositories.outputs import missing_outputs
 from fidfleet_workers.fleet.broker import Broker
 from fidfleet_workers.fleet.lease import Abandoned, HeldLease
+from fidfleet_workers.fleet.outcomes import Outcome, Report
 from fidfleet_workers.fleet.state import Lease, Task
 from fidfleet_workers.generators.user_code import CodePolicy
-from fidfleet_workers.networks.weights import WeightsFinder
-from fidfleet_workers.runtime.logs import log_context
+from fidfleet_workers.shard.sample_output import SampleOutput
+from fidfleet_workers.shard.writer import BackgroundWriter
 from fidfleet_workers.sources.inputs import Inputs
 
 if TYPE_CHECKING:
@@ -36,8 +37,19 @@ log = logging.getLogger(__name__)
 _OUTAGE_SECONDS = 600
 _CANCEL_CHECK_SECONDS = 10
 
-Reduce = Callable[[Job, Round, WeightsFinder, str], None]
-"""The orchestrator's part: given the device last, it stores the result or logs what is damaged."""
+
+@dataclass(frozen=True)
+class MetricHooks:
+    """The two things that a worker needs from the orchestrator, whose package has the metrics.
+
+    Attributes:
+        reduce: Stores a job's result, computing on the device that is named last. If shards
+            turn out to be damaged, it logs that in the given round and returns False.
+        sample_outputs: The definitions of the per-sample outputs that a job's metrics declare.
+    """
+
+    reduce: Callable[[Job, Round, Inputs, str], bool]
+    sample_outputs: Callable[[Job], Sequence[SampleOutput]]
 
 
 @dataclass(frozen=True)
@@ -58,84 +70,97 @@ class WorkerConfig:
 class TaskRunner:
     """Lives in the pool's child. It connects and loads on first use, which is after the fork."""
 
-    def __init__(self, config: WorkerConfig, broker: Broker, reduce: Reduce) -> None:
-        self._config, self._broker, self._reduce = config, broker, reduce
+    def __init__(self, config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> None:
+        self._config, self._broker, self._hooks = config, broker, hooks
         self._held: HeldLease | None = None
-        self._upload: Thread | None = None
+        self._writer, self._last_written = BackgroundWriter(), ""
         self._read_job = lru_cache(8)(self._read_job_from_store)
 
-    def run(self, task: Task) -> None:
-        """Returns once a shard is computed. It is stored, under its lease, beside the next."""
-        if self._upload and self._upload.name == task.id:  # it was sent twice
-            self._upload.join()
+    def run(self, task: Task, report: Report) -> None:
+        """Claim a task and do it. `report` is called once, when its outcome is known.
+
+        This returns as soon as a shard is computed. A thread then stores it, still under its lease.
+        """
+        if self._last_written == task.id:  # it was sent twice
+            self._writer.wait()
         lease = Lease(task, self._config.name)
-        with log_context({"job": task.round.job, "shard": "reduce" if task.is_reduce else task.id}):
+        with bound_contextvars(job=task.round.job, shard="reduce" if task.is_reduce else task.id):
             try:
-                predecessor = self._broker.claim(lease)
+                last_holder = self._broker.claim(lease)
             except Unavailable as error:
                 log.warning("%s", error)  # the dispatcher will send it again
+                report("revoked", str(error))
                 return
-            if predecessor is None:
+            if last_holder is None:
+                report("revoked", "another worker has it")
                 return
             self._held = held = HeldLease(self._broker, lease)
-            with self._reporting(held):
-                self._attempt(task, held, predecessor)
-            if not held.lease.storing:
-                held.release()
+            with self._concluding(held, report, is_upload=False):
+                self._attempt(task, held, last_holder, report)
 
     @contextmanager
-    def _reporting(self, held: HeldLease) -> Iterator[None]:
+    def _concluding(self, held: HeldLease, report: Report, is_upload: bool) -> Iterator[None]:
+        """Log any failure of the block in the store, release the lease, and report the outcome."""
         task = held.lease.task
+        outcome: tuple[Outcome, str] = "succeeded", "stored"
         try:
             yield
+            if held.lease.storing and not is_upload:
+                return  # the upload's thread has the lease now
         except Abandoned as reason:
             log.info("Stopped, because %s", reason)
+            outcome = "revoked", str(reason)
         except FidfleetError as error:
             # Anything but bad input may go better on another worker, or later.
             kind: EventKind = "failed" if isinstance(error, BadInput | Missing) else "refused"
             log.error("%s", error)
             self._record(task, kind, str(error))
+            outcome = "failed", str(error)
         except Exception as error:
             log.exception("The task crashed")
-            if held.lease.storing:  # ending the process would put the blame on the next task
-                self._record(task, "crashed", describe(error))
-                return
-            # After a CUDA error nothing in this process can be trusted. The parent counts
-            # the attempt, reads the cause from the lease, and starts a new child.
-            held.set_trouble(redact(describe(error)))
-            os._exit(1)
+            if not is_upload:  # ending the process during an upload would fail the next task too
+                # After a CUDA error nothing in this process can be trusted. The parent counts
+                # the attempt, reads the cause from the lease, and starts a new child.
+                held.set_trouble(redact(describe(error)))
+                os._exit(1)
+            self._record(task, "crashed", describe(error))
+            outcome = "failed", describe(error)
+        held.release()
+        report(*outcome)
 
     def _record(self, task: Task, kind: EventKind, message: str) -> None:
         with suppress(FidfleetError):
             self._log.record(task.round, kind, message, task.id, self._config.name)
 
-    def _attempt(self, task: Task, held: HeldLease, predecessor: str) -> None:
+    def _attempt(self, task: Task, held: HeldLease, last_holder: str, report: Report) -> None:
         if not self._log.is_open(task.round):
-            return
+            raise Abandoned("its job has ended, or has been submitted again")
         job, submission, work = self._read_job(task.round)
         outputs = () if task.is_reduce else missing_outputs(self._log.store, work[task.id])
         if not (task.is_reduce or outputs):
             return
-        if predecessor:
-            self._log.record(task.round, "lost", "Its worker vanished.", task.id, predecessor)
+        if last_holder:
+            self._log.record(task.round, "lost", "Its worker vanished.", task.id, last_holder)
         log.info("Started")
         if task.is_reduce:
-            self._reduce(job, task.round, self._weights, self._config.device)
+            if not self._hooks.reduce(job, task.round, self._inputs, self._config.device):
+                raise Abandoned("some shards are damaged, and must be computed again first")
             log.info("Finished in %.2f s", held.lease.seconds)
             return
         objects = self._compute(replace(work[task.id], outputs=outputs), job, submission, held)
-        if self._upload and self._upload.is_alive():
+        if self._writer.busy:
             # Another shard's slow upload must not cost this one an attempt.
             held.set_preparing(True)
-            self._upload.join()
+            self._writer.wait()
         held.set_storing(submission.time_limit)
-        storing = partial(copy_context().run, self._store, objects, held)
-        self._upload = Thread(target=storing, name=task.id, daemon=True)
-        self._upload.start()
+        store = self._retrying_store(partial(_report_outage, held))
+        self._writer.write(store, objects, self._uploading(held, report))
+        self._last_written = task.id
 
     def _compute(
         self, work: ShardWork, job: Job, submission: Submission, held: HeldLease
-    ) -> dict[str, bytes]:
+    ) -> list[tuple[str, bytes]]:
+        declared = self._hooks.sample_outputs(job) if any(o.declared for o in work.outputs) else ()
         held.set_preparing(True)
         self._shards.prepare(job.protocols)
         held.set_preparing(False)
@@ -146,33 +171,35 @@ class TaskRunner:
             held.progress(images, self._shards.memory())
             if time.monotonic() > next_check:
                 with suppress(Unavailable):
-                    if not self._impatient_log.is_wanted(job.id):
+                    if not self._log_without_retries.is_wanted(job.id):
                         raise Abandoned("its job has ended")
                 next_check = time.monotonic() + _CANCEL_CHECK_SECONDS
 
-        computed = self._shards.compute(work, job.protocols, submission.batch_size, on_progress)
+        computed = self._shards.compute(
+            work, job.protocols, submission.batch_size, on_progress, declared
+        )
         # Encoded here: if that takes more memory than there is, this shard should get the blame.
-        return dict(computed.objects())
+        return list(computed.objects())
 
-    def _store(self, objects: dict[str, bytes], held: HeldLease) -> None:
-        store = self._retrying_store(partial(_report_outage, held))
-        with self._reporting(held):
-            for key, data in objects.items():
-                store.create(key, data)
+    @contextmanager
+    def _uploading(self, held: HeldLease, report: Report) -> Iterator[None]:
+        with self._concluding(held, report, is_upload=True):
+            yield
             with suppress(Unavailable):
                 self._broker.count_finished(held.lease)
             log.info("Finished in %.2f s", held.lease.seconds)
-        held.release()
 
     def _read_job_from_store(self, of: Round) -> tuple[Job, Submission, dict[str, ShardWork]]:
         job = documents.read(self._log.store, keys.job(of.job), Job)
         return job, self._log.submission(of), job.work()
 
     def _retrying_store(self, on_outage: Callable[[str], None]) -> Store:
-        return RetryingStore(self._impatient_log.store, RetryPolicy(_OUTAGE_SECONDS, on_outage))
+        return RetryingStore(
+            self._log_without_retries.store, RetryPolicy(_OUTAGE_SECONDS, on_outage)
+        )
 
     @cached_property
-    def _impatient_log(self) -> JobLog:
+    def _log_without_retries(self) -> JobLog:
         return JobLog(open_store(self._config.store))
 
     @cached_property
@@ -180,9 +207,9 @@ class TaskRunner:
         return JobLog(self._retrying_store(lambda cause: _report_outage(self._held, cause)))
 
     @cached_property
-    def _weights(self) -> WeightsFinder:
-        inputs = Inputs(self._log.store, self._config.cache)
-        return WeightsFinder(inputs, self._config.weights, self._config.weights_mirror)
+    def _inputs(self) -> Inputs:
+        config = self._config
+        return Inputs(self._log.store, config.cache, {}, config.weights, config.weights_mirror)
 
     @cached_property
     def _shards(self) -> "ShardRunner":
@@ -190,7 +217,7 @@ class TaskRunner:
         from fidfleet_workers.shard.runner import ShardRunner
 
         config = self._config
-        return ShardRunner(config.device, self._weights, config.policy, config.cuda_graphs)
+        return ShardRunner(config.device, self._inputs, config.policy, config.cuda_graphs)
 
 
 def _report_outage(held: HeldLease | None, cause: str) -> None:

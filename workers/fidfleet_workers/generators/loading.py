@@ -14,8 +14,8 @@ import torch
 from fidfleet_storage.errors import BadInput, FidfleetError, WorkerUnusable, describe
 from fidfleet_storage.records.sets import Attachment, Generator, HubModel
 from fidfleet_workers.checkpoints import chosen_key
-from fidfleet_workers.generators import hub
 from fidfleet_workers.generators.batch import Sampler
+from fidfleet_workers.generators.diffusion import hub
 from fidfleet_workers.generators.global_random import GlobalRandom
 from fidfleet_workers.generators.libraries import is_library
 from fidfleet_workers.generators.registry import kind_of
@@ -119,11 +119,13 @@ def _check_is_user_code(generator: Generator, load: object) -> None:
 
 
 @contextmanager
-def reported_as_bad_input(action: str) -> Iterator[None]:
-    """Convert a generator's exception to BadInput, unless the machine is at fault.
+def reported_as_bad_input(
+    action: str, suspect: str = "the generator, its checkpoint and its options"
+) -> Iterator[None]:
+    """Convert an exception in the user's code to BadInput, unless the machine is at fault.
 
-    `action` begins the message, as in "Loading mine:load". A missing module becomes WorkerUnusable.
-    Out-of-memory and accelerator errors pass through unchanged.
+    `action` begins the message, as in "Loading mine:load", and `suspect` says what to check.
+    A missing module becomes WorkerUnusable. Out-of-memory and accelerator errors pass through.
     """
     try:
         yield
@@ -150,6 +152,5 @@ def reported_as_bad_input(action: str) -> Iterator[None]:
             and "fidfleet_workers" not in frame.filename
         ]
         raise BadInput(
-            f"{action} failed{places[-1] if places else ''} ({describe(error)}). "
-            "Check the generator, its checkpoint and its options."
+            f"{action} failed{places[-1] if places else ''} ({describe(error)}). Check {suspect}."
         ) from error

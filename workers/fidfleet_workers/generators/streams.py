@@ -7,7 +7,7 @@ version. It makes no such promise for its distributions.
 from enum import IntEnum
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from fidfleet_storage.records.sets import Generator
 
@@ -30,7 +30,7 @@ def normal(seed: int, draw: int, indices: range, size: int) -> np.ndarray:
     """
     bits = _words(seed, _Purpose.NOISE, draw, indices, size)
     uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
-    return np.asarray(ndtri(uniform), dtype=np.float32)
+    return np.asarray(scipy.special.ndtri(uniform), dtype=np.float32)
 
 
 def labels(generator: Generator, indices: range) -> np.ndarray:

@@ -1,44 +1,37 @@
-"""Logs as one JSON object a line, with the job and shard in hand, and without credentials."""
+"""Service logs: one JSON object a line, with the job and shard being worked on, and no passwords.
 
-import json
+Modules log through the standard `logging`. `structlog.contextvars.bound_contextvars` adds fields.
+"""
+
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from datetime import UTC, datetime
+
+from structlog import contextvars, processors, stdlib
+from structlog.typing import EventDict
 
 from fidfleet_storage.errors import redact
 
-_context: ContextVar[Mapping[str, str]] = ContextVar("log_context")
-
-
-@contextmanager
-def log_context(fields: Mapping[str, str]) -> Iterator[None]:
-    token = _context.set({**_context.get({}), **fields})
-    try:
-        yield
-    finally:
-        _context.reset(token)
-
-
-class JsonFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        entry = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            **_context.get({}),
-            "message": redact(record.getMessage()),
-        }
-        if record.exc_info:
-            entry["traceback"] = redact(self.formatException(record.exc_info))
-        return json.dumps(entry)
-
 
 def log_as_json() -> None:
-    """For a service's process. Libraries stay at warnings, since their details hold secrets."""
+    """Set up a service's logging. Libraries log only warnings, since their details hold secrets."""
+    fields = [
+        processors.TimeStamper("iso", key="time"),
+        processors.add_log_level,
+        contextvars.merge_contextvars,
+        processors.format_exc_info,
+        _name_and_redact,
+    ]
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter())
+    handler.setFormatter(
+        stdlib.ProcessorFormatter(processors.JSONRenderer(), foreign_pre_chain=fields)  # type: ignore[arg-type]
+    )
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("fidfleet").setLevel(logging.DEBUG)
     logging.getLogger("fidfleet_workers").setLevel(logging.DEBUG)
+
+
+def _name_and_redact(logger: object, level: str, entry: EventDict) -> EventDict:
+    for theirs, ours in (("event", "message"), ("exception", "traceback")):
+        if theirs in entry:
+            entry[ours] = redact(entry.pop(theirs))
+    return entry

@@ -54,7 +54,7 @@ def find_earlier(
                 continue
             if stored.provenance.noise_batch_size is None:
                 return None
-            features = {output: stored.features} if output.protocol in usable else {}
+            features = {output: stored.rows} if output.protocol in usable else {}
             seen = stored.provenance
             return EarlierSamples(stored.provenance.noise_batch_size, seen.device, features)
     return None

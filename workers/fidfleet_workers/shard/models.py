@@ -15,7 +15,8 @@ from fidfleet_workers.generators.loading import LoadedGenerator, load_generator
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.networks.extractor import Extractor
 from fidfleet_workers.networks.protocols import protocol_of
-from fidfleet_workers.networks.weights import WeightsFinder
+from fidfleet_workers.networks.weights import find_weights
+from fidfleet_workers.sources.inputs import Inputs
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +25,10 @@ class Models:
     """One job's extractors and one generator. Each is freed before its successor loads."""
 
     def __init__(
-        self, device: torch.device, weights: WeightsFinder, policy: CodePolicy, cuda_graphs: bool
+        self, device: torch.device, inputs: Inputs, policy: CodePolicy, cuda_graphs: bool
     ) -> None:
         self._cuda_graphs = cuda_graphs
-        self._device, self._weights, self._policy = device, weights, policy
+        self._device, self._inputs, self._policy = device, inputs, policy
         self._extractors: dict[str, Extractor] = {}
         self._protocols: tuple[PinnedProtocol, ...] = ()
         self._generator: tuple[str, LoadedGenerator] | None = None
@@ -43,7 +44,7 @@ class Models:
             self._extractors = {
                 pinned.id: Extractor(
                     protocol_of(pinned),
-                    self._weights.path(pinned),
+                    find_weights(pinned, self._inputs),
                     self._device,
                     pinned.precision,
                     self._cuda_graphs,
@@ -58,7 +59,7 @@ class Models:
         if self._generator is None or self._generator[0] != model_id:
             self.free_generator()
             log.debug("Loading the generator %s", record.name)
-            loaded = load_generator(record, self._weights.inputs, self._device, self._imports)
+            loaded = load_generator(record, self._inputs, self._device, self._imports)
             self._generator = model_id, loaded
         return self._generator[1]
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import BadInput, WorkerUnusable
 from fidfleet_storage.formats import keys
 from fidfleet_storage.moments import Moments
@@ -17,20 +16,23 @@ from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Generator, Output
-from fidfleet_storage.repositories.outputs import encode_partial, encode_pictures
+from fidfleet_storage.repositories.outputs import encode_array, encode_partial
+from fidfleet_workers.generators.loading import reported_as_bad_input
 from fidfleet_workers.generators.registry import kind_of
 from fidfleet_workers.generators.sampling import Runs, Sampling
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.networks.pipeline import network_batch_size, run_batches
 from fidfleet_workers.networks.protocols import protocol_of
-from fidfleet_workers.networks.weights import WeightsFinder
 from fidfleet_workers.runtime import devices
 from fidfleet_workers.runtime.torch_settings import TorchSettings
 from fidfleet_workers.runtime.versions import versions_in_use
 from fidfleet_workers.shard.earlier_samples import find_earlier
 from fidfleet_workers.shard.models import Models
+from fidfleet_workers.shard.sample_output import SampleOutput, check_rows
+from fidfleet_workers.shard.samples import list_samples
 from fidfleet_workers.shard.thumbnails import thumbnails
 from fidfleet_workers.sources.decode import DecodeStats, decode
+from fidfleet_workers.sources.inputs import Inputs
 from fidfleet_workers.sources.preparation import prepare_all
 
 log = logging.getLogger(__name__)
@@ -53,11 +55,7 @@ class ShardResult:
             if output.protocol:
                 yield key, encode_partial(key, array, self.moments[output], self.provenance)
             else:
-                yield key, encode_pictures(key, array, self.provenance)
-
-    def store_in(self, store: Store) -> None:
-        for key, data in self.objects():
-            store.create(key, data)
+                yield key, encode_array(key, output, array, self.provenance)
 
 
 @dataclass
@@ -65,19 +63,17 @@ class _Seen:
     resolutions: Counter[str] = field(default_factory=Counter)
     stats: DecodeStats = field(default_factory=DecodeStats)
     images: list[np.ndarray] = field(default_factory=list)
+    declared: dict[Output, list[torch.Tensor]] = field(default_factory=dict)
 
 
 class ShardRunner:
+    """Computes shards on one device, and keeps its models loaded from one shard to the next."""
+
     def __init__(
-        self,
-        device: str | None,
-        weights: WeightsFinder,
-        policy: CodePolicy,
-        cuda_graphs: bool = False,
+        self, device: str | None, inputs: Inputs, policy: CodePolicy, cuda_graphs: bool = False
     ) -> None:
-        self.device = devices.open_device(device)
-        self._inputs = weights.inputs
-        self._models = Models(self.device, weights, policy, cuda_graphs)
+        self.device, self._inputs = devices.open_device(device), inputs
+        self._models = Models(self.device, inputs, policy, cuda_graphs)
         self._halvings: Counter[str] = Counter()  # by image set, after running out of memory
 
     def prepare(self, protocols: Sequence[PinnedProtocol]) -> None:
@@ -91,8 +87,17 @@ class ShardRunner:
         protocols: Sequence[PinnedProtocol],
         batch_size: int | None,
         on_progress: Callable[[int], None],
+        declared: Sequence[SampleOutput] = (),
     ) -> ShardResult:
-        """`on_progress` is given the number of images done so far, and may raise to stop."""
+        """Compute a shard's outputs. If memory runs out, halve the batch size and start again.
+
+        Args:
+            work: The shard, and which of its outputs to compute.
+            protocols: All those of the job, so that their networks stay loaded together.
+            batch_size: For the generator and the networks. None gives each its own default.
+            on_progress: Given the number of images done so far. It may raise to stop the shard.
+            declared: The definitions of any outputs in `work` that metrics have declared.
+        """
         generator = work.images.generator
         side = max(protocol_of(pinned).size for pinned in protocols)
         network_batch = network_batch_size(self.device, batch_size, side)
@@ -103,11 +108,13 @@ class ShardRunner:
             sizes = max(1, network_batch >> halvings), max(1, generator_batch >> halvings)
             try:
                 with self._computing() as threads:
-                    if earlier is None:
-                        return self._compute(work, protocols, sizes, threads, on_progress)
-                    both, same = earlier.widened(work), (sizes[0], earlier.batch_size)
-                    computed = self._compute(both, protocols, same, threads, on_progress)
-                earlier.check(work, computed.arrays)
+                    wanted = earlier.widened(work) if earlier else work
+                    used = sizes[0], earlier.batch_size if earlier else sizes[1]
+                    computed = self._compute(
+                        wanted, protocols, declared, used, threads, on_progress
+                    )
+                if earlier:
+                    earlier.check(work, computed.arrays)
                 return computed
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
@@ -127,7 +134,9 @@ class ShardRunner:
             self._halvings[work.images.id] += 1
             self._models.free_extractors()  # a captured graph keeps its batch's memory
 
-    def try_generator(self, record: Generator, count: int, batch_size: int | None) -> None:
+    def try_generator(
+        self, record: Generator, count: int = 0, batch_size: int | None = None
+    ) -> None:
         """Load a generator, and check its first `count` samples, which are then thrown away."""
         with self._computing(), self._refusing_if_out_of_memory(record.name):
             sampling = Sampling(record, self._models.generator(record), self.device)
@@ -168,6 +177,7 @@ class ShardRunner:
         self,
         work: ShardWork,
         protocols: Sequence[PinnedProtocol],
+        declared: Sequence[SampleOutput],
         sizes: tuple[int, int],
         threads: int,
         on_progress: Callable[[int], None],
@@ -190,16 +200,19 @@ class ShardRunner:
                 if output.protocol
                 else thumbnails(batch)
                 for output in work.outputs
-                if output.kind != "images"
+                if output.protocol or output.kind == "thumbnails"
             }
 
         on_progress(0)
         with closing(runs):
-            watched = self._watched(runs, work, seen)
+            watched = self._watched(
+                runs, work, [d for d in declared if d.record in work.outputs], seen
+            )
             tensors = run_batches(
                 watched, shard.count, step, sizes[0], self.device, threads, on_progress
             )
         moments = {out: self._moments(t, work) for out, t in tensors.items() if out.protocol}
+        tensors |= {output: torch.cat(parts) for output, parts in seen.declared.items()}
         arrays = {output: devices.to_host(tensor) for output, tensor in tensors.items()}
         if seen.images:
             arrays[Output("images")] = np.concatenate(seen.images)
@@ -227,12 +240,27 @@ class ShardRunner:
                 yield self._uploaded(run.pixels)
 
     def _watched(
-        self, runs: Iterator[torch.Tensor], work: ShardWork, seen: _Seen
+        self,
+        runs: Iterator[torch.Tensor],
+        work: ShardWork,
+        declared: Sequence[SampleOutput],
+        seen: _Seen,
     ) -> Iterator[torch.Tensor]:
+        """Pass the images on to the networks, collecting in `seen` all that needs their pixels."""
+        samples = list_samples(work.images, [work.shard], self._inputs) if declared else None
         for run in runs:
             if work.images.generator and work.images.preparation:
                 pixels = run.permute(0, 2, 3, 1).cpu().numpy()
                 run = self._uploaded(prepare_all(pixels, work.images.preparation))
+            first = seen.resolutions.total()
+            for output in declared:
+                with (
+                    reported_as_bad_input(f"Computing {output.name!r}", "its metric"),
+                    torch.no_grad(),
+                ):
+                    rows = output.compute(run, samples and samples[first : first + len(run)])
+                    rows = check_rows(output, rows, len(run)).clone()
+                seen.declared.setdefault(output.record, []).append(rows)
             seen.resolutions[f"{run.shape[3]}x{run.shape[2]}"] += len(run)
             if Output("images") in work.outputs:
                 if len(seen.resolutions) > 1:

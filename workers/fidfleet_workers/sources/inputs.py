@@ -20,11 +20,21 @@ LocalBundles = Mapping[str, Callable[[], Files]]
 
 @dataclass(frozen=True)
 class Inputs:
-    """A worker reads everything from the store. The submitter has `local` as well."""
+    """The places where this machine finds images, checkpoints and weights.
+
+    Attributes:
+        store: Has every input of a job that was sent to a fleet.
+        cache: This machine's copies of checkpoints and weights.
+        local: Inputs that the submitting process reads straight from its own disk.
+        weights_files: Network weights that a worker was started with.
+        weights_mirror: A URL under which the standard weights are found by file name.
+    """
 
     store: Store
     cache: Cache
     local: LocalBundles = field(default_factory=dict)
+    weights_files: tuple[Path, ...] = ()
+    weights_mirror: str | None = None
 
     def has(self, digest: str) -> bool:
         return digest in self.local or self.store.exists(keys.manifest(digest))

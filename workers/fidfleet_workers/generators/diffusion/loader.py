@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fidfleet_storage.errors import BadInput, WorkerUnusable
-from fidfleet_workers.generators import hub
 from fidfleet_workers.generators.batch import Sampler
+from fidfleet_workers.generators.diffusion import hub
 from fidfleet_workers.generators.diffusion.load_plan import make_load_plan
 from fidfleet_workers.generators.diffusion.options import check_options
 

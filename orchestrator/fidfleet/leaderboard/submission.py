@@ -3,23 +3,19 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import field, replace
-from typing import Annotated
+from dataclasses import replace
 
-from pydantic import AfterValidator, ConfigDict, Field, JsonValue
-from pydantic.dataclasses import dataclass
-
-from fidfleet.config.specs import Request
-from fidfleet.config.validation import as_option, validating
+from fidfleet.config.specs import FileSpec, GeneratorSpec, ModelSpec, SamplingSpec
 from fidfleet.leaderboard.board import Board
+from fidfleet.leaderboard.entry import Entry
 from fidfleet.leaderboard.standings import Standing, standing_of
 from fidfleet.metrics.registry import find_metrics
+from fidfleet.plan.files import plan_files
 from fidfleet.plan.generated import plan_generator, with_checkpoint, with_prompts
-from fidfleet.plan.job import assemble_job, plan_samples
+from fidfleet.plan.job import assemble_job
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.superseding import LINES_AS_PROMPTS, has_json_as_prompts
-from fidfleet.run.jobs import record_job, start_job
-from fidfleet.run.reuse import discard_samples
+from fidfleet.run.jobs import start_job
 from fidfleet.run.status import wait_for
 from fidfleet_storage.errors import (
     BadInput,
@@ -30,57 +26,10 @@ from fidfleet_storage.errors import (
     Unreadable,
     describe,
 )
-from fidfleet_storage.formats.documents import from_json
 from fidfleet_storage.records.boards import EntryEvent, Rules
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.repositories.joblog import JobLog
-from fidfleet_workers.sources.places import AllowedSources, place_named_by
-
-
-def _one_line(text: str) -> str:
-    line = " ".join(text.split())
-    visible = line.replace("\u200c", "").replace("\u200d", "")  # joiners, in emoji and in Persian
-    if not visible or not visible.isprintable():
-        raise ValueError("it must be visible text, without control characters")
-    return line
-
-
-def _web_address(text: str) -> str:
-    if not text.lower().startswith(("https://", "http://")) or len(text.split()) > 1:
-        raise ValueError("it must be one address that starts with https:// or http://")
-    return text.strip()
-
-
-Name = Annotated[str, Field(max_length=200), AfterValidator(_one_line)]
-
-
-@dataclass(frozen=True, config=ConfigDict(extra="forbid", coerce_numbers_to_str=True))
-class Entry:
-    """What an entrant may choose. The board's rules decide the rest, and no entry brings code."""
-
-    name: Name
-    samples: str | None = None
-    generator: str | None = None
-    checkpoint: str | None = None
-    options: dict[str, JsonValue] = field(default_factory=dict)
-    assets: dict[str, str] = field(default_factory=dict)
-    value_range: str | list[float] | None = None
-    column: str | None = None
-    layout: str | None = None
-    exclude: str | list[str] | None = None
-    mixed_sizes: bool = False
-    team: Name | None = None
-    link: Annotated[str, Field(max_length=2000), AfterValidator(_web_address)] | None = None
-    notes: Annotated[str, Field(max_length=2000)] | None = None
-
-    def __post_init__(self) -> None:
-        if (self.samples is None) == (self.generator is None):
-            raise ValueError("give either its samples or a generator, and not both")
-
-    def own_places(self) -> tuple[str, ...]:
-        """For an entry that the operator typed: the files and folders that it names."""
-        named = filter(None, [self.samples, self.checkpoint, *self.assets.values()])
-        return tuple(filter(None, map(place_named_by, named)))
+from fidfleet_workers.sources.places import AllowedSources
 
 
 def submit_entries(
@@ -98,10 +47,10 @@ def submit_entries(
     refusals, started = {}, []
     for entry in entries:
         try:
-            with stager.aside(allowed) as own:
+            with stager.nested(allowed) as own:
                 started.append(_submit(board, entry, recompute, own))
         except BadInput as error:
-            refusals[entry.name] = error
+            refusals[entry.about.name] = error
     log = JobLog(board.store)
     for job_id in started if wait else ():
         try:
@@ -126,28 +75,30 @@ def withdraw_entry(board: Board, name: str) -> None:
 
 def _submit(board: Board, entry: Entry, recompute: bool, stager: InputStager) -> str:
     """Returns the id of the entry's job."""
-    source = entry.samples or f"{entry.generator} {entry.checkpoint or ''}".strip()
+    about, source = entry.about, entry.source
+    if isinstance(source, FileSpec):
+        origin = source.source
+    else:
+        origin = f"{source.generator} {source.checkpoint or ''}".strip()
     event = EntryEvent(
-        "submitted", entry.name, time.time(), None, entry.team, entry.link, entry.notes, source
+        "submitted", about.name, time.time(), None, about.team, about.link, about.notes, origin
     )
     with _failing_alone(board, event):
-        job = _plan(board.rules, entry, stager)
+        job = _plan(board.rules, source, stager)
         stager.hold(job)
         # In one process too, because `verify` reads the inputs again.
         stager.stage()
         stager.copy_from_s3(job.samples)
-    record_job(board.store, job)
+    JobLog(board.store).record_job(job)
     with _failing_alone(board, None):
         is_free = _record(board, event := replace(event, job=job.id))
     if not is_free:
         raise BadInput(
-            f"The name {entry.name!r} is taken on board {board.rules.name}. "
+            f"The name {entry.about.name!r} is taken on board {board.rules.name}. "
             "Choose another, or withdraw that entry first."
         )
     with _failing_alone(board, event):
-        if recompute:
-            discard_samples(job, stager)
-        start_job(job, stager)
+        start_job(job, stager, recompute)
     return job.id
 
 
@@ -183,25 +134,29 @@ def _record(board: Board, event: EntryEvent) -> bool:
             return True
 
 
-def _plan(rules: Rules, entry: Entry, stager: InputStager) -> Job:
-    if entry.generator and entry.generator not in rules.generators:
+def _plan(rules: Rules, source: FileSpec | ModelSpec, stager: InputStager) -> Job:
+    metrics = find_metrics(rules.metrics)
+    if isinstance(source, FileSpec):
+        files = replace(source, count=rules.n, seed=rules.seed, prepare=rules.prepare)
+        with_names = any(metric.needs_names for metric in metrics)
+        samples = plan_files(files, rules.shard_size, stager, with_names)
+    elif source.generator not in rules.generators:
         raise BadInput(
-            f"The board {rules.name} does not take the generator {entry.generator!r}. "
+            f"The board {rules.name} does not take the generator {source.generator!r}. "
             f"Submit images, or weights for: {', '.join(rules.generators)}."
         )
-    chosen = {name: value for name, value in vars(entry).items() if name in Request.__annotations__}
-    fixed = {"reference": rules.name, "n": rules.n, "seed": rules.seed, "prepare": rules.prepare}
-    conditions = {"classes": rules.classes, "labels": rules.labels} if entry.generator else {}
-    with validating(as_option):
-        request = from_json(Request, chosen | fixed | conditions)
-    if not entry.generator:
-        samples = plan_samples(request, rules.shard_size, stager)
-    elif rules.prompts and has_json_as_prompts(stager.workspace.retrying_store, rules.prompts):
+    elif rules.prompts and has_json_as_prompts(stager.store, rules.prompts):
         raise BadInput(
             f"The board {rules.name} has wrong prompts. {LINES_AS_PROMPTS} Create another."
         )
     else:
-        template = with_prompts(plan_generator(request, rules.shard_size, stager), rules.prompts)
-        samples = with_checkpoint(template, request.checkpoint, stager)
-    metrics = find_metrics(rules.metrics)
-    return assemble_job([rules.protocol], metrics, samples, rules.reference, [], exhibits=True)
+        sampling = SamplingSpec(
+            n=rules.n,
+            seed=rules.seed,
+            prepare=rules.prepare,
+            classes=rules.classes,
+            labels=rules.labels,
+        )
+        template = plan_generator(GeneratorSpec(source, sampling), rules.shard_size, stager)
+        samples = with_checkpoint(with_prompts(template, rules.prompts), source.checkpoint, stager)
+    return assemble_job([rules.protocol], metrics, samples, rules.reference, with_report=True)

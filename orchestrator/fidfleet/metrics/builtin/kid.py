@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from fidfleet.results.features import MetricInputs
+from fidfleet.metrics.metric import IN_MEMORY, Metric, MetricInputs
 from fidfleet_storage.records.result import MetricValue
 
 _SUBSETS, _SUBSET_SIZE = 100, 1000
 _SEED = 2020  # torch-fidelity's
 
 
-def measure(evidence: MetricInputs) -> dict[str, MetricValue]:
-    sets = evidence.samples.features, evidence.reference.features
+def _compute(inputs: MetricInputs) -> MetricValue:
+    sets = inputs.samples.features, inputs.reference.features
     size, random = min(_SUBSET_SIZE, *map(len, sets)), np.random.RandomState(_SEED)
     values = []
     for _ in range(1 if max(map(len, sets)) == size else _SUBSETS):
@@ -20,9 +20,14 @@ def measure(evidence: MetricInputs) -> dict[str, MetricValue]:
     details: dict[str, float] = {"subset_size": size}
     if len(values) > 1:  # one subset that is the whole set says nothing of the spread
         details["deviation"] = float(np.std(values))
-    return {"kid": MetricValue(float(np.mean(values)), details=details)}
+    return MetricValue(float(np.mean(values)), details=details)
 
 
 def _kernel(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     linear = x @ y.T / x.shape[1] + 1
     return np.asarray(linear * linear * linear)
+
+
+KID = Metric(
+    "kid", _compute, summary="Kernel distance", needs_reference_images=True, max_images=IN_MEMORY
+)

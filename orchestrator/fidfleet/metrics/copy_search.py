@@ -1,4 +1,4 @@
-"""Samples that are near-copies of reference images, or of each other.
+"""Finds the samples that are near-copies of reference images, or of each other.
 
 It compares small grey pictures and not features. Features describe what an image shows, which
 an honest sample shares with the reference too, and the answer is the same for every protocol.
@@ -11,8 +11,6 @@ import torch
 from torch.nn import functional
 
 from fidfleet.metrics.neighbours import BLOCK, nearest_among, nearest_within
-from fidfleet.results.features import MetricInputs
-from fidfleet_storage.records.result import MetricValue
 from fidfleet_workers.runtime.devices import cpu_threads, open_device
 
 _SIDE = 16
@@ -27,16 +25,6 @@ class Copies:
     copied: np.ndarray  # (N,) bool: a near-copy of a reference image, mirrored or not
     original: np.ndarray  # (N,) the index of the nearest reference image
     duplicated: np.ndarray  # (N,) bool: a near-copy of another sample
-
-
-def measure(evidence: MetricInputs) -> dict[str, MetricValue]:
-    found, reference = evidence.copies, evidence.reference.images
-    return {
-        "copies": MetricValue(float(found.copied.mean()), details={"searched": reference.count}),
-        "duplicates": MetricValue(
-            float(found.duplicated.mean()), details={"searched": len(found.copied)}
-        ),
-    }
 
 
 def find_copies(samples: np.ndarray, reference: np.ndarray, device: str | None) -> Copies:

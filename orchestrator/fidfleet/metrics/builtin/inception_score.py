@@ -1,22 +1,26 @@
 """The Inception Score, from stored features and the network's last layer."""
 
 import numpy as np
-from scipy.special import entr, softmax
+import scipy
 
-from fidfleet.results.features import MetricInputs
+from fidfleet.metrics.metric import Metric, MetricInputs, shared
+from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import MetricValue
-from fidfleet_workers.networks.inception import classifier
 
 _SPLITS = 10
 _SEED = 2020  # torch-fidelity's
 _ADM_BLOCK = 5000
 
 
-def measure(evidence: MetricInputs) -> dict[str, MetricValue]:
-    weights = evidence.weights.path(evidence.samples.protocol)
-    assert weights is not None
+@shared
+def _scores(inputs: MetricInputs) -> dict[str, MetricValue]:
+    """Both versions by name. They differ only in how they split the samples."""
+    from fidfleet_workers.networks.inception import classifier
+
+    if (weights := inputs.weights()) is None:
+        raise BadInput("The Inception Score needs the network's last layer. Give its `weights`.")
     last_layer = classifier(weights).double().numpy()
-    count = evidence.samples.images.count
+    count = inputs.samples.count
     # torch-fidelity shuffles, because a split of a class-sorted set would hold only a few classes.
     shuffled = np.empty(count, int)
     sizes = np.diff(np.arange(_SPLITS + 1) * count // _SPLITS)
@@ -26,9 +30,9 @@ def measure(evidence: MetricInputs) -> dict[str, MetricValue]:
         "is": _Splits(shuffled, len(last_layer)),
         "is-adm": _Splits(np.arange(count) // _ADM_BLOCK, len(last_layer)),
     }
-    for block in evidence.samples.blocks():
-        probabilities = softmax(block @ last_layer.T, axis=1)
-        entropies = entr(probabilities).sum(axis=1)
+    for block in inputs.samples.blocks():
+        probabilities = scipy.special.softmax(block @ last_layer.T, axis=1)
+        entropies = scipy.special.entr(probabilities).sum(axis=1)
         for each in splits.values():
             each.add(probabilities, entropies)
     return {name: each.metric() for name, each in splits.items()}
@@ -53,6 +57,23 @@ class _Splits:
         used = self._sizes > 0
         sizes = self._sizes[used]
         marginals = self._probabilities[used] / sizes[:, None]
-        scores = np.exp(entr(marginals).sum(axis=1) - self._entropies[used] / sizes)
+        scores = np.exp(scipy.special.entr(marginals).sum(axis=1) - self._entropies[used] / sizes)
         details = {"deviation": float(scores.std())} if len(scores) > 1 else {}
         return MetricValue(float(scores.mean()), details=details)
+
+
+IS = Metric(
+    "is",
+    lambda inputs: _scores(inputs)["is"],
+    summary="Inception Score, over 10 shuffled splits",
+    better="higher",
+    network="inception",
+    min_images=_SPLITS,
+)
+IS_ADM = Metric(
+    "is-adm",
+    lambda inputs: _scores(inputs)["is-adm"],
+    summary="Inception Score, as ADM's evaluator splits it",
+    better="higher",
+    network="inception",
+)

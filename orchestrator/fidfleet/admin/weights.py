@@ -1,0 +1,19 @@
+"""Copies network weights into the store, for workers that cannot download them."""
+
+from fidfleet.config.specs import MeasureSpec
+from fidfleet.plan.job import pin_protocols
+from fidfleet.plan.stager import InputStager
+from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.records.protocol import PinnedProtocol
+from fidfleet_workers.networks.weights import find_weights
+
+
+def fetch_weights(measure: MeasureSpec, stager: InputStager) -> tuple[PinnedProtocol, ...]:
+    """Download and then upload the weights of each protocol in `measure`, and return those."""
+    protocols = pin_protocols(measure, stager)
+    paths = [find_weights(protocol, stager.inputs) for protocol in protocols]
+    files = [stager.attach(str(path)) for path in paths if path]
+    stager.stage()
+    for file in files:  # so that gc keeps them
+        documents.write(stager.store, keys.WEIGHTS + file.sha256, file)
+    return protocols

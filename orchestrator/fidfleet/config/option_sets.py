@@ -1,0 +1,88 @@
+"""The public names of the options, and how those of `score` are shared out among its specs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from fidfleet.config.options import OptionSet, combined, options_of
+from fidfleet.config.specs import (
+    FileSpec,
+    GeneratorSpec,
+    MeasureSpec,
+    ModelSpec,
+    OutputSpec,
+    RunSpec,
+    SamplingSpec,
+    ScoreSpec,
+)
+from fidfleet.config.validation import NameOf, as_option
+from fidfleet_storage.errors import BadInput
+
+T = TypeVar("T", MeasureSpec, RunSpec)
+
+_OF_SAMPLES = {"source": "samples", "count": "n"}
+_OF_REFERENCE = {"source": "reference", "mixed_sizes": "mixed_sizes"}
+
+
+def _settings_of(spec: type[T], heading: str) -> OptionSet[T]:
+    def build(given: Mapping[str, Any], name_of: NameOf) -> T:
+        from fidfleet.config.settings import load_settings  # pydantic is slow to import
+
+        return load_settings(spec, given, name_of)
+
+    return replace(options_of(spec, heading), build=build)
+
+
+SAMPLING = options_of(SamplingSpec, "Samples")
+SAMPLE_FILES = options_of(FileSpec, "Samples", lambda field: _OF_SAMPLES.get(field, field))
+MODEL = options_of(ModelSpec, "Generator")
+REFERENCE = options_of(
+    FileSpec, "Reference", lambda field: _OF_REFERENCE.get(field, f"reference_{field}")
+)
+MEASURE = _settings_of(MeasureSpec, "What to measure")
+RUN = _settings_of(RunSpec, "Where it runs")
+OUTPUTS = options_of(OutputSpec, "Outputs")
+
+
+def parse_source(given: Mapping[str, Any], name_of: NameOf) -> FileSpec | ModelSpec:
+    """Where the samples come from. An option for the other kind of source is refused."""
+    if ("samples" in given) == ("generator" in given):
+        raise _refusal("give either the samples or a generator, and not both", name_of)
+    files, shared = SAMPLE_FILES.options.keys(), SAMPLING.options.keys() | MODEL.options.keys()
+    if "generator" in given:
+        # --mixed-sizes is also an option of the reference.
+        for name in filter(given.get, sorted(files - shared - REFERENCE.options.keys())):
+            other = as_option(f"reference_{name}")
+            problem = f"{as_option(name)} is for a set of files; the reference takes {other}"
+            raise _refusal(problem, name_of)
+        return MODEL.parse(given, name_of)
+    for name in filter(given.get, [*sorted(shared - files), "save_samples"]):
+        raise _refusal(f"{as_option(name)} needs --generator", name_of)
+    return SAMPLE_FILES.parse(given, name_of)
+
+
+def _build_score(given: Mapping[str, Any], name_of: NameOf) -> ScoreSpec:
+    if "reference" not in given:
+        raise _refusal("give the real images with --reference", name_of)
+    source = parse_source(given, name_of)
+    if isinstance(source, ModelSpec) and "n" not in given:
+        raise _refusal("say how many samples to generate, as in -n 50000", name_of)
+    return ScoreSpec(
+        GeneratorSpec(source, SAMPLING.parse(given, name_of))
+        if isinstance(source, ModelSpec)
+        else source,
+        REFERENCE.parse(given, name_of),
+        MEASURE.parse(given, name_of),
+        RUN.parse(given, name_of),
+        OUTPUTS.parse(given, name_of),
+    )
+
+
+def _refusal(problem: str, name_of: NameOf) -> BadInput:
+    return BadInput(f"{name_of('') or 'The request'}: {problem}.")
+
+
+SCORE = combined(_build_score, SAMPLING, SAMPLE_FILES, MODEL, REFERENCE, MEASURE, RUN, OUTPUTS)
+
+ENTRY = combined(parse_source, SAMPLE_FILES, MODEL).without(*SAMPLING.options, "code")
+"""What a board's entrant may choose. The rules fix the sampling, and no entry brings code."""

@@ -1,0 +1,106 @@
+"""Turns the fields of a spec into the flat options that users give.
+
+A field is an option if it is annotated with `Option`. The command line, the Python keywords,
+watches and manifests are all made from `OptionSet`s, so none of them lists the options again.
+Nothing here imports pydantic until values are parsed, which keeps `--help` quick.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, fields, replace
+from typing import Any, Generic, TypeVar, get_type_hints
+
+from fidfleet.config.validation import NameOf, as_option, validating
+from fidfleet_storage.formats.documents import from_json
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+@dataclass(frozen=True)
+class Option:
+    """Marks a field of a spec as an option, as in `Annotated[int, Option("N", "How many.")]`.
+
+    Attributes:
+        metavar: What stands for its value in `--help`. Empty for a flag, which takes no value.
+        help: Shown by `--help`, and in the docstrings of the Python functions.
+        repeat: Whether the command line takes it several times.
+        cli: False for an option that only Python offers.
+    """
+
+    metavar: str
+    help: str
+    repeat: bool = False
+    cli: bool = True
+
+
+@dataclass(frozen=True)
+class OptionField:
+    """An option together with the field that it fills, and its heading in `--help`."""
+
+    option: Option
+    field: str
+    type: Any
+    default: object
+    heading: str
+
+
+@dataclass(frozen=True, eq=False)
+class OptionSet(Generic[T]):
+    """Some options by their public names, and the function that builds a spec from their values."""
+
+    options: Mapping[str, OptionField]
+    build: Callable[[Mapping[str, Any], NameOf], T]
+
+    def parse(self, values: Mapping[str, object], name_of: NameOf = as_option) -> T:
+        """Check the values of these options, and return their spec.
+
+        Args:
+            values: By public name. None means "not given". Other options' values are ignored.
+            name_of: Given an option's name, returns how an error message should refer to it.
+        """
+        given = {name: values[name] for name in self.options if values.get(name) is not None}
+        return self.build(given, name_of)
+
+    def only(self, *names: str) -> "OptionSet[T]":
+        """The same spec, offering only the named options. Its other fields keep their defaults."""
+        return replace(self, options={name: self.options[name] for name in names})
+
+    def without(self, *names: str) -> "OptionSet[T]":
+        """The same spec, offering all but the named options."""
+        return self.only(*(name for name in self.options if name not in names))
+
+    def unparsed(self) -> "OptionSet[Mapping[str, Any]]":
+        """The same options, giving just their values, for a caller that will add others to them."""
+        return OptionSet(self.options, lambda given, name_of: given)
+
+
+def options_of(spec: type[T], heading: str, public_name: NameOf = str) -> OptionSet[T]:
+    """The options that a spec declares.
+
+    Args:
+        spec: A dataclass.
+        heading: The section of `--help` that lists them.
+        public_name: Given the name of a field, returns the name of its option.
+    """
+    hints, options = get_type_hints(spec, include_extras=True), {}
+    for each in fields(spec):  # type: ignore[arg-type]
+        hint, default = hints[each.name], None if each.default is MISSING else each.default
+        for option in (m for m in getattr(hint, "__metadata__", ()) if isinstance(m, Option)):
+            declared = OptionField(option, each.name, hint.__origin__, default, heading)
+            options[public_name(each.name)] = declared
+
+    def build(given: Mapping[str, Any], name_of: NameOf) -> T:
+        with validating(lambda field: name_of(field and public_name(field))):
+            return from_json(spec, {options[name].field: value for name, value in given.items()})
+
+    return OptionSet(options, build)
+
+
+def combined(
+    build: Callable[[Mapping[str, Any], NameOf], U], *parts: OptionSet[Any]
+) -> OptionSet[U]:
+    """All the options of `parts`, with one `build`. Where names repeat, the first part's wins."""
+    options: dict[str, OptionField] = {}
+    for part in parts:
+        options |= {name: each for name, each in part.options.items() if name not in options}
+    return OptionSet(options, build)

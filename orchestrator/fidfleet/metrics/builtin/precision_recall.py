@@ -1,0 +1,59 @@
+"""Precision and recall (Kynkäänniemi et al., 2019), density and coverage (Naeem et al., 2020).
+
+Each puts a ball around every feature vector, reaching to its k-th nearest neighbour in its own
+set, and counts the vectors of the other set that fall inside.
+"""
+
+from fidfleet.metrics.metric import IN_MEMORY, Metric, MetricInputs, shared
+
+_PRECISION_K, _DENSITY_K = 3, 5
+
+
+@shared
+def overlap(inputs: MetricInputs) -> dict[str, float]:
+    """All four metrics by name, from one pass over the pairs of feature vectors."""
+    import torch
+
+    from fidfleet.metrics.neighbours import nearest_within, squared_distances
+    from fidfleet_workers.runtime.devices import cpu_threads, open_device
+
+    device = open_device(inputs.device)
+    fake, real = (
+        torch.from_numpy(s.features).to(device) for s in (inputs.samples, inputs.reference)
+    )
+    with cpu_threads():
+        fake_radii = nearest_within(fake, _PRECISION_K)[:, -1]
+        real_radii = nearest_within(real, _DENSITY_K)
+        precise = torch.zeros_like(fake_radii, dtype=torch.bool)
+        recalled, covered = torch.zeros(2, len(real), dtype=torch.bool, device=device)
+        memberships = torch.zeros((), dtype=torch.int64, device=device)
+        for i, j, block in squared_distances(fake, real):
+            precise[i] |= (block <= real_radii[j, _PRECISION_K - 1]).any(dim=1)
+            recalled[j] |= (block <= fake_radii[i, None]).any(dim=0)
+            inside = block < real_radii[j, -1]  # density and coverage exclude the ball's boundary
+            covered[j] |= inside.any(dim=0)
+            memberships += inside.count_nonzero()
+    return {
+        "precision": int(precise.sum()) / len(fake),
+        "recall": int(recalled.sum()) / len(real),
+        "density": int(memberships) / (_DENSITY_K * len(fake)),
+        "coverage": int(covered.sum()) / len(real),
+    }
+
+
+def _metric(name: str, summary: str) -> Metric:
+    return Metric(
+        name,
+        lambda inputs: overlap(inputs)[name],
+        summary=summary,
+        better="higher",
+        needs_reference_images=True,
+        min_images=_DENSITY_K + 1,
+        max_images=IN_MEMORY,
+    )
+
+
+PRECISION = _metric("precision", "Share of samples that lie near real images")
+RECALL = _metric("recall", "Share of real images that lie near samples")
+DENSITY = _metric("density", "How many real neighbourhoods hold each sample")
+COVERAGE = _metric("coverage", "Share of real neighbourhoods that hold a sample")

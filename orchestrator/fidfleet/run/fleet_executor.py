@@ -1,0 +1,46 @@
+"""Runs a job on Celery workers."""
+
+import time
+from dataclasses import dataclass, replace
+
+from fidfleet.plan.stager import InputStager
+from fidfleet_storage.records.job import Job, Round, Submission
+from fidfleet_storage.records.result import Result, ShardCounts
+from fidfleet_storage.repositories.joblog import JobLog
+
+
+@dataclass(frozen=True)
+class FleetExecutor:
+    """Uploads a job's inputs and opens it in the store. Any dispatcher then drives it."""
+
+    stager: InputStager
+
+    def check(self, job: Job) -> None:
+        """Only the workers can tell whether they can run it."""
+
+    def start(self, job: Job, pending: list[str]) -> None:
+        self._submit(job, pending)
+
+    def run(self, job: Job, pending: list[str]) -> Result:
+        from fidfleet.dispatch.follow import follow  # Celery is slow to import
+
+        try:
+            result = follow(self.stager.workspace, self._submit(job, pending), self.stager.progress)
+        except KeyboardInterrupt:
+            self.stager.progress.note(f"The job stays open until: fidfleet cancel {job.id}")
+            raise
+        return replace(result, shards=ShardCounts(len(pending), len(job.work()) - len(pending)))
+
+    def _submit(self, job: Job, pending: list[str]) -> Round:
+        log, settings = JobLog(self.stager.store), self.stager.workspace.settings
+        self.stager.stage()
+        log.record_job(job)
+        submission = Submission(
+            time=time.time(),
+            queue=settings.queue,
+            priority=settings.priority,
+            time_limit=settings.time_limit,
+            batch_size=settings.batch_size,
+            reused=len(job.work()) - len(pending),
+        )
+        return log.open(job.id, submission)

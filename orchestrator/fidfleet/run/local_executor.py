@@ -1,0 +1,103 @@
+"""Runs a job in the calling process."""
+
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from fidfleet.dispatch import policy
+from fidfleet.metrics.registry import sample_outputs_of
+from fidfleet.plan.stager import InputStager
+from fidfleet.results.features import StoredFeatures
+from fidfleet.run.reduce import check_stored, reduce_job
+from fidfleet_storage.errors import JobFailed, Missing
+from fidfleet_storage.records.job import Event, Job, ShardWork
+from fidfleet_storage.records.result import Result, ShardCounts
+from fidfleet_storage.repositories.joblog import JobLog
+from fidfleet_storage.repositories.outputs import missing_outputs
+from fidfleet_workers.generators.user_code import CodePolicy
+from fidfleet_workers.shard.writer import BackgroundWriter
+
+if TYPE_CHECKING:
+    from fidfleet_workers.shard.runner import ShardRunner
+
+
+@dataclass(frozen=True)
+class LocalExecutor:
+    """Computes one shard after another, reading the inputs where they are, with no upload."""
+
+    stager: InputStager
+
+    def check(self, job: Job) -> None:
+        with closing(self._runner()) as runner:
+            _load_models(job, runner)
+
+    def start(self, job: Job, pending: list[str]) -> None:
+        self.run(job, pending)
+
+    def run(self, job: Job, pending: list[str]) -> Result:
+        JobLog(self.stager.store).record_job(job)
+        work, computed, events = job.work(), set[str](), list[Event]()
+        while True:
+            if pending:
+                self._compute(job, [work[shard] for shard in pending])
+                computed.update(pending)
+            counts = ShardCounts(len(computed), len(work) - len(computed))
+            outcome = reduce_job(
+                job, counts, self.stager.inputs, self.stager.workspace.settings.device
+            )
+            if isinstance(outcome, Result):
+                return outcome
+            events, pending = [*events, *outcome], [e.task for e in outcome if e.task in work]
+            if failure := policy.failure(job, events):
+                raise JobFailed(f"{failure.message} Check the disk of {self.stager.store.url}.")
+            self.stager.progress.note(f"Computing {len(pending)} damaged or deleted shards again.")
+
+    def _runner(self) -> "ShardRunner":
+        from fidfleet_workers.shard.runner import ShardRunner  # torch is slow to import
+
+        settings = self.stager.workspace.settings
+        return ShardRunner(settings.device, self.stager.inputs, CodePolicy(), settings.cuda_graphs)
+
+    def _compute(self, job: Job, pending: list[ShardWork]) -> None:
+        store, progress = self.stager.store, self.stager.progress
+        total = sum(each.shard.count for each in job.work().values())
+        done = total - sum(each.shard.count for each in pending)
+        samples = [each for each in pending if each.images is job.samples]
+        reference = [each for each in pending if each.images is not job.samples]
+        runner, writer, declared = self._runner(), BackgroundWriter(), sample_outputs_of(job)
+
+        def compute(part: Sequence[ShardWork]) -> None:
+            nonlocal done
+            try:
+                for each in part:
+                    computed = runner.compute(
+                        replace(each, outputs=missing_outputs(store, each) or each.outputs),
+                        job.protocols,
+                        self.stager.workspace.settings.batch_size,
+                        lambda images: progress.advance_to(done + images),  # noqa: B023
+                        declared,
+                    )
+                    done += each.shard.count
+                    writer.write(store, computed.objects())
+            finally:
+                writer.wait()  # also after Ctrl-C, so that a finished shard is kept
+
+        with closing(runner), progress.stage("Scoring", total, done):
+            if not (samples and job.samples.generator):
+                compute(samples + reference)
+                return
+            # Sampling costs the most, so whatever else can fail does so first, the quickest first.
+            _load_models(job, runner)
+            compute(reference)
+            if not job.exhibits:
+                with suppress(Missing):  # the reduce will have it computed again
+                    inputs, protocol = self.stager.inputs, job.protocols[0]
+                    check_stored(StoredFeatures(inputs, job.reference, protocol, is_reference=True))
+            compute(samples)
+
+
+def _load_models(job: Job, runner: "ShardRunner") -> None:
+    runner.prepare(job.protocols)
+    if job.samples.generator:
+        runner.try_generator(job.samples.generator)
