@@ -44,8 +44,9 @@ def score(samples: Any = None, **options: Any) -> Result:
     """Score `samples`, or a `generator`, against a `reference`, and wait for the result.
 
     The keywords are the options of `fidfleet score`. Either set may also be an array or a tensor,
-    and `options` and `assets` are dicts. With a `broker`, the work runs on a fleet. Raises
-    `BadInput` for a request that cannot succeed, and `JobFailed` if the job ends without a result.
+    and the reference may be a statistics file or a name in the store. `options` and `assets` are
+    dicts. With a `broker`, the work runs on a fleet. Raises `BadInput` for a request that cannot
+    succeed, and `JobFailed` if the job ends without a result.
     """
     return score_spec(_parse({"samples": samples, **options}))
 

@@ -149,7 +149,7 @@ def test_choosing_a_column_does_not_bar_scoring_them_all(release, shown):
 
 def test_a_stored_reference_of_a_small_range_is_refused(release, shown, command):
     """Named as the first release would have named it, with its copy in the store."""
-    with mock.patch("fidfleet_workers.sources.depth.SMALL_PEAK", 0):
+    with mock.patch("fidfleet_workers.sources.depth.MAX_14_BIT", 0):
         shown("reference add dark twelve")
     for path in Path("store/v1/sets").rglob("inspected.json"):
         path.unlink()

@@ -291,3 +291,46 @@ def test_a_fleet_works_over_tls_and_checks_the_certificate(tmp_path, s3_server, 
     finally:
         cluster.close()
         redis.kill()
+
+
+def test_flower_and_celery_inspect_show_how_each_shard_really_ended(cluster, real, outside):
+    (port,) = servers.free_ports(1)
+    celery = [sys.executable, "-m", "celery", "-A", "fidfleet"]
+    environment = cluster.environment | {"FLOWER_UNAUTHENTICATED_API": "1"}
+    outside(*celery, "flower", "--address=127.0.0.1", f"--port={port}", environment=environment)
+    (worker,) = cluster.workers(1)
+    until(lambda: "fidfleet@" in get(f"http://127.0.0.1:{port}/api/workers?refresh=1")[1])
+
+    def celery_says(*words):
+        command = [*celery, *words, "--timeout", "5"]
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+        return done.stdout + done.stderr
+
+    def ended(shift):
+        """Run a job with one shard of samples. Gives the ids of the job and of that shard."""
+        request = dict(generator="scripted:load", n=10, options={"shift": shift}, reference=real)
+        job = fidfleet.submit(**request, **cluster.settings)
+        with suppress(fidfleet.JobFailed):
+            fidfleet.wait(job, **cluster.settings)
+        return job, find_job(cluster.workspace.store, job).samples.shards[0].id
+
+    def tasks(job, task):
+        known = json.loads(get(f"http://127.0.0.1:{port}/api/tasks")[1]).values()
+        return [each for each in known if each["uuid"].startswith(f"{job}.1.{task}")]
+
+    def states(job, task):
+        return [each["state"] for each in tasks(job, task)]
+
+    assert "ok" in celery_says("control", "enable_events").lower()
+    (cluster.script / "die-0-0.25").touch()
+    good, bad_input, crashing = ended(0.5), ended("text"), ended(0.25)
+    until(lambda: states(*good) == states(good[0], good[0]) == ["SUCCESS"])
+    until(lambda: states(*bad_input) == ["FAILURE"])
+    until(lambda: states(*crashing) == ["FAILURE"] * 4)
+    (failed,) = tasks(*bad_input)
+    assert "Generating samples 0 to 9" in failed["exception"]
+    assert (failed["name"], bad_input[1] in failed["kwargs"]) == ("fidfleet.shard", True)
+    listed = celery_says("inspect", "failed")
+    assert [job in listed for job, _ in (good, bad_input, crashing)] == [False, True, True]
+    assert ("Generating samples 0 to 9" in listed, "SIGKILL" in listed) == (True, True)
+    assert all(json.loads(line)["message"] for line in worker.said().splitlines())

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fidfleet
-from fidfleet_workers.checkpoints import WeightsRefused, chosen_key
+from fidfleet_workers.checkpoints import WeightsRefused, default_weights_key
 from saved_models import assert_loads, dotless, net, parameters, prefixed, refusal, saved
 
 RAW, AVERAGE = dict(net(1).state_dict()), parameters(net(2))
@@ -67,7 +67,7 @@ def test_training_state_beside_the_weights_is_passed_over_and_counted(wrap):
         "grads": AVERAGE,
         "curve_ema": np.ones(8),
     }
-    with chosen_key(None) as choice:
+    with default_weights_key(None) as choice:
         assert_loads(saved(wrap(RAW) | beside), RAW)
     assert choice.notes == [
         "Loaded the top-level weights and passed over 31 other tensors of the checkpoint."

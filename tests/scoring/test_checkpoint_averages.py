@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch_ema import ExponentialMovingAverage
 
 import fidfleet
-from fidfleet_workers.checkpoints import chosen_key
+from fidfleet_workers.checkpoints import default_weights_key
 from making import pictures
 from saved_models import assert_loads, dotless, net, parameters, prefixed, refusal, saved
 
@@ -140,7 +140,7 @@ def test_frozen_parameters_come_from_the_raw_weights(save, frozen_here_too):
     average = net(2, frozen=["fc"])
     path = saved({"model": RAW, "ema": save(average)})
     model = net(9, frozen=["fc"] * frozen_here_too)
-    with chosen_key("ema") as choice:
+    with default_weights_key("ema") as choice:
         assert_loads(path, RAW | parameters(average), model=model)
     assert choice.notes == [
         "Loaded the weights under ema, with 2 parameters and 3 buffers from model, "
@@ -219,13 +219,13 @@ def test_raw_weights_do_not_stand_in_for_what_cannot_be_loaded(hidden):
 
 def test_a_chosen_key_applies_where_load_weights_is_given_none():
     path = saved({"model": RAW, "ema": AVERAGE})
-    with chosen_key("ema") as choice:
+    with default_weights_key("ema") as choice:
         assert_loads(path, RAW, "model")
         assert not choice.used
         assert_loads(path, AVERAGE)
         assert choice.used
     assert "several sets" in refusal(path)
-    with chosen_key(None) as choice:
+    with default_weights_key(None) as choice:
         fidfleet.load_weights(net(9), saved({"model": RAW, "step": 3}))
     assert (choice.used, choice.notes) == (False, [])
 
@@ -264,7 +264,7 @@ def test_a_chosen_key_leaves_a_second_file_with_one_set_alone():
 
 
 def test_a_chosen_key_is_not_waived_for_a_file_with_a_choice_or_a_calls_own_key():
-    with chosen_key("ema"):
+    with default_weights_key("ema"):
         assert_loads(saved({"model": RAW, "ema": AVERAGE}), AVERAGE)
         assert "Unknown key" in refusal(saved({"best": RAW, "last": AVERAGE}))
         assert "Unknown key" in refusal(saved(RAW), "ema")

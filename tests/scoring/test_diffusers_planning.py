@@ -15,7 +15,7 @@ from fidfleet_workers.generators.diffusion.planning import (
     check_options,
     check_request,
     correction,
-    is_needed,
+    should_copy,
 )
 
 SCHEDULE = "scheduler/scheduler_config.json"
@@ -148,7 +148,7 @@ def test_an_impossible_option_is_refused_by_name(options):
 def test_the_files_that_make_a_checkpoints_id():
     left_out = ["optimizer.bin", "random_states_0.pkl", "logs/events", "checkpoint-5/unet/a.json"]
     kept = [SCHEDULE, "README.md", "sampler.bin", "unet/optimizer.bin"]
-    assert list(filter(is_needed, left_out + kept)) == kept
+    assert list(filter(should_copy, left_out + kept)) == kept
 
 
 def test_planning_imports_neither_torch_nor_diffusers():

@@ -165,7 +165,7 @@ def test_an_entry_that_lacks_memory_or_a_package_fails_alone(
 def test_files_that_unfold_are_decoded_a_few_at_a_time_on_any_number_of_cores(
     monkeypatch, unfolding
 ):
-    monkeypatch.setattr(decode, "_AHEAD_BYTES", 32 << 20)
+    monkeypatch.setattr(decode, "_PREFETCH_BYTES", 32 << 20)
     large = encoded(np.zeros((2000, 2000), bool))
     data, opened = large if unfolding == "pixels" else encoded(OWN[0]) + bytes(16 << 20), []
     files = (opened.append(i) or ImageFile(f"{i}.png", data) for i in range(12))

@@ -76,7 +76,7 @@ class Cluster:
             "FIDFLEET_STORE": self.settings["store"],
             "FIDFLEET_BROKER": redis.url,
             "FIDFLEET_LEASE_SECONDS": "5",
-            "PYTHONPATH": str(SUPPORT),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(SUPPORT), os.getenv("PYTHONPATH")])),
             "SCRIPT": str(self.script),
             "OMP_NUM_THREADS": "1",
         }

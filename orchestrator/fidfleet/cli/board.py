@@ -88,7 +88,7 @@ def submit(
     from fidfleet.leaderboard.standings import standings
     from fidfleet.leaderboard.submission import submit_entries
     from fidfleet.plan.stager import open_stager
-    from fidfleet_workers.sources.places import AllowedSources
+    from fidfleet_workers.sources.allowlist import AllowedSources
 
     about = dict(name=name, team=team, link=link, notes=notes)
     given = {key: value for key, value in {**about, **source}.items() if value}

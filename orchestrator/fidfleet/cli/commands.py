@@ -27,15 +27,16 @@ class _Command(TyperCommand):
                 formatter.write_dl(sections[heading])
 
 
-def command_group(help: str, commands: Iterable[Function] = ()) -> Typer:
+def command_group(help: str | None, commands: Iterable[Function] = ()) -> Typer:
     """A Typer app with plain-text help, and a subcommand named after each function."""
     app = Typer(
-        help=help,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    if help:
+        app.info.help = help
     for function in commands:
         name = function.__name__.rstrip("_").replace("_", "-")
         app.command(name, cls=_Command)(with_specs(function))
@@ -77,7 +78,7 @@ def _parameters(options: OptionSet[Any]) -> Iterator[inspect.Parameter]:
         if each.default is True:
             flag, text = f"--no-{flag[2:]}", f"Do not {text[0].lower()}{text[1:]}"
         if name == "samples":
-            info = Argument(metavar="[SAMPLES]", help=text, show_default=False)
+            info = Argument(metavar="SAMPLES", help=text, show_default=False)
         else:
             metavar = option.metavar or None
             info = Option(flag, metavar=metavar, help=text, rich_help_panel=each.heading)

@@ -140,5 +140,5 @@ def history(
     print_rows(views.for_people(points, bands=True))
 
 
-app = command_group("", [history])
+app = command_group(None, [history])
 app.callback(invoke_without_command=True, no_args_is_help=False)(with_specs(nightly))

@@ -6,9 +6,10 @@ from contextlib import redirect_stdout
 from typing import Annotated
 
 from fidfleet.cli import options as o
-from fidfleet.cli.output import print_json, print_result, print_rows
+from fidfleet.cli.output import plain, print_json, print_result, print_rows
 from fidfleet.config.option_sets import SCORE
 from fidfleet.config.specs import ScoreSpec
+from fidfleet_storage.errors import BadInput
 
 
 def score(
@@ -41,7 +42,12 @@ def metrics(as_json: o.Json = False) -> None:
     """
     from fidfleet.metrics.registry import find_metric, metric_names
 
-    found = [find_metric(name) for name in metric_names()]
+    found = []
+    for name in metric_names():
+        try:
+            found.append(find_metric(name))
+        except BadInput as error:  # one broken plug-in should not hide the rest
+            print(plain(str(error)), file=sys.stderr)
     if as_json:
         listed = [{"name": m.name, "better": m.better, "summary": m.summary} for m in found]
         print_json({"metrics": listed})

@@ -43,7 +43,7 @@ class JobView:
     def refresh(self, busy: Set[str]) -> None:
         """`busy` must have been read before this call, or a finished shard could be sent again."""
         events = self._log.new_events(self.round, self._events)
-        damaged = {e.task for e in events.values() if e.kind == "damaged" and e.task}
+        damaged = {str(e.task) for e in events.values() if e.kind == "damaged"} & self.work.keys()
         self._probe(((self._in_flight - busy) & self.pending.keys()) | damaged)
         # Shards may also have come and gone unseen, under another dispatcher or another job.
         while first := next((shard for shard in self.pending if shard not in busy), None):

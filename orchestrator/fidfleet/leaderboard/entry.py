@@ -11,7 +11,7 @@ from fidfleet.config.specs import FileSpec, ModelSpec
 from fidfleet.config.validation import NameOf, validating
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.formats.documents import from_json
-from fidfleet_workers.sources.places import place_named_by
+from fidfleet_workers.sources.allowlist import implicitly_allowed
 
 
 def _one_line(text: str) -> str:
@@ -57,7 +57,7 @@ class Entry:
 
     def own_places(self) -> tuple[str, ...]:
         """What it may read if the operator typed it in, which is what it names."""
-        return tuple(filter(None, map(place_named_by, self.locations())))
+        return tuple(filter(None, map(implicitly_allowed, self.locations())))
 
 
 ENTRY_KEYS = (*(each.name for each in fields(About)), *ENTRY.options)

@@ -29,7 +29,7 @@ from fidfleet_storage.errors import (
 from fidfleet_storage.records.boards import EntryEvent, Rules
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.repositories.joblog import JobLog
-from fidfleet_workers.sources.places import AllowedSources
+from fidfleet_workers.sources.allowlist import AllowedSources
 
 
 def submit_entries(

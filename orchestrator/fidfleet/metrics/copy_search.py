@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from fidfleet.metrics.neighbours import BLOCK, nearest_among, nearest_within
-from fidfleet_workers.runtime.devices import cpu_threads, open_device
+from fidfleet_workers.runtime.devices import limit_torch_threads, open_device
 
 _SIDE = 16
 _LUMINANCE = (0.299, 0.587, 0.114)
@@ -30,7 +30,7 @@ class Copies:
 def find_copies(samples: np.ndarray, reference: np.ndarray, device: str | None) -> Copies:
     """Both are (N, H, W, 3) uint8 thumbnails."""
     chosen = open_device(device)
-    with cpu_threads():
+    with limit_torch_threads():
         fake, real = _signatures(samples, chosen), _signatures(reference, chosen)
         crowd = min(_CROWD, len(real))
         direct, original = nearest_among(fake.flatten(1), real.flatten(1), crowd)

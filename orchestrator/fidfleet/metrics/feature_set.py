@@ -46,6 +46,16 @@ class FeatureSet(ABC):
     def samples(self) -> Sequence[Sample]:
         """Each image's index, name, label and caption. The metric must set `needs_names`."""
 
+    def blocks_where(self, mask: np.ndarray) -> Iterator[np.ndarray]:
+        """Stream the features of some of the images.
+
+        Args:
+            mask: For each image, whether to include it.
+        """
+        for block in self.blocks():
+            chosen, mask = np.split(mask, [len(block)])
+            yield block[chosen]
+
     def rows(self, of: PerSample) -> np.ndarray:
         """All the rows of one per-sample output, in one array.
 

@@ -66,7 +66,11 @@ def distance_given(a: Factored, b: Factored, cross: np.ndarray, squares: np.ndar
 def frechet_distance(mu1: ArrayLike, sigma1: ArrayLike, mu2: ArrayLike, sigma2: ArrayLike) -> float:
     """The squared Fréchet distance between two normal distributions, as FID reports it.
 
-    Give means of shape (D,) with covariances of shape (D, D), or scalar means with variances.
+    Args:
+        mu1: The first mean, of shape (D,), or a scalar. Lists, arrays and tensors all work.
+        sigma1: The first covariance, of shape (D, D), or a scalar variance.
+        mu2: The second mean.
+        sigma2: The second covariance.
     """
     first, second = _gaussian("1", mu1, sigma1), _gaussian("2", mu2, sigma2)
     if first.mean.shape != second.mean.shape:

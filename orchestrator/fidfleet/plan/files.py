@@ -46,9 +46,9 @@ def plan_files(
     label = printable(location_of(wanted) or found.label)
     entries, size = _subsample(found, wanted), shard_size or DEFAULT_SHARD_SIZE
     limits.check_shards(label, len(entries), size)
-    stated, screening = _range_of_files(label, entries, wanted.value_range), HeaderChecks()
-    whole, contents = hash_shards(found, entries, size, screening, stager)
-    if stated and screening.deep_peak is None and not is_remote(entries):
+    stated, headers = _range_of_files(label, entries, wanted.value_range), HeaderChecks()
+    whole, contents = hash_shards(found, entries, size, headers, stager)
+    if stated and headers.deep_peak is None and not is_remote(entries):
         depth.check_range_of_8_bits(label, stated)
         stated = None
 
@@ -66,7 +66,7 @@ def plan_files(
         shards = [_with_names(shard, entries, stager) for shard in shards]
     splits = split_folders(entry.member.name for entry in entries)
     images = ImageSet(
-        id=identity(whole, bool(screening.cut_off)),
+        id=identity(whole, bool(headers.cut_off)),
         label=label,
         kind="s3" if is_remote(entries) else "files",
         shards=tuple(shards),
@@ -78,15 +78,15 @@ def plan_files(
         notes=(f"The folders {', '.join(splits)} look like splits, and were scored together.",)
         * bool(splits),
     )
-    if (reason := screening.fault_in_first_release()) and (
-        screening.cut_off or stated != depth.FULL_RANGE
+    if (reason := headers.fault_in_first_release()) and (
+        headers.cut_off or stated != depth.FULL_RANGE
     ):
         former_id = make_id(whole, preparation)  # as release 0.1.0 called the same files
         supersede(stager.store, former_id, "refused", reason)
     if wanted.column and found.left_out and entries[0].holder.options == ReadOptions():
         _supersede_unchosen(wanted, images, stager)
     if not stated:
-        depth.check_uses_range(label, screening.deep_peak or 0)
+        depth.check_uses_range(label, headers.deep_peak or 0)
     return images
 
 

@@ -25,8 +25,8 @@ from fidfleet_workers.generators.diffusion import hub, planning
 from fidfleet_workers.generators.registry import BUILT_IN, kind_of
 from fidfleet_workers.generators.source_code import reachable_code
 from fidfleet_workers.sources import limits
+from fidfleet_workers.sources.allowlist import HUB
 from fidfleet_workers.sources.names import printable
-from fidfleet_workers.sources.places import HUB
 from fidfleet_workers.sources.preparation import parse_preparation
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
@@ -175,7 +175,7 @@ def _attach_model(location: str, stager: InputStager) -> Attachment | HubModel:
         return hub.resolve(
             location, stager.allowed is None or stager.allowed.allows(HUB + location)
         )
-    return stager.attach_copy(location, planning.is_needed)
+    return stager.attach_copy(location, planning.should_copy)
 
 
 def is_hub_name(location: str) -> bool:

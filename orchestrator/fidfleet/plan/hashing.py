@@ -19,21 +19,21 @@ def hash_shards(
     found: ImageIndex,
     entries: Sequence[Entry],
     size: int,
-    screening: HeaderChecks,
+    headers: HeaderChecks,
     stager: InputStager,
 ) -> tuple[str, list[tuple[str, bool]]]:
     """The digest of all the entries; and each shard's, with whether it has a cut-off file."""
     remote, whole, contents = is_remote(entries), hashlib.sha256(), []
     with stager.progress.stage(f"Reading {found.label}", len(entries)):
         for start in range(0, len(entries), size):
-            part, cut_off = entries[start : start + size], screening.cut_off
-            hashes = list(map(_remote_hash, part)) if remote else _hashes(found, part, screening)
+            part, cut_off = entries[start : start + size], headers.cut_off
+            hashes = list(map(_remote_hash, part)) if remote else _hashes(found, part, headers)
             content = images_digest(hashes)
             if remote:
                 _store_listing(stager, content, part)
             else:
                 stager.local[content] = partial(_read_again, found, part, content)
-            contents.append((content, screening.cut_off > cut_off))
+            contents.append((content, headers.cut_off > cut_off))
             whole.update(b"".join(hashes))
             stager.progress.advance_to(start + len(part))
     return whole.hexdigest(), contents
@@ -43,11 +43,11 @@ def is_remote(entries: Sequence[Entry]) -> bool:
     return all(entry.holder.remote for entry in entries)
 
 
-def _hashes(found: ImageIndex, entries: Sequence[Entry], screening: HeaderChecks) -> list[bytes]:
+def _hashes(found: ImageIndex, entries: Sequence[Entry], headers: HeaderChecks) -> list[bytes]:
     hashes = []
     for file in found.read(entries):
         hashes.append(hashlib.sha256(file.data).digest())
-        screening.look_at(file)
+        headers.check(file)
     return hashes
 
 

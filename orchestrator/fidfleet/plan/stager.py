@@ -20,9 +20,9 @@ from fidfleet_storage.locks.gc_holds import hold
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.sets import Attachment, ImageSet
 from fidfleet_workers.sources import names
+from fidfleet_workers.sources.allowlist import AllowedSources
 from fidfleet_workers.sources.inputs import Inputs
 from fidfleet_workers.sources.locations import File, find, open_file
-from fidfleet_workers.sources.places import AllowedSources
 
 
 @dataclass

@@ -58,12 +58,9 @@ def tidy(axes: Axes) -> Axes:
 def _some_rows(features: FeatureSet) -> np.ndarray | None:
     if features.is_statistics:
         return None
-    chosen, rows = np.zeros(features.count, bool), []
+    chosen = np.zeros(features.count, bool)
     chosen[streams.subsample(0, features.count, _POINTS)] = True
-    for block in features.blocks():
-        rows.append(block[chosen[: len(block)]])
-        chosen = chosen[len(block) :]
-    return np.concatenate(rows)
+    return np.concatenate(list(features.blocks_where(chosen)))
 
 
 def _pairs(clouds: Sequence[_Cloud], features: Sequence[int]) -> Figure:

@@ -43,6 +43,7 @@ class StoredFeatures(FeatureSet):
         is_reference: Many jobs share a reference, so its factored covariance is stored too.
 
     Attributes:
+        planned: If set, the outputs that the job has. A metric that asks for another is refused.
         provenances: By layer, what the workers saw in each shard. Filled in as a Gaussian is read.
     """
 
@@ -53,9 +54,15 @@ class StoredFeatures(FeatureSet):
         self.label, self.count = images.label, images.count
         self.is_statistics, self._is_reference = images.statistics is not None, is_reference
         self.provenances: dict[Layer, list[Provenance]] = {"partial": []}
+        self.planned: Sequence[Output] | None = None
 
     def stream(self, output: Output) -> Iterator[StoredOutput]:
         """One output of exactly the planned shards, in order, prefetching the next few."""
+        if self.planned is not None and output not in self.planned:
+            raise BadInput(
+                f"A metric reads more of {self.label} than it declares. List that in its "
+                "`outputs`, and for the reference set needs_reference_images=True."
+            )
         store, shards = self.inputs.store, self.images.shards
         for stored in prefetch_map(lambda s: read_output(store, s.id, output), shards, _PREFETCH):
             with closing(stored.file):

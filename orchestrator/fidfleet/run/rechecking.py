@@ -19,7 +19,7 @@ from fidfleet_workers.generators.registry import BUILT_IN
 from fidfleet_workers.generators.source_code import reachable_code
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.sources.header_checks import HeaderChecks
-from fidfleet_workers.sources.value_range import ENOUGH_TO_JUDGE, WrongRange, far_limits
+from fidfleet_workers.sources.value_range import MIN_SAMPLES_TO_CHECK, WrongRange, outlier_bounds
 
 
 def check_stored_reference(reference: ImageSet, stager: InputStager) -> None:
@@ -28,15 +28,15 @@ def check_stored_reference(reference: ImageSet, stager: InputStager) -> None:
     if reference.statistics or reference.value_range or reference.shards[0].content in stager.local:
         return
     if reference.kind == "files" and not store.exists(keys.inspected(reference.id)):
-        screening = HeaderChecks()
+        headers = HeaderChecks()
         with suppress(BadInput):  # its features may do without the copy
             # A small range shows in the first shard. Only then are the others worth reading.
             for shard in reference.shards:
                 for file in inputs.images(reference, shard):
-                    screening.look_at(file)
-                if not screening.fault_in_first_release():
+                    headers.check(file)
+                if not headers.fault_in_first_release():
                     break
-            if reason := screening.fault_in_first_release():
+            if reason := headers.fault_in_first_release():
                 supersede(store, reference.id, "refused", reason)
             documents.write(store, keys.inspected(reference.id), "Its stored copy was looked at.")
     if reason := recorded_refusal(store, reference.id):
@@ -76,7 +76,7 @@ def _load_again(samples: ImageSet, first: Provenance | None, stager: InputStager
     from fidfleet_workers.checkpoints import WeightsRefused, WeightsUnreadable
     from fidfleet_workers.shard.runner import ShardRunner  # torch is slow to import
 
-    count = min(samples.count, ENOUGH_TO_JUDGE) if doubtful_range else 0
+    count = min(samples.count, MIN_SAMPLES_TO_CHECK) if doubtful_range else 0
     try:
         runner = ShardRunner(stager.workspace.settings.device, stager.inputs, CodePolicy())
         with closing(runner):
@@ -95,7 +95,7 @@ def _load_again(samples: ImageSet, first: Provenance | None, stager: InputStager
 def _may_pass_stated_range(generator: Generator, seen: Provenance | None) -> bool:
     if generator.name in BUILT_IN or not generator.value_range or (seen and not seen.float_range):
         return False
-    low, high = far_limits(*generator.value_range)
+    low, high = outlier_bounds(*generator.value_range)
     return not (
         seen and seen.float_range and low <= seen.float_range[0] <= seen.float_range[1] <= high
     )

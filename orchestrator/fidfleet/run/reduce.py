@@ -28,7 +28,7 @@ from fidfleet_storage.records.result import (
 )
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_storage.repositories.outputs import read_output
-from fidfleet_workers.runtime.cpus import blas_threads
+from fidfleet_workers.runtime.cpus import limit_blas_threads
 from fidfleet_workers.sources.inputs import Inputs
 
 
@@ -48,13 +48,14 @@ def reduce_job(
         that the executor must compute again. `dispatch.policy.failure` says when to give up.
     """
     try:
-        with _blas_threads():
+        with _limit_blas_threads():
             result = _reduce(job, shards, inputs, device)
     except Missing as error:
         cause = "Its stored output was damaged or deleted."
-        lost = [Event("damaged", time.time(), cause, s) for s in _find_lost(inputs.store, job)]
-        # If every shard is whole, another process may just have repaired it, so try once more.
-        return lost or [Event("damaged", time.time(), str(error), job.id)]
+        if lost := _find_lost(inputs.store, job):
+            return [Event("damaged", time.time(), cause, shard) for shard in lost]
+        # Another process has just repaired the shard, so the reduce itself is tried again.
+        return [Event("damaged", time.time(), str(error), job.id)]
     documents.write(inputs.store, keys.result(job.id), result)
     return result
 
@@ -75,15 +76,15 @@ def reduce_round(job: Job, of: Round, inputs: Inputs, device: str) -> bool:
 
 def check_stored(stored: StoredFeatures) -> None:
     """Refuse a set whose shards, taken together, show a fault such as a wrong pixel range."""
-    with _blas_threads():
+    with _limit_blas_threads():
         _ = stored.factored  # which reads the provenances
     check_set(stored.images, stored.provenances["partial"], stored.inputs)
 
 
-def _blas_threads() -> AbstractContextManager[None]:
+def _limit_blas_threads() -> AbstractContextManager[None]:
     import scipy.linalg  # noqa: F401  (SciPy's own BLAS can be limited only once it is loaded)
 
-    return blas_threads()
+    return limit_blas_threads()
 
 
 def _reduce(job: Job, shards: ShardCounts, inputs: Inputs, device: str | None) -> Result:
@@ -95,6 +96,7 @@ def _reduce(job: Job, shards: ShardCounts, inputs: Inputs, device: str | None) -
         check_stored(samples)
         if not job.exhibits:  # a board's reference is fixed, and is no fault of an entry's
             check_stored(reference)
+        samples.planned, reference.planned = job.sample_outputs, job.reference_outputs
         both = metric_inputs(samples, reference, device)
         scores.append(ProtocolScore(protocol, {m.name: _evaluate(m, both) for m in metrics}))
         for layer in (*reference.provenances.values(), *samples.provenances.values()):

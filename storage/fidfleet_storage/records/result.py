@@ -64,9 +64,18 @@ class SetSummary:
 
 @dataclass(frozen=True)
 class MetricValue:
+    """What one metric came to.
+
+    Args:
+        value: The score.
+        stderr: Its standard error from sampling, if the metric has one.
+        interval: Its 95% interval.
+        details: Further numbers by name, such as "deviation", the standard deviation over splits.
+    """
+
     value: float
     stderr: float | None = None
-    interval: tuple[float, float] | None = None  # 95%
+    interval: tuple[float, float] | None = None
     details: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -106,6 +115,24 @@ class Superseded:
 
 @dataclass(frozen=True)
 class Result:
+    """A job's scores, and all that decides whether they compare with another job's.
+
+    Attributes:
+        job: The job's id.
+        protocol: The first protocol that was asked for, with its weights and precision.
+        metrics: By name, the scores under that protocol.
+        other_protocols: The scores under any further protocols.
+        samples: What was scored, with its count, resolutions and generator.
+        reference: The same for the real images.
+        shards: How many were computed for this call, and how many were reused.
+        devices: Those that computed the features.
+        versions: By package, the versions that were used.
+        notes: What a reader of the score should know.
+        superseded: Set, with the reason, if this stored result is known to be wrong.
+        faults_seen: The faults that were already on record for its sets when it was computed, and
+            which therefore do not supersede it.
+    """
+
     job: str
     protocol: PinnedProtocol
     metrics: dict[str, MetricValue]
@@ -117,7 +144,7 @@ class Result:
     versions: dict[str, tuple[str, ...]]
     notes: tuple[str, ...]
     superseded: Superseded | None = None
-    faults_seen: tuple[str, ...] = ()  # those on record for its sets before it was computed
+    faults_seen: tuple[str, ...] = ()
 
     @property
     def fid(self) -> float:

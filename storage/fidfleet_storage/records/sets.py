@@ -123,6 +123,7 @@ class Sample:
     caption: str | None = None
 
     def identity(self) -> list[object]:
+        """The fields that count in a shard's id."""
         return [self.index, self.name, self.label, self.caption]
 
 

@@ -19,7 +19,7 @@ class KeyChoice:
         used: Whether some call loaded the set that the key names.
         notes: Remarks for the result, such as which set was loaded.
         deferred_error: The error from the first file that lacked the key and was loaded without it.
-            It is raised when the `chosen_key` block ends, unless `was_effective`.
+            It is raised when the `default_weights_key` block ends, unless `was_effective`.
         was_effective: Whether the key selected an average, or a set in a file that requires a key.
     """
 
@@ -31,11 +31,11 @@ class KeyChoice:
     was_effective: bool = False
 
 
-_CURRENT: ContextVar[KeyChoice | None] = ContextVar("chosen_key", default=None)
+_CURRENT: ContextVar[KeyChoice | None] = ContextVar("default_weights_key", default=None)
 
 
 @contextmanager
-def chosen_key(key: str | None, checkpoint: Path | None = None) -> Iterator[KeyChoice]:
+def default_weights_key(key: str | None, checkpoint: Path | None = None) -> Iterator[KeyChoice]:
     """Make `key` the default for every `load_weights` call inside the block.
 
     `checkpoint` is the job's main file, which must contain the key. Any other file that has a
@@ -52,5 +52,5 @@ def chosen_key(key: str | None, checkpoint: Path | None = None) -> Iterator[KeyC
 
 
 def current_choice() -> KeyChoice:
-    """Return the `KeyChoice` of the enclosing `chosen_key` block, or an empty one outside any."""
+    """The `KeyChoice` of the enclosing `default_weights_key` block, or else an empty one."""
     return _CURRENT.get() or KeyChoice(None)

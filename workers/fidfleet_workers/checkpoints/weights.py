@@ -46,7 +46,7 @@ def load_weights(model: Model, checkpoint: str | Path, key: str | None = None) -
             sets of weights and `key` does not identify one.
     """
     contents = read_contents(Path(checkpoint))
-    return fill_model(model, contents, choose_weights(contents, [model], key))
+    return load_into_model(model, contents, choose_weights(contents, [model], key))
 
 
 def choose_weights(
@@ -58,7 +58,7 @@ def choose_weights(
         contents: The checkpoint's tensors.
         models: One model for each size that the architecture might have. The `layout` of the result
             says which of them it was matched to.
-        key: The set to choose, or None for the key of the enclosing `chosen_key` block, if any.
+        key: The set to choose, or None for that of any enclosing `default_weights_key` block.
     """
     layouts = [Layout(model) for model in models]
     if not layouts[0].shapes:
@@ -89,7 +89,7 @@ def _requires_key(analysis: CheckpointAnalysis) -> bool:
     return False
 
 
-def fill_model(model: Model, contents: Contents, weights: WeightSet) -> Model:
+def load_into_model(model: Model, contents: Contents, weights: WeightSet) -> Model:
     """Load the chosen `weights` into `model` strictly, and return the model in eval mode.
 
     If the checkpoint has other tensors too, their number is added to the result's notes.

@@ -9,7 +9,7 @@ from torch import nn
 
 from fidfleet_workers.checkpoints.contents import Contents, read_contents
 from fidfleet_workers.checkpoints.errors import WeightsRefused
-from fidfleet_workers.checkpoints.weights import choose_weights, fill_model
+from fidfleet_workers.checkpoints.weights import choose_weights, load_into_model
 from fidfleet_workers.generators.batch import Batch, Sampler
 from fidfleet_workers.runtime.torch_settings import full_precision
 
@@ -50,7 +50,7 @@ def load(checkpoint: Path, device: torch.device, key: str | None = None) -> Samp
     weights = choose_weights(contents, _possible_models(contents), key)
     shapes = weights.layout.shapes
     (latent, *_), (hidden, channels, *_) = (shapes[f"gen.{n}.0.weight"] or () for n in (0, 4))
-    model = fill_model(DCGAN(latent, hidden, channels), contents, weights).to(device)
+    model = load_into_model(DCGAN(latent, hidden, channels), contents, weights).to(device)
 
     def sample(batch: Batch) -> torch.Tensor:
         """Generate a batch without TF32, so that every device gives the same pixels."""

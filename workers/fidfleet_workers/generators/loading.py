@@ -13,7 +13,7 @@ import torch
 
 from fidfleet_storage.errors import BadInput, FidfleetError, WorkerUnusable, describe
 from fidfleet_storage.records.sets import Attachment, Generator, HubModel
-from fidfleet_workers.checkpoints import chosen_key
+from fidfleet_workers.checkpoints import default_weights_key
 from fidfleet_workers.generators.batch import Sampler
 from fidfleet_workers.generators.diffusion import hub
 from fidfleet_workers.generators.global_random import GlobalRandom
@@ -89,7 +89,7 @@ def load_generator(
         key = None if "key" in parameters else options.get("key")
         if key is not None and all(p.kind is not p.VAR_KEYWORD for p in parameters.values()):
             del options["key"]
-        with chosen_key(key, checkpoint) as choice:
+        with default_weights_key(key, checkpoint) as choice:
             sample = load(checkpoint, device, **options, **assets)
     if not callable(sample):
         raise BadInput(

@@ -17,7 +17,7 @@ from fidfleet_workers.sources import value_range
 
 _CHECK_SECONDS = 1.0  # between checks of the values, since each one waits for the device
 
-Runs = abc.Generator[torch.Tensor, None, None]
+ImageBatches = abc.Generator[torch.Tensor, None, None]
 
 
 class Sampling:
@@ -42,7 +42,7 @@ class Sampling:
         self._outside_sums, self._checked = torch.zeros(2, dtype=torch.float64), 0
         self._unread = {"prompts": bool(record.prompts), "labels": bool(record.classes)}
 
-    def runs(self, indices: range, batch_size: int) -> Runs:
+    def batches(self, indices: range, batch_size: int) -> ImageBatches:
         """Generate the samples at `indices` as (N, 3, H, W) uint8 batches on the device.
 
         Raises BadInput for an invalid sample. Reading values back from the device forces a
@@ -72,7 +72,7 @@ class Sampling:
             yield pixels
         self._check_values()
         self._loaded.check_imports()
-        is_enough = len(indices) >= value_range.ENOUGH_TO_JUDGE
+        is_enough = len(indices) >= value_range.MIN_SAMPLES_TO_CHECK
         if self.float_range and not self._record.value_range and is_enough:
             value_range.check_not_too_narrow(self._record.name, *self.float_range)
 
@@ -122,7 +122,9 @@ class Sampling:
         if images.is_floating_point():
             images = images.float()
             self._unchecked.append((span, self._summary(images.flatten(1))))
-            scale, offset = value_range.quantiser(*self._record.value_range or value_range.ASSUMED)
+            scale, offset = value_range.scale_and_offset(
+                *self._record.value_range or value_range.DEFAULT_RANGE
+            )
             images = (images * scale + offset).clamp_(0, 255)
         # Always a copy: a generator may write its next batch into the same buffer.
         return images.to(torch.uint8, copy=True).expand(-1, 3, -1, -1)
@@ -131,7 +133,7 @@ class Sampling:
         """Compute each sample's minimum, maximum and fractions far outside any stated range."""
         columns = [*values.aminmax(dim=1)]
         if self._stated:
-            low, high = value_range.far_limits(*self._stated)
+            low, high = value_range.outlier_bounds(*self._stated)
             columns += [far.sum(dim=1) / values.shape[1] for far in (values < low, values > high)]
         return torch.stack(columns, dim=1)
 
@@ -153,7 +155,7 @@ class Sampling:
                 self._outside_sums += far.sum(dim=0)
                 self._checked += len(span)
         self._unchecked.clear()
-        if self._checked >= value_range.ENOUGH_TO_JUDGE:
+        if self._checked >= value_range.MIN_SAMPLES_TO_CHECK:
             self.check_stated_range()
 
 

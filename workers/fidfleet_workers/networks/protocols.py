@@ -16,6 +16,14 @@ Resize = Literal["tensorflow", "bilinear", "antialiased", "pillow-float", "pillo
 
 @dataclass(frozen=True)
 class Weights:
+    """The standard weights file of a network.
+
+    Args:
+        filename: Its name on a mirror, and in messages.
+        sha256: Its hash, which is checked whenever it is loaded.
+        url: Where it is downloaded from.
+    """
+
     filename: str
     sha256: str
     url: str
@@ -23,25 +31,41 @@ class Weights:
 
 @dataclass(frozen=True)
 class Protocol:
-    """An 8-bit RGB image is resized to a square, scaled as `(v - mean) / std`, and run.
+    """How images become features: resized to a square, scaled, and run through a network.
 
-    `network` names a function `load(weights: Path | None, device, dtype)`. What that returns
-    maps an (N, 3, size, size) tensor to (N, features), or to a dict with that as "features".
+    Args:
+        name: As `--protocol` spells it.
+        network: MODULE:FUNCTION, so that declaring a protocol does not import torch. It is called
+            as `load(weights_path, device, dtype)`, and returns a function from an
+            (N, 3, size, size) tensor to (N, features), or to a dict with that as "features".
+        features: The length of each image's feature vector.
+        weights: The standard weights, or None for a network that has none.
+        resize: Whose resizing to reproduce.
+        size: The side of the square, in pixels.
+        mean: For each channel, what is subtracted from its 8-bit values.
+        std: For each channel, what they are then divided by.
+        inception: Whether it has the spatial layer and the classifier of Inception v3.
+        revision: Raise it whenever the network's code changes what it computes.
     """
 
     name: str
-    network: str  # MODULE:FUNCTION, so that declaring a protocol does not import torch
+    network: str
     features: int
     weights: Weights | None
     resize: Resize
     size: int
     mean: tuple[float, float, float] = (127.5, 127.5, 127.5)
     std: tuple[float, float, float] = (127.5, 127.5, 127.5)
-    inception: bool = False  # whether it has the spatial layer and classifier of Inception v3
-    revision: int = 1  # raise it when the network's code changes what it computes
+    inception: bool = False
+    revision: int = 1
 
     def pin(self, weights_sha256: str | None = None, precision: str = "float32") -> PinnedProtocol:
-        """Fix the weights (the standard ones unless given) and the precision."""
+        """Fix the weights and the precision, which gives the id that scores are compared by.
+
+        Args:
+            weights_sha256: The hash of other weights than the standard ones.
+            precision: "float32" or "float16".
+        """
         standard = self.weights.sha256 if self.weights else None
         weights = weights_sha256 or standard
         definition = (self.name, self.revision, self.resize, self.size, self.mean, self.std)
@@ -121,7 +145,7 @@ def find_protocol(name: str) -> Protocol:
     except Exception as error:
         raise BadInput(
             f"The protocol {name!r} does not load from {plugins[name].value} "
-            f"({describe(error)}). It must be a fidfleet.Protocol; mend its package."
+            f"({describe(error)}). It must be a fidfleet.Protocol; fix its package."
         ) from error
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import interpolate
 
 from fidfleet_workers.networks.protocols import Resize
-from fidfleet_workers.runtime.devices import by_channel_if_large, on_capable_device, to_device
+from fidfleet_workers.runtime.devices import by_channel_if_large, to_cpu_if_mps, to_device
 
 _PILLOW_BITS = 22  # Pillow's filters for 8-bit images are fixed-point numbers
 
@@ -16,7 +16,7 @@ _PILLOW_BITS = 22  # Pillow's filters for 8-bit images are fixed-point numbers
 def resize(images: torch.Tensor, method: Resize, size: int) -> torch.Tensor:
     """Resize (N, 3, H, W) uint8 images to (N, 3, size, size) float32, still in 0..255."""
     runs_on_any_device = method in ("tensorflow", "bilinear")
-    source = images if runs_on_any_device else on_capable_device(images)
+    source = images if runs_on_any_device else to_cpu_if_mps(images)
     return by_channel_if_large(partial(_METHODS[method], size=size), source).to(images.device)
 
 

@@ -30,7 +30,7 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 @contextmanager
-def blas_threads() -> Iterator[None]:
+def limit_blas_threads() -> Iterator[None]:
     """Limit NumPy's and SciPy's BLAS threads to `usable_cpus` inside the block.
 
     By default they respect the affinity mask, but not Slurm's allocation or a cgroup quota.

@@ -28,7 +28,7 @@ def open_device(name: str | None) -> torch.device:
         device = torch.device(name)
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
-        with current(device):
+        with use_device(device):
             ones = torch.ones(8, 8, dtype=torch.float32, device=device)
             if (ones @ ones).sum().item() != 512:
                 raise ArithmeticError("a test matrix product gave the wrong result")
@@ -76,7 +76,7 @@ def memory_in_use(device: torch.device) -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
-def current(device: torch.device) -> AbstractContextManager[object]:
+def use_device(device: torch.device) -> AbstractContextManager[object]:
     """Make `device` the current CUDA device inside the block. Do nothing for other devices.
 
     Code that asks for "cuda" without an index then uses this GPU and touches no other.
@@ -107,7 +107,7 @@ def to_host(tensor: torch.Tensor) -> np.ndarray:
     return tensor.cpu().numpy()
 
 
-def on_capable_device(tensor: torch.Tensor) -> torch.Tensor:
+def to_cpu_if_mps(tensor: torch.Tensor) -> torch.Tensor:
     """Move a tensor from an Apple GPU to the CPU, and leave any other where it is.
 
     Apple's GPUs do not support float64, uneven pooling or antialiasing.
@@ -136,7 +136,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def cpu_threads() -> Iterator[int]:
+def limit_torch_threads() -> Iterator[int]:
     """Limit torch's threads to `usable_cpus` inside the block, and yield the number of threads."""
     before = torch.get_num_threads()
     threads = min(before, usable_cpus())

@@ -19,7 +19,7 @@ from fidfleet_storage.records.sets import Generator, Output
 from fidfleet_storage.repositories.outputs import encode_array, encode_partial
 from fidfleet_workers.generators.loading import reported_as_bad_input
 from fidfleet_workers.generators.registry import kind_of
-from fidfleet_workers.generators.sampling import Runs, Sampling
+from fidfleet_workers.generators.sampling import ImageBatches, Sampling
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.networks.pipeline import network_batch_size, run_batches
 from fidfleet_workers.networks.protocols import protocol_of
@@ -120,7 +120,7 @@ class ShardRunner:
                 if not devices.is_out_of_memory(error):
                     raise
             if generator is None and self._models.holds_generator:
-                with devices.current(self.device):
+                with devices.use_device(self.device):
                     self._models.free_generator()  # files have no use for it
                 continue
             if max(sizes) == 1:
@@ -140,7 +140,7 @@ class ShardRunner:
         """Load a generator, and check its first `count` samples, which are then thrown away."""
         with self._computing(), self._refusing_if_out_of_memory(record.name):
             sampling = Sampling(record, self._models.generator(record), self.device)
-            for _ in sampling.runs(range(count), batch_size or kind_of(record.name).batch_size):
+            for _ in sampling.batches(range(count), batch_size or kind_of(record.name).batch_size):
                 pass
             sampling.check_stated_range()
 
@@ -148,9 +148,9 @@ class ShardRunner:
     def _computing(self) -> Iterator[int]:
         """On this device, under torch's default switches. Gives the number of threads to use."""
         with (
-            devices.current(self.device),
+            devices.use_device(self.device),
             TorchSettings().applied(),
-            devices.cpu_threads() as threads,
+            devices.limit_torch_threads() as threads,
         ):
             yield threads
 
@@ -169,7 +169,7 @@ class ShardRunner:
         return devices.memory_in_use(self.device)
 
     def close(self) -> None:
-        with devices.current(self.device):
+        with devices.use_device(self.device):
             self._models.free_generator()
             self._models.free_extractors()
 
@@ -188,7 +188,7 @@ class ShardRunner:
         if record:
             with self._refusing_if_out_of_memory(record.name):  # no batch size would help
                 sampling = Sampling(record, self._models.generator(record), self.device)
-            runs = sampling.runs(range(shard.start, shard.start + shard.count), sizes[1])
+            runs = sampling.batches(range(shard.start, shard.start + shard.count), sizes[1])
         else:
             runs = self._decoded(work, threads, seen)
 
@@ -231,7 +231,7 @@ class ShardRunner:
         )
         return ShardResult(shard.id, arrays, moments, provenance)
 
-    def _decoded(self, work: ShardWork, threads: int, seen: _Seen) -> Runs:
+    def _decoded(self, work: ShardWork, threads: int, seen: _Seen) -> ImageBatches:
         files = self._inputs.images(work.images, work.shard)
         images = work.images
         with closing(decode(files, images.preparation, threads, images.value_range)) as runs:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from fidfleet_workers.runtime.devices import by_channel_if_large, on_capable_device
+from fidfleet_workers.runtime.devices import by_channel_if_large, to_cpu_if_mps
 
 SIZE = 32
 
@@ -16,5 +16,5 @@ def thumbnails(runs: Sequence[torch.Tensor]) -> torch.Tensor:
     def shrink(images: torch.Tensor) -> torch.Tensor:
         return functional.adaptive_avg_pool2d(images.float(), SIZE)
 
-    small = [by_channel_if_large(shrink, on_capable_device(run)) for run in runs]
+    small = [by_channel_if_large(shrink, to_cpu_if_mps(run)) for run in runs]
     return torch.cat(small).round_().to(torch.uint8).permute(0, 2, 3, 1)

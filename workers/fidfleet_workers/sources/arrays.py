@@ -9,7 +9,11 @@ import numpy as np
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_workers.sources import limits
 from fidfleet_workers.sources.container import Contents, Member, NoImages, ReadOptions
-from fidfleet_workers.sources.value_range import check_mostly_inside, far_limits, quantiser
+from fidfleet_workers.sources.value_range import (
+    check_mostly_inside,
+    outlier_bounds,
+    scale_and_offset,
+)
 
 _BLOCK_BYTES = 16 << 20
 _CHANNELS = (1, 3, 4)
@@ -85,7 +89,7 @@ class Array:
                     f"{self._label}[{member.position}] holds integers from {image.min()} to "
                     f"{image.max()}, outside the stated {low:g} to {high:g}. Leave the range out."
                 )
-            scale, offset = quantiser(low, high)
+            scale, offset = scale_and_offset(low, high)
             image = (image.astype(np.float32) * scale + offset).clip(0, 255).astype(np.uint8)
         return np.broadcast_to(image, (*image.shape[:2], 3))
 
@@ -110,7 +114,7 @@ class Array:
         )
 
     def _check_range(self, stated: tuple[float, float]) -> None:
-        (low, high), below, above, total = far_limits(*stated), 0, 0, 0
+        (low, high), below, above, total = outlier_bounds(*stated), 0, 0, 0
         for block in self._blocks():
             below += int(np.count_nonzero(block < low))
             above += int(np.count_nonzero(block > high))

@@ -27,7 +27,7 @@ REVISION = 1
 _FORMATS = ("JPEG", "PNG", "PPM", "WEBP", "BMP", "TIFF", "GIF", "JPEG2000", "AVIF", "TGA")
 _TASK_BYTES = 12 << 20
 _TASK_IMAGES = 64
-_AHEAD_BYTES = 512 << 20  # the memory budget for prefetched tasks
+_PREFETCH_BYTES = 512 << 20  # the memory budget for prefetched tasks
 _PILLOW_SETTINGS = (
     (pillow_files, "LOAD_TRUNCATED_IMAGES", False),
     (Image, "MAX_IMAGE_PIXELS", limits.MAX_PIXELS),
@@ -96,7 +96,7 @@ def decode(
     work = partial(_decode_task, preparation=preparation, value_range=value_range)
     with pillow_settings():
         tasks = _group_into_tasks(files)
-        for batches in prefetch_map(work, tasks, threads, lambda task: task.size / _AHEAD_BYTES):
+        for batches in prefetch_map(work, tasks, threads, lambda task: task.size / _PREFETCH_BYTES):
             yield from batches
 
 

@@ -6,10 +6,10 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from fidfleet_storage.errors import BadInput
-from fidfleet_workers.sources.value_range import quantiser
+from fidfleet_workers.sources.value_range import scale_and_offset
 
 FULL_RANGE = (0, 65535)
-SMALL_PEAK = 2**14 - 1  # a 16-bit set with no value above this really has 14 bits or fewer
+MAX_14_BIT = 2**14 - 1  # a 16-bit set with no value above this really has 14 bits or fewer
 
 
 def is_high_bit_depth(image: ImageFile.ImageFile) -> bool:
@@ -43,7 +43,7 @@ def to_8_bits(
                 f"{name} holds values from {values.min():g} to {values.max():g}, outside the "
                 f"stated {stated[0]:g} to {stated[1]:g}. State a range that holds them all."
             )
-        scale, offset = quantiser(*stated)
+        scale, offset = scale_and_offset(*stated)
         pixels = (values.astype(np.float32) * scale + offset).clip(0, 255).astype(np.uint8)
         return Image.fromarray(pixels), int(values.max())
     if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
@@ -73,7 +73,7 @@ def check_uses_range(label: str, peak: int) -> None:
 
     Call it only if no range was stated. `peak` is the largest value in any 16-bit file of the set.
     """
-    if 0 < peak <= SMALL_PEAK:
+    if 0 < peak <= MAX_14_BIT:
         bits = next(each for each in (8, 10, 12, 14) if peak < 2**each)
         raise BadInput(
             f"The 16-bit files of {label} hold no value above {peak:,}, so they would be scored as "

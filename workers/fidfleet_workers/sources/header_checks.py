@@ -23,13 +23,13 @@ class HeaderChecks:
     Attributes:
         cut_off: The number of truncated files.
         deep_peak: The largest value in any 16-bit file, or None if there was none. It stops being
-            updated once it exceeds `depth.SMALL_PEAK`, which shows that the set uses its range.
+            updated once it exceeds `depth.MAX_14_BIT`, which shows that the set uses its range.
     """
 
     cut_off: int = 0
     deep_peak: int | None = None
 
-    def look_at(self, file: ImageFile) -> None:
+    def check(self, file: ImageFile) -> None:
         """Check one file and update the totals. A damaged file does not raise an error here."""
         data = file.data
         if data.startswith(_JPEG):
@@ -39,7 +39,7 @@ class HeaderChecks:
             complete, may_exceed_8_bits = data.rfind(b"IEND") > 0, data[_PNG_BIT_DEPTH] == b"\x10"
         else:
             complete, may_exceed_8_bits = True, not _ALWAYS_8_BITS.match(data)
-        if not complete or (may_exceed_8_bits and (self.deep_peak or 0) <= depth.SMALL_PEAK):
+        if not complete or (may_exceed_8_bits and (self.deep_peak or 0) <= depth.MAX_14_BIT):
             try:
                 self._decode(file, only_high_bit_depth=complete)
             except BadInput:  # the error is reported when the file's shard decodes it
@@ -49,7 +49,7 @@ class HeaderChecks:
         """Describe how release 0.1.0 would have mis-scored the files seen so far, if at all."""
         if self.cut_off:
             return "A file that is cut off was padded, and scored."
-        if 0 < (self.deep_peak or 0) <= depth.SMALL_PEAK:
+        if 0 < (self.deep_peak or 0) <= depth.MAX_14_BIT:
             return "16-bit files of a smaller range were scored as nearly black."
         return None
 

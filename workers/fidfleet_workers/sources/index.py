@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources import limits, names
+from fidfleet_workers.sources.allowlist import AllowedSources
 from fidfleet_workers.sources.arrays import Array, Rows
 from fidfleet_workers.sources.container import (
     Container,
@@ -25,7 +26,6 @@ from fidfleet_workers.sources.container import (
 from fidfleet_workers.sources.formats import open_container, unpack
 from fidfleet_workers.sources.locations import File, ResolvedLocation, find, open_file, size_of
 from fidfleet_workers.sources.patterns import is_excluded
-from fidfleet_workers.sources.places import AllowedSources
 from fidfleet_workers.sources.selection import select_images
 from fidfleet_workers.sources.splits import check_one_split
 from fidfleet_workers.sources.unread_formats import refuse_known_formats

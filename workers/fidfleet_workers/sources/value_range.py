@@ -2,15 +2,15 @@
 
 from fidfleet_storage.errors import BadInput
 
-ASSUMED = (-1.0, 1.0)  # a generator's output range, unless one is stated
-ENOUGH_TO_JUDGE = 100  # samples needed to check a range; the reducer also checks the whole set
+DEFAULT_RANGE = (-1.0, 1.0)  # a generator's output range, unless one is stated
+MIN_SAMPLES_TO_CHECK = 100  # samples needed to check a range; the reducer also checks the whole set
 
 
 class WrongRange(BadInput):
     """Too many values lie far outside the range that was stated for them."""
 
 
-def quantiser(low: float, high: float) -> tuple[float, float]:
+def scale_and_offset(low: float, high: float) -> tuple[float, float]:
     """Return the `(scale, offset)` that maps values in `low..high` to 8-bit pixels.
 
     A pixel is `floor(x * scale + offset)`, computed in float32 and clamped to 0..255. For -1..1
@@ -47,7 +47,7 @@ def _mismatch(label: str, low: float, high: float, likely: str) -> BadInput:
     )
 
 
-def far_limits(low: float, high: float) -> tuple[float, float]:
+def outlier_bounds(low: float, high: float) -> tuple[float, float]:
     """Return the bounds beyond which a value counts as far outside `low..high`.
 
     They are a tenth of the range's width past each end, which a decoder's overshoot rarely reaches.
@@ -60,7 +60,7 @@ def check_mostly_inside(
 ) -> None:
     """Raise `WrongRange` if the values do not fit the `stated` range.
 
-    `below` and `above` are the fractions of values beyond the two `far_limits`. A poor model's
+    `below` and `above` are the fractions of values beyond the two `outlier_bounds`. A poor model's
     samples overshoot both ends about equally, whereas a wrong range puts the excess at one end.
     """
     if below + above > 1 / 2 or abs(below - above) > 1 / 5:

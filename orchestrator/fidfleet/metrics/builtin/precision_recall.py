@@ -15,13 +15,13 @@ def overlap(inputs: MetricInputs) -> dict[str, float]:
     import torch
 
     from fidfleet.metrics.neighbours import nearest_within, squared_distances
-    from fidfleet_workers.runtime.devices import cpu_threads, open_device
+    from fidfleet_workers.runtime.devices import limit_torch_threads, open_device
 
     device = open_device(inputs.device)
     fake, real = (
         torch.from_numpy(s.features).to(device) for s in (inputs.samples, inputs.reference)
     )
-    with cpu_threads():
+    with limit_torch_threads():
         fake_radii = nearest_within(fake, _PRECISION_K)[:, -1]
         real_radii = nearest_within(real, _DENSITY_K)
         precise = torch.zeros_like(fake_radii, dtype=torch.bool)

@@ -38,14 +38,14 @@ PUBLISHED_EXTRA = re.compile(
 """Files in the Stable Diffusion and Flux repositories that are for tools other than diffusers."""
 
 
-def is_needed(relative_name: str) -> bool:
+def should_copy(relative_name: str) -> bool:
     """Check whether a file of a checkpoint folder should be copied and hashed."""
     return not _TRAINING_STATE.fullmatch(relative_name)
 
 
 def is_training_state(name: str) -> bool:
     """Check whether a file holds optimizer state, logs or other data used only in training."""
-    return not is_needed(name) or bool(_MORE_TRAINING_STATE.fullmatch(name))
+    return not should_copy(name) or bool(_MORE_TRAINING_STATE.fullmatch(name))
 
 
 def is_for_another_framework(name: str) -> bool:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from fidfleet_workers.generators.diffusion.corrections import correction
-from fidfleet_workers.generators.diffusion.file_kinds import is_needed
+from fidfleet_workers.generators.diffusion.file_kinds import should_copy
 from fidfleet_workers.generators.diffusion.folders import Folder, LocalFolder
 from fidfleet_workers.generators.diffusion.load_plan import make_load_plan
 from fidfleet_workers.generators.diffusion.options import check_options
 
-__all__ = ["Folder", "LocalFolder", "check_options", "check_request", "correction", "is_needed"]
+__all__ = ["Folder", "LocalFolder", "check_options", "check_request", "correction", "should_copy"]
 
 
 def check_request(

@@ -44,7 +44,7 @@ def _resolved(location: str) -> str:
     return full if full.endswith("/") else f"{full}/"
 
 
-def place_named_by(location: str) -> str | None:
+def implicitly_allowed(location: str) -> str | None:
     """Return the place that a user implicitly allows by typing `location`, or None.
 
     That is the location itself or, for a pattern, the folder before its first wildcard. An
