@@ -1,9 +1,9 @@
 """Writes a user's output file so that it appears complete or not at all."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from fidfleet_storage.errors import BadInput
 
@@ -17,9 +17,7 @@ def replacing(path: Path, parents: bool = False) -> Iterator[Path]:
     try:
         if parents:
             path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=".unfinished-", dir=path.absolute().parent
-        ) as folder:
+        with TemporaryDirectory(prefix=".unfinished-", dir=path.absolute().parent) as folder:
             yield Path(folder, "new")
             Path(folder, "new").replace(path)
     except OSError as error:

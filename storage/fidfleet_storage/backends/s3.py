@@ -3,21 +3,14 @@
 import base64
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 import boto3
 from botocore import exceptions as boto
 from botocore.config import Config
 
-from fidfleet_storage.errors import (
-    BadInput,
-    FidfleetError,
-    Missing,
-    Unavailable,
-    WorkerUnusable,
-    describe,
-)
+from fidfleet_storage.errors import BadInput, Missing, Unavailable, WorkerUnusable, describe
 from fidfleet_storage.records.objects import StoredObject
 
 if TYPE_CHECKING:
@@ -58,23 +51,16 @@ class S3Store:
 
     def create(self, key: str, data: bytes) -> bool:
         md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-        try:
-            with self._translating(key):
-                self._client.put_object(
-                    Bucket=self._bucket,
-                    Key=self._prefix + key,
-                    Body=data,
-                    ContentMD5=md5,
-                    IfNoneMatch="*",
-                )
-        except Changed:
-            return False
-        return True
+        with suppress(Changed), self._translating(key):
+            self._client.put_object(
+                **self._address(key), Body=data, ContentMD5=md5, IfNoneMatch="*"
+            )
+            return True
+        return False
 
     def get(self, key: str) -> bytes:
         with self._translating(key):
-            reply = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)
-            return reply["Body"].read()
+            return self._client.get_object(**self._address(key))["Body"].read()
 
     def exists(self, key: str) -> bool:
         try:
@@ -88,11 +74,11 @@ class S3Store:
 
     def delete(self, key: str) -> None:
         with self._translating(key):
-            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+            self._client.delete_object(**self._address(key))
 
     def stat(self, key: str) -> StoredObject:
         with self._translating(key):
-            reply = self._client.head_object(Bucket=self._bucket, Key=self._prefix + key)
+            reply = self._client.head_object(**self._address(key))
         return StoredObject(
             key, reply["ContentLength"], reply["LastModified"].timestamp(), reply["ETag"]
         )
@@ -110,19 +96,17 @@ class S3Store:
     def read_range(self, key: str, etag: str, start: int, stop: int) -> bytes:
         """Bytes `start` to `stop - 1`; raise `Changed` if the object has been replaced."""
         with self._translating(key):
-            return self._client.get_object(
-                Bucket=self._bucket,
-                Key=self._prefix + key,
-                IfMatch=etag,
-                Range=f"bytes={start}-{stop - 1}",
-            )["Body"].read()
+            span = f"bytes={start}-{stop - 1}"
+            reply = self._client.get_object(**self._address(key), IfMatch=etag, Range=span)
+            return reply["Body"].read()
 
     def replace(self, key: str, data: bytes, content_type: str) -> None:
         """Write over an object, which only a published site needs."""
         with self._translating(key):
-            self._client.put_object(
-                Bucket=self._bucket, Key=self._prefix + key, Body=data, ContentType=content_type
-            )
+            self._client.put_object(**self._address(key), Body=data, ContentType=content_type)
+
+    def _address(self, key: str) -> dict[str, Any]:
+        return {"Bucket": self._bucket, "Key": self._prefix + key}
 
     @contextmanager
     def _translating(self, key: str) -> Iterator[None]:
@@ -141,7 +125,7 @@ class S3Store:
                 "AWS_ENDPOINT_URL, and AWS_PROFILE or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             ) from error
 
-    def _explain(self, error: boto.ClientError, key: str) -> FidfleetError:
+    def _explain(self, error: boto.ClientError, key: str) -> Exception:
         # Only the code is repeated, because a server's message can quote the access key.
         code = error.response.get("Error", {}).get("Code", "")
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)

@@ -49,12 +49,11 @@ def write_bundle(store: Store, digest: str, files: Files) -> None:
 
     def upload(data: bytes) -> str:
         chunk = sha256(data)
+        key = keys.chunk(chunk)
         if incomplete:
-            documents.ensure(
-                store, keys.chunk(chunk), lambda: read_chunk(store, chunk), lambda: data
-            )
-        elif not store.exists(keys.chunk(chunk)):
-            store.create(keys.chunk(chunk), data)
+            documents.ensure(store, key, lambda: read_chunk(store, chunk), lambda: data)
+        elif not store.exists(key):
+            store.create(key, data)
         return chunk
 
     uploaded = tuple(prefetch_map(upload, chunks(), 3))

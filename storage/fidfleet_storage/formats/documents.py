@@ -30,6 +30,11 @@ def from_json(kind: type[T], value: object) -> T:
     return record
 
 
+def parse(kind: type[T], text: str) -> T:
+    """Turn JSON text into the record `kind`, checking every field."""
+    return from_json(kind, json.loads(text))
+
+
 def encode(record: object) -> bytes:
     return canonical({"format": FORMAT, "sha256": sha256(canonical(record)), "record": record})
 
@@ -77,6 +82,14 @@ def read(store: Store, key: str, kind: type[T]) -> T:
     if field := next(_unknown_fields(envelope["record"], record), None):
         raise _unsupported(store, key, f"the unknown field {field!r}")
     return record
+
+
+def find(store: Store, key: str, kind: type[T]) -> T | None:
+    """Read a record as `read` does, but return None if it is missing."""
+    try:
+        return read(store, key, kind)
+    except Missing:
+        return None
 
 
 def read_checked(store: Store, key: str, unwrap: Callable[[bytes], T | None]) -> T:

@@ -6,7 +6,7 @@ object's key and the rest of its bytes, so a damaged or misplaced file is never 
 
 import hashlib
 import io
-from collections.abc import Callable
+from collections.abc import Mapping
 
 import h5py
 import numpy as np
@@ -19,25 +19,27 @@ from fidfleet_storage.formats.documents import read_checked
 _HEADER_BYTES = 512
 
 
-def encode(key: str, fill: Callable[[h5py.File], None]) -> bytes:
-    """The bytes of the object for `key`, with whatever `fill` puts into the file."""
+def encode(key: str, datasets: Mapping[str, tuple[np.ndarray, str]], **attributes: object) -> bytes:
+    """Return the bytes of an HDF5 file that is to be stored under `key`.
+
+    Args:
+        key: The object's key, which the checksum covers.
+        datasets: By name, each array with a description for people who open the file.
+        attributes: The HDF5 attributes of the file itself.
+    """
     buffer = io.BytesIO()
     with h5py.File(buffer, "w", userblock_size=_HEADER_BYTES) as file:
-        file.attrs["fidfleet_format"] = FORMAT
-        fill(file)
+        file.attrs.update(fidfleet_format=FORMAT, **attributes)
+        for name, (array, description) in datasets.items():
+            file.create_dataset(name, data=array).attrs["description"] = description
     with buffer.getbuffer() as view:
         view[:_HEADER_BYTES] = _header(key, view)
     return buffer.getvalue()
 
 
-def add(file: h5py.File, name: str, values: np.ndarray, description: str) -> None:
-    """Add a dataset that explains itself to `h5dump`."""
-    file.create_dataset(name, data=values).attrs["description"] = description
-
-
 def read(store: Store, key: str) -> h5py.File:
     """Raise `Missing` if the object is absent, or `Damaged` if it fails its checksum."""
-    data = read_checked(store, key, lambda data: data if is_intact(key, data) else None)
+    data = read_checked(store, key, lambda raw: raw if raw.startswith(_header(key, raw)) else None)
     return h5py.File(io.BytesIO(data), "r")
 
 
@@ -50,11 +52,7 @@ def read_or_discard(store: Store, key: str) -> h5py.File:
         raise Discarded(f"{key} in {store.url} was damaged and has been deleted.") from None
 
 
-def is_intact(key: str, data: bytes) -> bool:
-    return data[:_HEADER_BYTES] == _header(key, memoryview(data))
-
-
-def _header(key: str, whole: memoryview) -> bytes:
+def _header(key: str, whole: bytes | memoryview) -> bytes:
     checksum = hashlib.sha256(key.encode())
-    checksum.update(whole[_HEADER_BYTES:])
+    checksum.update(memoryview(whole)[_HEADER_BYTES:])
     return f"fidfleet {FORMAT} sha256 {checksum.hexdigest()}\n".encode().ljust(_HEADER_BYTES, b"\0")

@@ -6,7 +6,7 @@ So either gc sees the pin, or the command waits until gc is done.
 
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import FidfleetError
@@ -32,7 +32,5 @@ def hold(store: Store, job: Job | None) -> Iterator[None]:
             store.delete(key)
 
 
-@contextmanager
-def gc_lock(store: Store) -> Iterator[Lock]:
-    with locked(store, _GC, _LAPSE_SECONDS) as lock:
-        yield lock
+def gc_lock(store: Store) -> AbstractContextManager[Lock]:
+    return locked(store, _GC, _LAPSE_SECONDS)

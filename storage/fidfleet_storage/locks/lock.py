@@ -16,18 +16,21 @@ from fidfleet_storage.formats.layout import list_keys
 
 _POLL_SECONDS = 0.5
 
-_Moment = tuple[float, float]
-
 
 class Lock:
     """A lock that has been taken. It lapses if its process is paused, or cannot reach the store."""
 
-    def __init__(
-        self, store: Store, name: str, number: int, seconds: float, since: _Moment
-    ) -> None:
+    def __init__(self, store: Store, name: str, lapse_seconds: float) -> None:
+        """Wait until the lock is free, and take it."""
         self._store, self._name, self._prefix = store, name, f"{keys.LOCKS}{name}/"
-        self._number, self._lapse_seconds, self._renewed = number, seconds, since
-        self._lost = False
+        self._lapse_seconds, self._lost = lapse_seconds, False
+        while True:
+            self._number = wait_until_free(store, name, lapse_seconds) + 1
+            self._renewed, own = _now(), self._key(self._number)
+            if documents.write(store, own, time.time()):
+                if _latest(store, name) == self._number:
+                    return
+                store.delete(own)  # another holder is already past this number
 
     def check(self) -> None:
         """Call this before each step that needs the lock. Raises unless it is surely still held."""
@@ -40,8 +43,8 @@ class Lock:
     def renew(self) -> None:
         if not self._is_held():
             return
-        now, own, following = _now(), self._key(0), self._key(1)
-        if not _write(self._store, following):
+        now, own, following = _now(), self._key(self._number), self._key(self._number + 1)
+        if not documents.write(self._store, following, time.time()):
             self._lost = True
         elif list_keys(self._store, self._prefix)[-2:] != [own, following]:
             self._lost = True  # another has held it since, and has cleared its own numbers away
@@ -52,7 +55,7 @@ class Lock:
 
     def release(self) -> None:
         for key in list_keys(self._store, self._prefix) if self._is_held() else ():
-            if key <= self._key(0):
+            if key <= self._key(self._number):
                 self._store.delete(key)
 
     def _is_held(self) -> bool:
@@ -61,20 +64,13 @@ class Lock:
         self._lost |= silence > self._lapse_seconds * 2 / 3
         return not self._lost
 
-    def _key(self, ahead: int) -> str:
-        return _key(self._prefix, self._number + ahead)
+    def _key(self, number: int) -> str:
+        return f"{self._prefix}{number:012d}"
 
 
 @contextmanager
 def locked(store: Store, name: str, lapse_seconds: float) -> Iterator[Lock]:
-    prefix = f"{keys.LOCKS}{name}/"
-    while True:
-        number, since = wait_until_free(store, name, lapse_seconds) + 1, _now()
-        if _write(store, _key(prefix, number)):
-            if _latest(store, prefix) == number:
-                break
-            store.delete(_key(prefix, number))  # the holder had already left that number behind
-    lock, stop = Lock(store, name, number, lapse_seconds, since), threading.Event()
+    lock, stop = Lock(store, name, lapse_seconds), threading.Event()
 
     def keep_renewing() -> None:
         while not stop.wait(lapse_seconds / 6):
@@ -95,7 +91,7 @@ def locked(store: Store, name: str, lapse_seconds: float) -> Iterator[Lock]:
 def wait_until_free(store: Store, name: str, lapse_seconds: float) -> int:
     """Returns the number at which a dead holder stopped, or 0."""
     seen, since = 0, 0.0
-    while latest := _latest(store, f"{keys.LOCKS}{name}/"):
+    while latest := _latest(store, name):
         if latest != seen:
             seen, since = latest, time.monotonic()
         elif time.monotonic() - since > lapse_seconds:
@@ -104,18 +100,11 @@ def wait_until_free(store: Store, name: str, lapse_seconds: float) -> int:
     return 0
 
 
-def _key(prefix: str, number: int) -> str:
-    return f"{prefix}{number:012d}"
-
-
-def _now() -> _Moment:
+def _now() -> tuple[float, float]:
     """By two clocks, because the monotonic one stands still while a machine sleeps."""
     return time.monotonic(), time.time()
 
 
-def _write(store: Store, key: str) -> bool:
-    return documents.write(store, key, time.time())
-
-
-def _latest(store: Store, prefix: str) -> int:
+def _latest(store: Store, name: str) -> int:
+    prefix = f"{keys.LOCKS}{name}/"
     return max((int(key.removeprefix(prefix)) for key in list_keys(store, prefix)), default=0)

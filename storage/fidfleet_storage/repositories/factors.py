@@ -1,15 +1,12 @@
 """A reference's merged and factored covariance, kept so that later jobs need not merge it."""
 
-import json
 from collections.abc import Sequence
 
-import h5py
 import numpy as np
 
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.digest import canonical, make_id
-from fidfleet_storage.formats import hdf5, keys
-from fidfleet_storage.formats.documents import from_json
+from fidfleet_storage.formats import documents, hdf5, keys
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import ImageSet
 
@@ -21,17 +18,14 @@ def factor_key(images: ImageSet, protocol_id: str) -> str:
 def write_factor(
     store: Store, key: str, mean: np.ndarray, factor: np.ndarray, provenances: Sequence[Provenance]
 ) -> None:
-    def fill(file: h5py.File) -> None:
-        file.attrs["provenances"] = canonical(provenances).decode()
-        hdf5.add(file, "mean", mean, "The mean of the features")
-        hdf5.add(file, "factor", factor, "The covariance is factor times its transpose")
-
-    store.create(key, hdf5.encode(key, fill))
+    datasets = {
+        "mean": (mean, "The mean of the features"),
+        "factor": (factor, "The covariance is factor times its transpose"),
+    }
+    store.create(key, hdf5.encode(key, datasets, provenances=canonical(provenances).decode()))
 
 
 def read_factor(store: Store, key: str) -> tuple[np.ndarray, np.ndarray, list[Provenance]]:
     with hdf5.read_or_discard(store, key) as file:
-        provenances = [
-            from_json(Provenance, each) for each in json.loads(file.attrs["provenances"])
-        ]
+        provenances = documents.parse(list[Provenance], file.attrs["provenances"])
         return np.asarray(file["mean"]), np.asarray(file["factor"]), provenances

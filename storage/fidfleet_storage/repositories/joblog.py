@@ -23,21 +23,18 @@ class JobLog:
 
     def store_id(self) -> str:
         """A random name for this store, by which its workers and dispatchers find each other."""
-        while True:
-            try:
-                return documents.read(self.store, keys.STORE_ID, str)
-            except Missing:
-                documents.write(self.store, keys.STORE_ID, uuid.uuid4().hex[:12])
+        while (found := documents.find(self.store, keys.STORE_ID, str)) is None:
+            documents.write(self.store, keys.STORE_ID, uuid.uuid4().hex[:12])
+        return found
 
     def record_job(self, job: Job) -> None:
         """Store a job's own record, replacing a damaged copy of it."""
         documents.write_or_restore(self.store, keys.job(job.id), job)
 
     def open_rounds(self) -> list[Round]:
-        names = (
-            key.removeprefix(keys.OPEN).partition(".") for key in list_keys(self.store, keys.OPEN)
-        )
-        return [Round(job, int(number)) for job, _, number in names]
+        markers = list_keys(self.store, keys.OPEN)
+        names = (key.removeprefix(keys.OPEN).split(".") for key in markers)
+        return [Round(job, int(number)) for job, number in names]
 
     def latest_round(self, job: str) -> Round | None:
         names = list_keys(self.store, keys.submissions(job))
@@ -96,25 +93,18 @@ class JobLog:
         return [key for day in days for key in list_keys(self.store, f"{keys.FAILURES}{day}/")]
 
     def ending(self, of: Round) -> Event | None:
-        return self._event(keys.events(of) + _ENDING)
+        return documents.find(self.store, keys.events(of) + _ENDING, Event)
 
     def new_events(self, of: Round, known: dict[str, Event]) -> dict[str, Event]:
         """The round's events by key, apart from those that are `known`."""
         names = (key for key in list_keys(self.store, keys.events(of)) if key not in known)
-        return {key: event for key in names if (event := self._event(key))}
-
-    def _event(self, key: str) -> Event | None:
-        try:
-            return documents.read(self.store, key, Event)
-        except Missing:
-            return None
+        return {key: event for key in names if (event := documents.find(self.store, key, Event))}
 
     def _joinable(self, latest: Round, wanted: Submission) -> bool:
         if not self.is_open(latest) or list_keys(self.store, keys.events(latest)):
             return False
         try:
-            return (
-                replace(self.submission(latest), time=wanted.time, reused=wanted.reused) == wanted
-            )
+            existing = self.submission(latest)
         except (Missing, Unreadable):
             return False
+        return replace(existing, time=wanted.time, reused=wanted.reused) == wanted

@@ -1,12 +1,11 @@
 """What a shard leaves in the store: partials, and pictures."""
 
-import json
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import get_args
+from typing import cast, get_args
 
 import h5py
 import numpy as np
@@ -14,47 +13,36 @@ import numpy as np
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.digest import canonical
 from fidfleet_storage.errors import Missing
-from fidfleet_storage.formats import hdf5, keys
-from fidfleet_storage.formats.documents import from_json
+from fidfleet_storage.formats import documents, hdf5, keys
 from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.moments import Moments
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Output, OutputKind
 
+_ROWS = "One row for each image, in the shard's order"
+_SCATTER = "The sum of (x - mean)(x - mean)^T: its lower triangle, row after row"
+_PICTURES = "8-bit RGB: image, row, column, channel"
+
 
 def encode_partial(
     key: str, features: np.ndarray, moments: Moments, provenance: Provenance
 ) -> bytes:
-    """One row of features for each image, and their sums."""
-
-    def fill(file: h5py.File) -> None:
-        file.attrs["count"] = len(features)
-        file.attrs["provenance"] = canonical(provenance).decode()
-        hdf5.add(file, "features", features, "One row for each image, in the shard's order")
-        rows = [row[: i + 1] for i, row in enumerate(moments.scatter)]
-        hdf5.add(file, "mean", moments.mean, "The mean of the features")
-        hdf5.add(
-            file,
-            "scatter",
-            np.concatenate(rows),
-            "The sum of (x - mean)(x - mean)^T: its lower triangle, row after row",
-        )
-
-    return hdf5.encode(key, fill)
+    """Encode a partial: a shard's (N, D) features, with their mean and scatter matrix."""
+    triangle = np.concatenate([row[: i + 1] for i, row in enumerate(moments.scatter)])
+    datasets = {
+        "features": (features, _ROWS),
+        "mean": (moments.mean, "The mean of the features"),
+        "scatter": (triangle, _SCATTER),
+    }
+    provenance_json = canonical(provenance).decode()
+    return hdf5.encode(key, datasets, count=len(features), provenance=provenance_json)
 
 
 def encode_array(key: str, output: Output, array: np.ndarray, provenance: Provenance) -> bytes:
     """Encode an output that has no moments: pictures, or the values that a metric declared."""
-
-    def fill(file: h5py.File) -> None:
-        file.attrs["provenance"] = canonical(provenance).decode()
-        if output.declared:
-            hdf5.add(file, "values", array, "One row for each image, in the shard's order")
-        else:
-            hdf5.add(file, "pictures", array, "8-bit RGB: image, row, column, channel")
-
-    return hdf5.encode(key, fill)
+    datasets = {"values": (array, _ROWS)} if output.declared else {"pictures": (array, _PICTURES)}
+    return hdf5.encode(key, datasets, provenance=canonical(provenance).decode())
 
 
 @dataclass(frozen=True)
@@ -71,7 +59,7 @@ class StoredOutput:
 
     @cached_property
     def provenance(self) -> Provenance:
-        return from_json(Provenance, json.loads(self.file.attrs["provenance"]))
+        return documents.parse(Provenance, self.file.attrs["provenance"])
 
     @cached_property
     def moments(self) -> Moments:
@@ -96,16 +84,14 @@ def read_provenance(store: Store, shard_id: str, output: Output) -> Provenance |
 
 def stored_outputs(store: Store, shard_id: str) -> list[Output]:
     """Those of every job and protocol, of the kinds that this release knows."""
-    names = (key.rpartition("/")[2] for key in list_keys(store, keys.shard(shard_id)))
-    parts = (name.removesuffix(".h5").partition("-") for name in names)
-    kinds = {kind: kind for kind in get_args(OutputKind)}
-    return [
-        Output("values", declared=suffix)
-        if kind == "values"
-        else Output(kinds[kind], suffix or None)
-        for kind, _, suffix in parts
-        if kind in kinds
-    ]
+    outputs = []
+    for key in list_keys(store, keys.shard(shard_id)):
+        kind, _, suffix = key.rpartition("/")[2].removesuffix(".h5").partition("-")
+        if kind == "values":
+            outputs.append(Output("values", declared=suffix))
+        elif kind in get_args(OutputKind):
+            outputs.append(Output(cast(OutputKind, kind), suffix or None))
+    return outputs
 
 
 def missing_outputs(store: Store, work: ShardWork) -> tuple[Output, ...]:

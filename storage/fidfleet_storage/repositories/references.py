@@ -3,7 +3,7 @@
 import re
 
 from fidfleet_storage.backends.store import Store
-from fidfleet_storage.errors import BadInput, Missing, unknown
+from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.records.sets import ImageSet
@@ -21,12 +21,7 @@ def check_name(what: str, name: str) -> None:
 
 
 def find_reference(store: Store, name: str) -> ImageSet | None:
-    try:
-        return (
-            documents.read(store, keys.reference(name), ImageSet) if _NAME.fullmatch(name) else None
-        )
-    except Missing:
-        return None
+    return documents.find(store, keys.reference(name), ImageSet) if _NAME.fullmatch(name) else None
 
 
 def get_reference(store: Store, name: str) -> ImageSet:

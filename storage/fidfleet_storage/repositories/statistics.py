@@ -1,6 +1,5 @@
 """Means and covariances that were computed elsewhere and imported."""
 
-import h5py
 import numpy as np
 
 from fidfleet_storage.backends.store import Store
@@ -12,20 +11,14 @@ from fidfleet_storage.moments import Gaussian
 
 def write_statistics(store: Store, gaussians: dict[str, Gaussian]) -> str:
     """Store Gaussians under the kind of output that each stands in for; return their id."""
-    statistics_id = make_id(
-        {
-            kind: [sha256(each.mean.tobytes()), sha256(each.covariance.tobytes())]
-            for kind, each in gaussians.items()
-        }
-    )
-
-    def fill(file: h5py.File) -> None:
-        for kind, each in gaussians.items():
-            hdf5.add(file, f"{kind}/mean", each.mean, "The imported mean")
-            hdf5.add(file, f"{kind}/covariance", each.covariance, "The imported covariance")
-
+    hashes, datasets = {}, {}
+    for kind, gaussian in gaussians.items():
+        hashes[kind] = [sha256(gaussian.mean.tobytes()), sha256(gaussian.covariance.tobytes())]
+        datasets[f"{kind}/mean"] = gaussian.mean, "The imported mean"
+        datasets[f"{kind}/covariance"] = gaussian.covariance, "The imported covariance"
+    statistics_id = make_id(hashes)
     key = keys.statistics(statistics_id)
-    ensure(store, key, lambda: hdf5.read(store, key).close(), lambda: hdf5.encode(key, fill))
+    ensure(store, key, lambda: hdf5.read(store, key).close(), lambda: hdf5.encode(key, datasets))
     return statistics_id
 
 
