@@ -1,6 +1,5 @@
 """Everything that fidfleet keeps in Redis, apart from what Celery puts there."""
 
-import json
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from redis.retry import Retry
 
 from fidfleet_storage.digest import canonical
 from fidfleet_storage.errors import BadInput, Unavailable, describe, redact
-from fidfleet_storage.formats.documents import from_json
+from fidfleet_storage.formats.documents import parse
 from fidfleet_workers.fleet.state import (
     DURATION_BUCKETS,
     Fleet,
@@ -54,6 +53,16 @@ redis.call('LTRIM', KEYS[1], -1 - redis.call('LLEN', KEYS[2]), -1)
 _FAILURES_KEPT = 20
 
 
+class _Client(redis.Redis):
+    """A Redis client whose commands raise `Unavailable` in place of redis-py's own errors."""
+
+    url: str
+
+    def execute_command(self, *args: Any, **options: Any) -> Any:
+        with _translating_errors(self.url):
+            return super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
+
+
 class Broker:
     """Keys carry the store's id, so that fleets with different stores can share one Redis."""
 
@@ -64,7 +73,7 @@ class Broker:
         self._prefix = f"fidfleet:{store_id}:"
         self._milliseconds = round(lease_seconds * 1000)
         try:
-            self._redis: Any = redis.Redis.from_url(
+            self._redis: Any = _Client.from_url(
                 url,
                 decode_responses=True,
                 socket_connect_timeout=3,
@@ -76,147 +85,121 @@ class Broker:
                 "The broker's URL is not valid. Write it as redis://:PASSWORD@HOST:6379/0, "
                 "with any of / ? # @ in the password percent-encoded."
             ) from None
+        self._redis.url = url
 
     def ping(self) -> None:
-        with self._translating():
-            self._redis.ping()
+        self._redis.ping()
 
     def inbox(self, worker: str) -> str:
         """The name of a worker's own Celery queue."""
         return f"{self._prefix}inbox:{worker}"
 
     def announce(self, presence: WorkerInfo) -> None:
-        with self._translating():
-            key = f"{self._prefix}worker:{presence.name}"
-            self._redis.set(key, canonical(presence), px=self._milliseconds)
+        key = f"{self._prefix}worker:{presence.name}"
+        self._redis.set(key, canonical(presence), px=self._milliseconds)
 
     def forget(self, worker: str) -> None:
         """Remove a worker that has stopped, along with the tasks that were waiting for it."""
-        with self._translating():
-            self._redis.delete(
-                f"{self._prefix}worker:{worker}", self._sent(worker), self.inbox(worker)
-            )
+        self._redis.delete(f"{self._prefix}worker:{worker}", self._sent(worker), self.inbox(worker))
 
     def note_sent(self, worker: str, task: Task) -> None:
         """Record a task that is about to be put on a worker's queue.
 
         A queue is first in, first out. So if it holds n messages, they are the last n of these.
         """
-        with self._translating():
-            self._redis.eval(_NOTE_SENT, 2, self._sent(worker), self.inbox(worker), canonical(task))
+        self._redis.eval(_NOTE_SENT, 2, self._sent(worker), self.inbox(worker), canonical(task))
 
     def withdraw(self, worker: str, task_id: str) -> None:
         """Stop counting a task as waiting for a worker, because another worker is getting it.
 
         The message stays queued. The worker will find the task leased or done, and skip it.
         """
-        with self._translating():
-            for index, sent in enumerate(self._redis.lrange(self._sent(worker), 0, -1)):
-                if sent and _task(sent).id == task_id:
-                    self._redis.lset(self._sent(worker), index, "")
+        for index, sent in enumerate(self._redis.lrange(self._sent(worker), 0, -1)):
+            if sent and parse(Task, sent).id == task_id:
+                self._redis.lset(self._sent(worker), index, "")
 
     def note_failure(self, worker: str, text: str) -> None:
         """Keep a line about a failed task for a day, for `celery inspect failed`."""
         key = f"{self._prefix}failed:{worker}"
-        with self._translating():
-            noting = self._redis.pipeline().rpush(key, redact(text))
-            noting.ltrim(key, -_FAILURES_KEPT, -1).expire(key, 86_400).execute()
+        pipeline = self._redis.pipeline().rpush(key, redact(text))
+        self._execute(pipeline.ltrim(key, -_FAILURES_KEPT, -1).expire(key, 86_400))
 
     def recent_failures(self, worker: str) -> list[str]:
         """The lines that `note_failure` has kept, oldest first."""
-        with self._translating():
-            return list(self._redis.lrange(f"{self._prefix}failed:{worker}", 0, -1))
+        return list(self._redis.lrange(f"{self._prefix}failed:{worker}", 0, -1))
 
     def claim(self, lease: Lease) -> str | None:
         """Take or renew a lease. None if another worker has it; else its last holder, or ""."""
-        with self._translating():
-            arguments = lease.worker, canonical(lease), self._milliseconds
-            before: str | None = self._redis.eval(_CLAIM, 2, *self._keys(lease.task), *arguments)
+        arguments = lease.worker, canonical(lease), self._milliseconds
+        before: str | None = self._redis.eval(_CLAIM, 2, *self._keys(lease.task), *arguments)
         return before
 
-    def lease(self, task: Task) -> Lease | None:
-        with self._translating():
-            value = self._redis.get(self._keys(task)[0])
-        return from_json(Lease, json.loads(value)) if value else None
+    def leases(self) -> list[Lease]:
+        """Return the leases that have not expired, of all workers."""
+        return [parse(Lease, value) for value in self._values("lease:").values()]
 
     def release(self, task: Task, worker: str) -> None:
-        with self._translating():
-            self._redis.eval(_RELEASE, 2, *self._keys(task), worker)
+        self._redis.eval(_RELEASE, 2, *self._keys(task), worker)
 
     def elect_leader(self, dispatcher: str, seconds: float) -> bool:
         """Whether this dispatcher is the one that sends tasks for the next `seconds`."""
-        with self._translating():
-            key, milliseconds = f"{self._prefix}turn", round(seconds * 1000)
-            return bool(self._redis.eval(_ELECT, 1, key, dispatcher, milliseconds))
+        key, milliseconds = f"{self._prefix}turn", round(seconds * 1000)
+        return bool(self._redis.eval(_ELECT, 1, key, dispatcher, milliseconds))
 
     def count_finished(self, finished: Lease) -> None:
         """Count a finished shard, for monitoring."""
         totals, bucket = f"{self._prefix}totals", bisect_left(DURATION_BUCKETS, finished.seconds)
-        with self._translating():
-            counting = self._redis.pipeline()
-            counting.hincrby(totals, "images", finished.images)
-            counting.hincrbyfloat(totals, "seconds", finished.seconds)
-            counting.hincrby(totals, f"bucket-{bucket}", 1)
-            counting.set(f"{self._prefix}last:{finished.worker}", canonical(finished), ex=3600)
-            counting.execute()
+        pipeline = self._redis.pipeline()
+        pipeline.hincrby(totals, "images", finished.images)
+        pipeline.hincrbyfloat(totals, "seconds", finished.seconds)
+        pipeline.hincrby(totals, f"bucket-{bucket}", 1)
+        pipeline.set(f"{self._prefix}last:{finished.worker}", canonical(finished), ex=3600)
+        self._execute(pipeline)
 
     def totals(self) -> Totals:
-        with self._translating():
-            found = self._redis.hgetall(f"{self._prefix}totals")
-            now = self._redis.time()[0]
+        found = self._redis.hgetall(f"{self._prefix}totals")
+        now = self._redis.time()[0]
+        buckets = range(len(DURATION_BUCKETS) + 1)
         return Totals(
             images=int(found.get("images", 0)),
             seconds=float(found.get("seconds", 0)),
-            shards=tuple(
-                int(found.get(f"bucket-{i}", 0)) for i in range(len(DURATION_BUCKETS) + 1)
-            ),
+            shards=tuple(int(found.get(f"bucket-{i}", 0)) for i in buckets),
             since_dispatch=now - int(found["dispatched"]) if "dispatched" in found else None,
         )
 
     def note_dispatch(self) -> None:
-        with self._translating():
-            self._redis.hset(f"{self._prefix}totals", "dispatched", self._redis.time()[0])
+        self._redis.hset(f"{self._prefix}totals", "dispatched", self._redis.time()[0])
 
     def has_dispatcher(self) -> bool:
-        with self._translating():
-            return bool(self._redis.exists(f"{self._prefix}turn"))
+        return bool(self._redis.exists(f"{self._prefix}turn"))
 
     def fleet(self) -> Fleet:
-        """Inboxes are read before leases, the way a task moves, so that few slip between."""
-        with self._translating():
-            presences = [from_json(WorkerInfo, value) for value in self._values("worker:")]
-            reading = self._redis.pipeline(transaction=False)
-            for presence in presences:
-                reading.llen(self.inbox(presence.name)).lrange(self._sent(presence.name), 0, -1)
-            replies = reading.execute()
-            leases = [from_json(Lease, value) for value in self._values("lease:")]
-            finished = [from_json(Lease, value) for value in self._values("last:")]
-            owners = {key.removeprefix(self._sent("")) for key in self._scan("sent:")}
+        """Return a snapshot of the workers, their queued tasks and the leases.
+
+        A task moves from a queue to a lease, so reading them in that order misses the fewest.
+        """
+        infos = [parse(WorkerInfo, value) for value in self._values("worker:").values()]
+        pipeline = self._redis.pipeline(transaction=False)
+        for info in infos:
+            pipeline.llen(self.inbox(info.name)).lrange(self._sent(info.name), 0, -1)
+        replies = self._execute(pipeline)
+        leases = self.leases()
         running = {lease.worker: lease for lease in leases if not lease.storing}
-        last = {lease.worker: lease for lease in finished}
-        workers = [
-            Worker(
-                presence,
-                tuple(map(_task, filter(None, sent[-waiting:] if waiting else ()))),
-                running.get(presence.name),
-                last.get(presence.name),
-            )
-            for presence, waiting, sent in zip(presences, replies[::2], replies[1::2], strict=True)
-        ]
+        last = {name: parse(Lease, value) for name, value in self._values("last:").items()}
+        owners = {key.removeprefix(self._sent("")) for key in self._scan("sent:")}
+        workers = []
+        for info, waiting, sent in zip(infos, replies[::2], replies[1::2], strict=True):
+            inbox = tuple(parse(Task, text) for text in sent[-waiting:] if text) if waiting else ()
+            workers.append(Worker(info, inbox, running.get(info.name), last.get(info.name)))
         return Fleet(
             tuple(sorted(workers, key=lambda worker: worker.name)),
             {lease.task.id: lease for lease in leases},
-            tuple(owners - {presence.name for presence in presences}),
+            tuple(owners - {info.name for info in infos}),
         )
 
     def last_holders(self) -> dict[str, str]:
-        """By task id, the worker that took it and has not given it back, alive or not."""
-        with self._translating():
-            keys = list(self._scan("holder:"))
-            holders = self._redis.mget(keys) if keys else []
-        return {
-            key.rpartition(":")[2]: name for key, name in zip(keys, holders, strict=True) if name
-        }
+        """Return, by task id, the worker that claimed it and has not released it, alive or not."""
+        return self._values("holder:")
 
     def _sent(self, worker: str) -> str:
         return f"{self._prefix}sent:{worker}"
@@ -224,23 +207,27 @@ class Broker:
     def _scan(self, kind: str) -> set[str]:
         return set(self._redis.scan_iter(f"{self._prefix}{kind}*", count=10_000))
 
-    def _values(self, kind: str) -> list[object]:
+    def _values(self, kind: str) -> dict[str, str]:
+        """The values of the keys that start with `kind`, each under the rest of its key."""
         keys = self._scan(kind)
-        return [json.loads(value) for value in self._redis.mget(keys) if value] if keys else []
+        pairs = zip(keys, self._redis.mget(keys) if keys else (), strict=True)
+        return {key.removeprefix(self._prefix + kind): value for key, value in pairs if value}
 
     def _keys(self, task: Task) -> tuple[str, str]:
         return f"{self._prefix}lease:{task.id}", f"{self._prefix}holder:{task.id}"
 
-    @contextmanager
-    def _translating(self) -> Iterator[None]:
-        try:
-            yield
-        except redis.RedisError as error:
-            raise Unavailable(
-                f"Cannot use the broker {self.url} ({describe(error)}). "
-                "Check that Redis is running there, and the URL's port and password."
-            ) from error
+    def _execute(self, pipeline: Any) -> Any:
+        """Run a pipeline, whose commands do not pass through `_Client`."""
+        with _translating_errors(self.url):
+            return pipeline.execute()
 
 
-def _task(text: str) -> Task:
-    return from_json(Task, json.loads(text))
+@contextmanager
+def _translating_errors(url: str) -> Iterator[None]:
+    try:
+        yield
+    except redis.RedisError as error:
+        raise Unavailable(
+            f"Cannot use the broker {url} ({describe(error)}). "
+            "Check that Redis is running there, and the URL's port and password."
+        ) from error

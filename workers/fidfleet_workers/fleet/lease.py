@@ -5,6 +5,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from fidfleet_storage.errors import Unavailable
 from fidfleet_workers.fleet.broker import Broker
@@ -38,19 +39,15 @@ class HeldLease:
         if self._taken_over:
             raise Abandoned("another worker has taken it over")
 
-    def set_preparing(self, preparing: bool) -> None:
-        self._lease = replace(self._lease, preparing=preparing)
+    def update(self, **changes: Any) -> None:
+        """Change fields of the `Lease`, and publish them at once."""
+        self._lease = replace(self._lease, **changes)
         self._renew()
 
     def set_storing(self, time_limit: float) -> None:
         """Celery no longer times the task, so past its limit the lease is left to lapse."""
-        self._lease = replace(self._lease, storing=True, preparing=False)
         self._longest = time_limit
-        self._renew()
-
-    def set_trouble(self, trouble: str) -> None:
-        self._lease = replace(self._lease, trouble=trouble)
-        self._renew()
+        self.update(storing=True, preparing=False)
 
     def release(self) -> None:
         self._stop.set()

@@ -72,12 +72,7 @@ def run_worker(config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> int:
     signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps our own logging
     signals.worker_process_init.connect(lambda **_: _allow_children(), weak=False)
     logging.getLogger("multiprocessing").handlers = logging.root.handlers  # it does not propagate
-    signals.task_failure.connect(
-        lambda task_id, kwargs, exception, **_: parent.report_death(
-            task_id, kwargs["task"], exception
-        ),
-        weak=False,
-    )
+    signals.task_failure.connect(parent.report_death, weak=False)
     # Celery sends this from its signal handler, and would then wait for the task to finish.
     signals.worker_shutting_down.connect(lambda **_: parent.hand_back(worker.pool), weak=False)
     with bound_contextvars(worker=config.name):
@@ -112,8 +107,8 @@ class _Parent:
     def beat(self) -> None:
         config = self._config
         with suppress(FidfleetError):
-            presence = WorkerInfo(config.name, config.queues, config.device, FORMAT, VERSION)
-            self._broker.announce(presence)
+            info = WorkerInfo(config.name, config.queues, config.device, FORMAT, VERSION)
+            self._broker.announce(info)
             if config.heartbeat_file:
                 config.heartbeat_file.touch()
             if config.idle_seconds is not None and self._idle_for(config.idle_seconds):
@@ -125,22 +120,21 @@ class _Parent:
             self._last_work = time.monotonic()
         return time.monotonic() - self._last_work >= seconds
 
-    def report_death(self, message: str, payload: object, error: BaseException) -> None:
+    def report_death(self, task_id: str, kwargs: Any, exception: BaseException, **_: Any) -> None:
         """Count an attempt at the task whose child died, and free that task for another worker.
 
-        `message` is the id of its Celery message, and `payload` is the task as it was sent.
+        This handles Celery's `task_failure` signal, which gives the id of the message as `task_id`
+        and its arguments as `kwargs`.
         """
-        if message == self._reported:  # Celery signals a timeout, and then the death that follows
+        if task_id == self._reported:  # Celery signals a timeout, and then the death that follows
             return
-        task, name, self._reported = from_json(Task, payload), self._config.name, message
+        task, name, self._reported = from_json(Task, kwargs["task"]), self._config.name, task_id
         lease = None
         with suppress(FidfleetError):
-            lease = self._broker.lease(task)
-        if lease and lease.worker != name:
-            lease = None
-        cause = (lease and lease.trouble) or f"Its process died ({str(error).rstrip('.')})"
-        if isinstance(error, TimeLimitExceeded):
-            cause = f"It passed the time limit of {error.args[0]:g} s, which --time-limit sets"
+            lease = next((each for each in self._own_leases() if each.task.id == task.id), None)
+        cause = (lease and lease.trouble) or f"Its process died ({str(exception).rstrip('.')})"
+        if isinstance(exception, TimeLimitExceeded):
+            cause = f"It passed the time limit of {exception.args[0]:g} s, which --time-limit sets"
         kind: EventKind = "refused" if lease and lease.preparing else "crashed"
         with bound_contextvars(job=task.round.job, shard=task.id):
             log.error("%s", cause)
@@ -153,7 +147,7 @@ class _Parent:
                 if each.storing:  # its upload died too, and is not to blame
                     self._broker.release(each.task, name)
             self._broker.release(task, name)
-            self._broker.note_failure(name, f"{message}: {cause}")
+            self._broker.note_failure(name, f"{task_id}: {cause}")
 
     def hand_back(self, pool: Any) -> NoReturn:
         """End at once, leaving the running task free for another worker at no cost to its job."""
@@ -169,5 +163,4 @@ class _Parent:
         os._exit(0)
 
     def _own_leases(self) -> list[Lease]:
-        leases = self._broker.fleet().leases.values()
-        return [lease for lease in leases if lease.worker == self._config.name]
+        return [lease for lease in self._broker.leases() if lease.worker == self._config.name]

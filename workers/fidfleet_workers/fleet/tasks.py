@@ -121,7 +121,7 @@ class TaskRunner:
             if not is_upload:  # ending the process during an upload would fail the next task too
                 # After a CUDA error nothing in this process can be trusted. The parent counts
                 # the attempt, reads the cause from the lease, and starts a new child.
-                held.set_trouble(redact(describe(error)))
+                held.update(trouble=redact(describe(error)))
                 os._exit(1)
             self._record(task, "crashed", describe(error))
             outcome = "failed", describe(error)
@@ -150,7 +150,7 @@ class TaskRunner:
         objects = self._compute(replace(work[task.id], outputs=outputs), job, submission, held)
         if self._writer.busy:
             # Another shard's slow upload must not cost this one an attempt.
-            held.set_preparing(True)
+            held.update(preparing=True)
             self._writer.wait()
         held.set_storing(submission.time_limit)
         store = self._retrying_store(partial(_report_outage, held))
@@ -161,9 +161,9 @@ class TaskRunner:
         self, work: ShardWork, job: Job, submission: Submission, held: HeldLease
     ) -> list[tuple[str, bytes]]:
         declared = self._hooks.sample_outputs(job) if any(o.declared for o in work.outputs) else ()
-        held.set_preparing(True)
+        held.update(preparing=True)
         self._shards.prepare(job.protocols)
-        held.set_preparing(False)
+        held.update(preparing=False)
         next_check = time.monotonic() + _CANCEL_CHECK_SECONDS
 
         def on_progress(images: int) -> None:
@@ -171,7 +171,7 @@ class TaskRunner:
             held.progress(images, self._shards.memory())
             if time.monotonic() > next_check:
                 with suppress(Unavailable):
-                    if not self._log_without_retries.is_wanted(job.id):
+                    if not JobLog(self._store).is_wanted(job.id):
                         raise Abandoned("its job has ended")
                 next_check = time.monotonic() + _CANCEL_CHECK_SECONDS
 
@@ -194,13 +194,12 @@ class TaskRunner:
         return job, self._log.submission(of), job.work()
 
     def _retrying_store(self, on_outage: Callable[[str], None]) -> Store:
-        return RetryingStore(
-            self._log_without_retries.store, RetryPolicy(_OUTAGE_SECONDS, on_outage)
-        )
+        return RetryingStore(self._store, RetryPolicy(_OUTAGE_SECONDS, on_outage))
 
     @cached_property
-    def _log_without_retries(self) -> JobLog:
-        return JobLog(open_store(self._config.store))
+    def _store(self) -> Store:
+        """The store without retries. `_log.store` has them."""
+        return open_store(self._config.store)
 
     @cached_property
     def _log(self) -> JobLog:
@@ -223,4 +222,4 @@ class TaskRunner:
 def _report_outage(held: HeldLease | None, cause: str) -> None:
     log.warning("Waiting: %s", cause)
     if held:
-        held.set_trouble(cause)
+        held.update(trouble=cause)

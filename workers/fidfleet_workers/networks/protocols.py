@@ -73,8 +73,8 @@ class Protocol:
         return PinnedProtocol(pinned_id, self.name, weights, weights == standard, precision)
 
 
-_TENSORFLOW = Protocol(
-    name="tensorflow",
+_PYTORCH_FID = Protocol(
+    name="pytorch-fid",
     network="fidfleet_workers.networks.inception:load_2015",
     features=2048,
     weights=Weights(
@@ -83,18 +83,12 @@ _TENSORFLOW = Protocol(
         "https://github.com/mseitzer/pytorch-fid/releases/download/fid_weights/"
         "pt_inception-2015-12-05-6726825d.pth",
     ),
-    resize="tensorflow",
+    resize="bilinear",
     size=299,
-    mean=(128, 128, 128),
-    std=(128, 128, 128),
     inception=True,
 )
-_PYTORCH_FID = replace(
-    _TENSORFLOW,
-    name="pytorch-fid",
-    resize="bilinear",
-    mean=(127.5, 127.5, 127.5),
-    std=(127.5, 127.5, 127.5),
+_TENSORFLOW = replace(
+    _PYTORCH_FID, name="tensorflow", resize="tensorflow", mean=(128, 128, 128), std=(128, 128, 128)
 )
 _BUILT_IN = (
     _TENSORFLOW,

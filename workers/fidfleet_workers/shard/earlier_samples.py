@@ -52,11 +52,11 @@ def find_earlier(
         with suppress(Missing), (stored := read_output(store, work.shard.id, output)).file as file:
             if "provenance" not in file.attrs:
                 continue
-            if stored.provenance.noise_batch_size is None:
+            provenance = stored.provenance
+            if provenance.noise_batch_size is None:
                 return None
             features = {output: stored.rows} if output.protocol in usable else {}
-            seen = stored.provenance
-            return EarlierSamples(stored.provenance.noise_batch_size, seen.device, features)
+            return EarlierSamples(provenance.noise_batch_size, provenance.device, features)
     return None
 
 

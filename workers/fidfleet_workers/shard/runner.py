@@ -103,16 +103,15 @@ class ShardRunner:
         network_batch = network_batch_size(self.device, batch_size, side)
         generator_batch = (batch_size or kind_of(generator.name).batch_size) if generator else 1
         earlier = find_earlier(self._inputs.store, work, protocols)
+        wanted = earlier.widened(work) if earlier else work
+        needed = [output for output in declared if output.record in wanted.outputs]
         while True:
             halvings = self._halvings[work.images.id]
             sizes = max(1, network_batch >> halvings), max(1, generator_batch >> halvings)
+            used = sizes[0], earlier.batch_size if earlier else sizes[1]
             try:
                 with self._computing() as threads:
-                    wanted = earlier.widened(work) if earlier else work
-                    used = sizes[0], earlier.batch_size if earlier else sizes[1]
-                    computed = self._compute(
-                        wanted, protocols, declared, used, threads, on_progress
-                    )
+                    computed = self._compute(wanted, protocols, needed, used, threads, on_progress)
                 if earlier:
                     earlier.check(work, computed.arrays)
                 return computed
@@ -205,9 +204,7 @@ class ShardRunner:
 
         on_progress(0)
         with closing(runs):
-            watched = self._watched(
-                runs, work, [d for d in declared if d.record in work.outputs], seen
-            )
+            watched = self._watched(runs, work, declared, seen)
             tensors = run_batches(
                 watched, shard.count, step, sizes[0], self.device, threads, on_progress
             )
@@ -232,19 +229,15 @@ class ShardRunner:
         return ShardResult(shard.id, arrays, moments, provenance)
 
     def _decoded(self, work: ShardWork, threads: int, seen: _Seen) -> ImageBatches:
-        files = self._inputs.images(work.images, work.shard)
         images = work.images
+        files = self._inputs.images(images, work.shard)
         with closing(decode(files, images.preparation, threads, images.value_range)) as runs:
             for run in runs:
                 seen.stats += run.stats
                 yield self._uploaded(run.pixels)
 
     def _watched(
-        self,
-        runs: Iterator[torch.Tensor],
-        work: ShardWork,
-        declared: Sequence[SampleOutput],
-        seen: _Seen,
+        self, runs: ImageBatches, work: ShardWork, declared: Sequence[SampleOutput], seen: _Seen
     ) -> Iterator[torch.Tensor]:
         """Pass the images on to the networks, collecting in `seen` all that needs their pixels."""
         samples = list_samples(work.images, [work.shard], self._inputs) if declared else None

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 
-from fidfleet_storage.errors import Missing
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.sets import ImageSet, Sample, SampleList, Shard
 from fidfleet_workers.generators import streams
@@ -12,16 +11,14 @@ from fidfleet_workers.sources.inputs import Inputs
 
 def list_samples(images: ImageSet, shards: Sequence[Shard], inputs: Inputs) -> list[Sample] | None:
     """The samples in some `shards` of a set. None for files that were planned without names."""
+    samples: list[Sample] = []
     if (generator := images.generator) is None:
-        try:
-            lists = [
-                documents.read(inputs.store, keys.sample_list(shard.id), SampleList)
-                for shard in shards
-            ]
-        except Missing:
-            return None
-        return [sample for each in lists for sample in each.samples]
-    file, samples = generator.prompts, []
+        for shard in shards:
+            if not (stored := documents.find(inputs.store, keys.sample_list(shard.id), SampleList)):
+                return None
+            samples += stored.samples
+        return samples
+    file = generator.prompts
     prompts = json.loads(inputs.attachment(file).read_bytes()) if file else [None]
     for indices in (range(shard.start, shard.start + shard.count) for shard in shards):
         labels = streams.labels(generator, indices).tolist() if generator.classes else None
