@@ -1,4 +1,4 @@
-"""The kinds of failure. Each message names the input, the cause and the way out."""
+"""fidfleet's exceptions. Each message names the input, the cause and what to change."""
 
 import re
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ class FidfleetError(Exception):
 
 
 class BadInput(FidfleetError):
-    """The request cannot succeed anywhere until its author changes it."""
+    """The request cannot succeed on any machine until the user changes it."""
 
     exit_status = 2
 
@@ -34,7 +34,7 @@ class WorkerUnusable(FidfleetError):
 
 
 class Unavailable(FidfleetError):
-    """A server or a disk is failing in a way that usually passes."""
+    """A server or a disk is failing in a way that is usually temporary, so a retry may work."""
 
 
 class JobFailed(FidfleetError):
@@ -66,16 +66,19 @@ class Unsupported(Unreadable):
 
 
 class Discarded(Damaged, Missing):
-    """A damaged object that can be computed again. It has been deleted, so it is missing too."""
+    """An object was damaged and can be recomputed, so it has been deleted and is now missing."""
 
 
 def unknown(what: str, name: str, choices: Iterable[str]) -> BadInput:
-    """The error for a mistyped name, with the nearest valid one."""
+    """Build the error for a name that is not among `choices`, suggesting the closest match.
+
+    `what` is the kind of thing that was named, such as "protocol".
+    """
     names = sorted(choices)
     hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, names, n=1))
     return BadInput(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}.")
 
 
 def describe(error: BaseException) -> str:
-    """Another library's exception on one line, for use inside our own message."""
+    """Format another library's exception on one line, for use inside our own message."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:600]}".rstrip(": .")

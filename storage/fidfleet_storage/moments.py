@@ -8,12 +8,22 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Gaussian:
-    mean: np.ndarray  # (D,) float64
-    covariance: np.ndarray  # (D, D) float64
+    """A multivariate normal distribution over D features.
+
+    Attributes:
+        mean: (D,) float64.
+        covariance: (D, D) float64.
+    """
+
+    mean: np.ndarray
+    covariance: np.ndarray
 
 
 def is_covariance(matrix: np.ndarray) -> bool:
-    """Finite, symmetric and without negative variance, allowing for float32 rounding."""
+    """Check that a matrix is finite, symmetric and positive semi-definite.
+
+    The tolerance allows for float32 rounding.
+    """
     if not np.isfinite(matrix).all():
         return False
     margin = 1e-5 * abs(np.trace(matrix)) + np.finfo(np.float64).tiny
@@ -26,25 +36,31 @@ def is_covariance(matrix: np.ndarray) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Centred sums of features.
+    """The count, mean and scatter matrix of a set of feature vectors.
 
     `of(a).merge(of(b))` equals `of(a and b together)`, and the order affects only rounding.
-    Centring keeps the covariance accurate where the mean is far larger than the spread.
+    Centring keeps the covariance accurate where the mean is far larger than the standard deviation.
+
+    Attributes:
+        count: The number of vectors.
+        mean: (D,) float64.
+        scatter: (D, D) float64, the sum of outer products about the mean.
     """
 
     count: int
-    mean: np.ndarray  # (D,) float64
-    scatter: np.ndarray  # (D, D) float64, the sum of outer products about the mean
+    mean: np.ndarray
+    scatter: np.ndarray
 
     @classmethod
     def of(cls, features: np.ndarray) -> Self:
-        """The moments of an (N, D) array, N ≥ 1."""
+        """Compute the moments of an (N, D) array, N ≥ 1."""
         centred = features.astype(np.float64)
         mean = centred.mean(axis=0)
         centred -= mean
         return cls(len(centred), mean, centred.T @ centred)
 
     def merge(self, other: Self) -> Self:
+        """Return the moments of both sets of vectors together."""
         count = self.count + other.count
         gap = other.mean - self.mean
         # Each scatter is about its own mean, so the distance between the means adds to it.
@@ -55,5 +71,5 @@ class Moments:
         return type(self)(count, self.mean + gap * (other.count / count), scatter)
 
     def gaussian(self) -> Gaussian:
-        """The fitted Gaussian, with the unbiased covariance. It needs two rows or more."""
+        """Fit a Gaussian, with the unbiased covariance. It needs a count of two or more."""
         return Gaussian(self.mean, self.scatter / (self.count - 1))

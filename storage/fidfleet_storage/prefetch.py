@@ -1,4 +1,4 @@
-"""A lazy, ordered map that works a bounded distance ahead in threads."""
+"""A lazy, ordered map that prefetches a bounded number of results in threads."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -18,8 +18,8 @@ def prefetch_map(
 ) -> Iterator[B]:
     """Like `map`, with up to `ahead` calls running while the caller uses an earlier result.
 
-    `share` says how much of a memory budget an item takes. Together, the running calls keep
-    within that budget, though one call always runs.
+    `share` gives the fraction of a memory budget that an item takes. The shares of the prefetched
+    items add up to at most 1, except that an item which is larger than that still runs.
     """
     pool = ThreadPoolExecutor(ahead)
     started: deque[tuple[Future[B], float]] = deque()

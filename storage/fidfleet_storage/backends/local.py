@@ -10,56 +10,58 @@ from pathlib import Path
 from fidfleet_storage.errors import Missing, Unavailable, WorkerUnusable
 from fidfleet_storage.records.objects import StoredObject
 
-_PASSING = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE}
-_UNFINISHED = ".unfinished-"
+_TRANSIENT = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE}
+_TEMPORARY_PREFIX = ".unfinished-"
 
 
 class LocalStore:
+    """Implements `Store` with one file for each object, under the folder `root`."""
+
     def __init__(self, root: Path) -> None:
         self._root = root.expanduser().absolute()
         self.url = str(self._root)
 
     def create(self, key: str, data: bytes) -> bool:
         path = self._root / key
-        draft = path.with_name(_UNFINISHED + uuid.uuid4().hex)
-        with self._translating():
+        temporary = path.with_name(_TEMPORARY_PREFIX + uuid.uuid4().hex)
+        with self._translating_errors():
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with draft.open("wb") as file:
+                with temporary.open("wb") as file:
                     file.write(data)
                     file.flush()
                     os.fsync(file.fileno())
                 # Unlike a rename, a link fails if the name is taken, also over NFS.
-                os.link(draft, path)
+                os.link(temporary, path)
             except FileExistsError:
                 return False
             finally:
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
         return True
 
     def get(self, key: str) -> bytes:
-        with self._translating():
+        with self._translating_errors():
             try:
                 return (self._root / key).read_bytes()
             except FileNotFoundError:
                 raise Missing(f"{key} is not in the store {self.url}.") from None
 
     def exists(self, key: str) -> bool:
-        with self._translating():
+        with self._translating_errors():
             return (self._root / key).is_file()
 
     def keys(self, prefix: str) -> list[str]:
-        with self._translating():
+        with self._translating_errors():
             return sorted(self._walk(prefix))
 
     def objects(self, prefix: str) -> Iterator[StoredObject]:
         for key in self.keys(prefix):
-            with self._translating(), suppress(FileNotFoundError):
+            with self._translating_errors(), suppress(FileNotFoundError):
                 status = (self._root / key).stat()
                 yield StoredObject(key, status.st_size, status.st_mtime)
 
     def delete(self, key: str) -> None:
-        with self._translating():
+        with self._translating_errors():
             (self._root / key).unlink(missing_ok=True)
 
     def _walk(self, prefix: str) -> Iterator[str]:
@@ -69,18 +71,18 @@ class LocalStore:
         except FileNotFoundError:
             return
         for entry in entries:
-            if entry.name.startswith(stem) and not entry.name.startswith(_UNFINISHED):
+            if entry.name.startswith(stem) and not entry.name.startswith(_TEMPORARY_PREFIX):
                 key = folder + slash + entry.name
                 yield from self._walk(key + "/") if entry.is_dir() else [key]
 
     @contextmanager
-    def _translating(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             cause = f"The store {self.url} cannot be used: {error.strerror}."
-            if error.errno in _PASSING:
-                raise Unavailable(f"{cause} Check that its disk works and has room.") from error
+            if error.errno in _TRANSIENT:
+                raise Unavailable(f"{cause} Check that its disk works and is not full.") from error
             raise WorkerUnusable(
                 f"{cause} Give --store a folder that you can write, on a disk with hard links."
             ) from error

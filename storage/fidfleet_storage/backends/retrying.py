@@ -1,4 +1,4 @@
-"""Waiting out failures that pass."""
+"""Retries operations on a store through a temporary outage."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,7 +15,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RetryPolicy:
-    """Repeats a call that raises `Unavailable`, with jittered backoff, for up to `seconds`."""
+    """Retries a call that raises `Unavailable`, with jittered exponential backoff.
+
+    Attributes:
+        seconds: How long to keep retrying before the error is raised.
+        on_wait: Called with the error's message before each wait.
+    """
 
     seconds: float
     on_wait: Callable[[str], None] = lambda cause: None
@@ -32,7 +37,7 @@ class RetryPolicy:
 
 @dataclass(frozen=True)
 class RetryingStore:
-    """A store that waits for an outage to end, so that finished work is not thrown away."""
+    """Wraps a `Store` and retries each operation, so that an outage wastes no finished work."""
 
     store: Store
     retry: RetryPolicy

@@ -1,4 +1,4 @@
-"""A store in an S3 bucket. Credentials and the endpoint are boto3's own."""
+"""A store in an S3 bucket. The credentials and endpoint come from boto3's usual settings."""
 
 import base64
 import hashlib
@@ -25,33 +25,36 @@ _CONFIG = Config(
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
 )
-_DROPPED = (
+_CONNECTION_ERRORS = (
     boto.ConnectionError,
     boto.HTTPClientError,
     boto.IncompleteReadError,
     boto.CredentialRetrievalError,
 )
-_PASSING_STATUSES = {408, 409, 429}  # AWS answers 409 when conditional writes race
-_PASSING_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody"}
+_TRANSIENT_STATUSES = {408, 409, 429}  # AWS answers 409 when conditional writes race
+_TRANSIENT_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody"}
 
 
-class Changed(BadInput):
-    """A conditional request found another object than it expected."""
+class PreconditionFailed(BadInput):
+    """A conditional request failed, because the key exists already or its ETag has changed."""
 
 
 class S3Store:
-    """Beyond `Store`, it reads ranges by ETag, which users' inputs on S3 need."""
+    """Implements `Store` under `s3://bucket/prefix`.
+
+    It also has ranged reads, for users' inputs on S3, and overwriting, for published sites.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self._bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
-        with self._translating(""):
+        with self._translating_errors(""):
             self._client: S3Client = boto3.Session().client("s3", config=_CONFIG)
 
     def create(self, key: str, data: bytes) -> bool:
         md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-        with suppress(Changed), self._translating(key):
+        with suppress(PreconditionFailed), self._translating_errors(key):
             self._client.put_object(
                 **self._address(key), Body=data, ContentMD5=md5, IfNoneMatch="*"
             )
@@ -59,7 +62,7 @@ class S3Store:
         return False
 
     def get(self, key: str) -> bytes:
-        with self._translating(key):
+        with self._translating_errors(key):
             return self._client.get_object(**self._address(key))["Body"].read()
 
     def exists(self, key: str) -> bool:
@@ -73,11 +76,12 @@ class S3Store:
         return sorted(found.key for found in self.objects(prefix))
 
     def delete(self, key: str) -> None:
-        with self._translating(key):
+        with self._translating_errors(key):
             self._client.delete_object(**self._address(key))
 
     def stat(self, key: str) -> StoredObject:
-        with self._translating(key):
+        """Return an object's size, modification time and ETag, or raise `Missing`."""
+        with self._translating_errors(key):
             reply = self._client.head_object(**self._address(key))
         return StoredObject(
             key, reply["ContentLength"], reply["LastModified"].timestamp(), reply["ETag"]
@@ -85,7 +89,7 @@ class S3Store:
 
     def objects(self, prefix: str) -> Iterator[StoredObject]:
         pages = self._client.get_paginator("list_objects_v2")
-        with self._translating(prefix):
+        with self._translating_errors(prefix):
             for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix):
                 for item in page.get("Contents", []):
                     key = item["Key"].removeprefix(self._prefix)
@@ -94,27 +98,30 @@ class S3Store:
                     )
 
     def read_range(self, key: str, etag: str, start: int, stop: int) -> bytes:
-        """Bytes `start` to `stop - 1`; raise `Changed` if the object has been replaced."""
-        with self._translating(key):
+        """Read bytes `start` to `stop - 1` of an object.
+
+        Raises `PreconditionFailed` if the object no longer has the ETag `etag`.
+        """
+        with self._translating_errors(key):
             span = f"bytes={start}-{stop - 1}"
             reply = self._client.get_object(**self._address(key), IfMatch=etag, Range=span)
             return reply["Body"].read()
 
     def replace(self, key: str, data: bytes, content_type: str) -> None:
-        """Write over an object, which only a published site needs."""
-        with self._translating(key):
+        """Write an object, overwriting any that exists. Only a published site needs this."""
+        with self._translating_errors(key):
             self._client.put_object(**self._address(key), Body=data, ContentType=content_type)
 
     def _address(self, key: str) -> dict[str, Any]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
     @contextmanager
-    def _translating(self, key: str) -> Iterator[None]:
+    def _translating_errors(self, key: str) -> Iterator[None]:
         try:
             yield
         except boto.ClientError as error:
-            raise self._explain(error, key) from error
-        except _DROPPED as error:
+            raise self._convert_error(error, key) from error
+        except _CONNECTION_ERRORS as error:
             raise Unavailable(
                 f"Cannot reach {self.url} ({describe(error)}). "
                 "Check that the server is up, and AWS_ENDPOINT_URL if it is not AWS."
@@ -125,21 +132,21 @@ class S3Store:
                 "AWS_ENDPOINT_URL, and AWS_PROFILE or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             ) from error
 
-    def _explain(self, error: boto.ClientError, key: str) -> Exception:
-        # Only the code is repeated, because a server's message can quote the access key.
+    def _convert_error(self, error: boto.ClientError, key: str) -> Exception:
+        # Report only the error code, because a server's message can quote the access key.
         code = error.response.get("Error", {}).get("Code", "")
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         if code == "NoSuchBucket":
             return WorkerUnusable(
-                f"The bucket of {self.url} does not exist. Create it, or mend the URL."
+                f"The bucket of {self.url} does not exist. Create it, or fix the URL."
             )
         if status == 404:
             return Missing(f"{self.url}/{key} does not exist.")
         if status == 412:
-            return Changed(
+            return PreconditionFailed(
                 f"{self.url}/{key} changed after the job was submitted. Submit it again."
             )
-        if status >= 500 or status in _PASSING_STATUSES or code in _PASSING_CODES:
+        if status >= 500 or status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
             return Unavailable(f"{self.url} answered {status} {code}. Check the S3 server.")
         return WorkerUnusable(
             f"{self.url} refused access ({status} {code}). "

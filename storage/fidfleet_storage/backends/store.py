@@ -10,35 +10,37 @@ from fidfleet_storage.records.objects import StoredObject
 
 
 class Store(Protocol):
-    """Objects that are written once. Keys are paths with `/` between their parts.
+    """A key-value store of write-once objects. Keys are paths with `/` between their parts.
 
-    Every method raises `Unavailable` for a failure that may pass, and `WorkerUnusable` when this
-    machine is not allowed to do what it asked.
+    Every method raises `Unavailable` for a temporary failure, and `WorkerUnusable` if this machine
+    lacks the permission or the setup for the operation.
     """
 
     @property
-    def url(self) -> str: ...
+    def url(self) -> str:
+        """The store's folder or S3 URL."""
 
     def create(self, key: str, data: bytes) -> bool:
-        """Publish whole or not at all; return False, changing nothing, if the key exists."""
+        """Write an object atomically. If the key exists, change nothing and return False."""
 
     def get(self, key: str) -> bytes:
-        """Raise `Missing` if the key does not exist."""
+        """Return an object's bytes, or raise `Missing` if the key does not exist."""
 
-    def exists(self, key: str) -> bool: ...
+    def exists(self, key: str) -> bool:
+        """Return whether there is an object under `key`."""
 
     def keys(self, prefix: str) -> list[str]:
-        """The keys that start with `prefix`, sorted."""
+        """Return the keys that start with `prefix`, sorted."""
 
     def objects(self, prefix: str) -> Iterator[StoredObject]:
-        """The same keys with their sizes and times, in any order."""
+        """List the key, size and time of each object under `prefix`, in any order."""
 
     def delete(self, key: str) -> None:
-        """Do nothing if the key does not exist."""
+        """Delete an object, if it exists."""
 
 
 def open_store(url: str) -> Store:
-    """A folder, or `s3://bucket/prefix`."""
+    """Open the store at `url`, which is a folder or `s3://bucket/prefix`."""
     if url.startswith("s3://"):
         from fidfleet_storage.backends.s3 import S3Store  # boto3 is slow to import
 

@@ -13,30 +13,41 @@ from fidfleet_storage.records.sets import Attachment
 
 @dataclass(frozen=True)
 class LocalAttachment:
-    """An attachment on the machine that submits it."""
+    """An attachment on the machine that submits it.
+
+    Attributes:
+        record: How jobs refer to it.
+        paths: The local path of each file, by its name within the attachment.
+        hashes: The SHA-256 of each file, by the same names.
+    """
 
     record: Attachment
     paths: Mapping[str, Path]
     hashes: Mapping[str, str]
 
     def files(self) -> Files:
-        """Its bytes, for copying. Raises if they are no longer those that were hashed."""
-        return ((name, _checked(path, self.hashes[name])) for name, path in self.paths.items())
+        """Stream its files. Reading one raises `BadInput` if it has changed since it was hashed."""
+        return ((name, _verified(path, self.hashes[name])) for name, path in self.paths.items())
 
 
 def attach_file(path: Path) -> LocalAttachment:
-    """The digest of a single file is its plain SHA-256."""
+    """Hash a single file as an attachment, whose digest is the file's plain SHA-256."""
     digest = hash_file(path)
     return LocalAttachment(Attachment(digest, path.name), {path.name: path}, {path.name: digest})
 
 
 def attach_folder(name: str, paths: Mapping[str, Path]) -> LocalAttachment:
-    """The digest of a folder covers the names inside it, because loaders depend on them."""
+    """Hash several files as one attachment, a folder called `name`.
+
+    `paths` gives each file's local path by its name within the folder. The digest covers those
+    names too, because loaders depend on them.
+    """
     hashes = {inner: hash_file(path) for inner, path in paths.items()}
     return LocalAttachment(Attachment(sha256(canonical(hashes)), name, folder=True), paths, hashes)
 
 
 def hash_file(path: Path) -> str:
+    """Return a file's SHA-256 in hexadecimal."""
     digest = hashlib.sha256()
     for piece in read_pieces(path):
         digest.update(piece)
@@ -44,6 +55,7 @@ def hash_file(path: Path) -> str:
 
 
 def read_pieces(path: Path) -> Iterator[bytes]:
+    """Stream a file in pieces of 1 MiB. Raise `BadInput` if it cannot be read."""
     try:
         with path.open("rb") as file:
             while piece := file.read(1 << 20):
@@ -52,7 +64,7 @@ def read_pieces(path: Path) -> Iterator[bytes]:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def _checked(path: Path, expected: str) -> Iterator[bytes]:
+def _verified(path: Path, expected: str) -> Iterator[bytes]:
     digest = hashlib.sha256()
     for piece in read_pieces(path):
         digest.update(piece)

@@ -1,7 +1,7 @@
-"""Files of any size and number, carried through the store.
+"""Bundles, which carry any number of files of any size through the store.
 
-A bundle is its files' bytes end to end, cut into hashed chunks, and a manifest of names and
-sizes. The manifest is written last, so a bundle exists whole or not at all.
+The files' bytes are concatenated and cut into chunks, each stored under its hash. A manifest lists
+the chunks and the files' names and sizes. It is written last, so no bundle is seen half-written.
 """
 
 from collections.abc import Iterable, Iterator
@@ -20,11 +20,11 @@ from fidfleet_storage.records.sets import Attachment
 CHUNK_BYTES = 16 << 20
 
 Files = Iterable[tuple[str, Iterable[bytes]]]
-"""Each file's name, and its bytes in pieces. Use up one file before going to the next."""
+"""Each file's name, and its bytes in pieces. Read each file to its end before the next."""
 
 
 def write_bundle(store: Store, digest: str, files: Files) -> None:
-    """Store `files` unless they are there already. If `files` raises, there is no bundle.
+    """Store `files` as the bundle `digest`, unless it exists. If `files` raises, none is made.
 
     If a reader has found the bundle incomplete, its missing and damaged parts are replaced.
     """
@@ -34,18 +34,18 @@ def write_bundle(store: Store, digest: str, files: Files) -> None:
     sizes: list[tuple[str, int]] = []
 
     def chunks() -> Iterator[bytes]:
-        held = bytearray()
+        buffer = bytearray()
         for name, pieces in files:
             size = 0
             for piece in pieces:
                 size += len(piece)
-                held += piece
-                while len(held) >= CHUNK_BYTES:
-                    yield bytes(held[:CHUNK_BYTES])
-                    del held[:CHUNK_BYTES]
+                buffer += piece
+                while len(buffer) >= CHUNK_BYTES:
+                    yield bytes(buffer[:CHUNK_BYTES])
+                    del buffer[:CHUNK_BYTES]
             sizes.append((name, size))
-        if held:
-            yield bytes(held)
+        if buffer:
+            yield bytes(buffer)
 
     def upload(data: bytes) -> str:
         chunk = sha256(data)
@@ -72,13 +72,13 @@ def read_bundle(store: Store, digest: str) -> Files:
             return read_chunk(store, chunk)
 
     chunks = prefetch_map(download, manifest.chunks, 2)
-    held = memoryview(b"")
+    buffer = memoryview(b"")
 
     def pieces(size: int) -> Iterator[bytes]:
-        nonlocal held
+        nonlocal buffer
         while size:
-            held = held or memoryview(next(chunks))
-            piece, held = held[:size], held[size:]
+            buffer = buffer or memoryview(next(chunks))
+            piece, buffer = buffer[:size], buffer[size:]
             size -= len(piece)
             yield bytes(piece)
 
@@ -94,15 +94,16 @@ class StoredFolder:
 
     @property
     def names(self) -> list[str]:
-        """`[""]` for a single file."""
+        """The names of its files, or `[""]` if the attachment is a single file."""
         return [name for name, _ in self._manifest.files] if self.attachment.folder else [""]
 
     def read(self, name: str) -> bytes:
-        sizes, place = [size for _, size in self._manifest.files], self.names.index(name)
-        first, start = divmod(sum(sizes[:place]), CHUNK_BYTES)
-        chunks = self._manifest.chunks[first : first + 1 + (start + sizes[place]) // CHUNK_BYTES]
+        """Return the bytes of one file, fetching only the chunks that hold it."""
+        sizes, index = [size for _, size in self._manifest.files], self.names.index(name)
+        first, start = divmod(sum(sizes[:index]), CHUNK_BYTES)
+        chunks = self._manifest.chunks[first : first + 1 + (start + sizes[index]) // CHUNK_BYTES]
         data = b"".join(read_chunk(self.store, chunk) for chunk in chunks)
-        return data[start : start + sizes[place]]
+        return data[start : start + sizes[index]]
 
     @cached_property
     def _manifest(self) -> Manifest:
@@ -110,6 +111,7 @@ class StoredFolder:
 
 
 def read_chunk(store: Store, chunk: str) -> bytes:
+    """Fetch and verify the chunk whose SHA-256 is `chunk`."""
     return documents.read_checked(
         store, keys.chunk(chunk), lambda data: data if sha256(data) == chunk else None
     )
@@ -125,6 +127,6 @@ def _marking_incomplete(store: Store, digest: str, *failures: type[Exception]) -
     try:
         yield
     except failures:
-        with suppress(FidfleetError):  # a reader may have no right to write
+        with suppress(FidfleetError):  # a reader may have no write permission
             mark_incomplete(store, digest)
         raise

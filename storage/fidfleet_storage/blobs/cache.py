@@ -19,14 +19,19 @@ from fidfleet_storage.digest import make_id
 from fidfleet_storage.errors import BadInput, WorkerUnusable
 from fidfleet_storage.records.sets import Attachment
 
-# Another process on this node may still be loading from an entry that it has just asked for.
+# Entries used this recently are not evicted, because another process may still be loading them.
 _IN_USE_SECONDS = 15 * 60
 _SCRATCH_SECONDS = 7 * 86_400
 
 
 @dataclass(frozen=True)
 class Cache:
-    """Entries appear whole. Past `limit_bytes` the least recently used ones are removed."""
+    """A folder of cached files, shared by the processes of a node. Entries appear atomically.
+
+    Attributes:
+        root: The folder.
+        limit_bytes: The size beyond which the least recently used attachments are evicted.
+    """
 
     root: Path
     limit_bytes: int
@@ -35,7 +40,7 @@ class Cache:
     def writable_root(self) -> Path:
         """`root`, or if that is read-only, a temporary folder that lasts as long as this process.
 
-        A container's image or a shared disk may bring the weights in a cache that is read-only.
+        A container image or a shared disk may provide the weights in a read-only cache.
         """
         with self.writing():
             try:
@@ -50,16 +55,19 @@ class Cache:
         return self.root
 
     def attachment(self, wanted: Attachment, files: Callable[[], Files]) -> Path:
-        """The local path of an attachment; `files` is called only if it is not here yet."""
+        """Return an attachment's local path. `files` is called to fetch it if it is not cached."""
         entry = self.writable_root / "attachments" / make_id(asdict(wanted))
-        self.ensure(entry, lambda draft: _unpack(files(), wanted, draft))
+        self.ensure(entry, lambda staging: _unpack(files(), wanted, staging))
         with self.writing():
             os.utime(entry)
-            self._trim(entry.parent)
+            self._evict(entry.parent)
         return entry / wanted.name
 
     def ensure(self, entry: Path, fill: Callable[[Path], None]) -> None:
-        """Make the folder `entry` with `fill`, once, however many processes ask for it."""
+        """Create the folder `entry` exactly once, however many processes ask for it.
+
+        `fill` writes the contents into a temporary folder, which is then renamed to `entry`.
+        """
         if entry.exists():
             return
         with self.writing():
@@ -67,28 +75,28 @@ class Cache:
             with FileLock(entry.with_name(f".{entry.name}.lock")):
                 if entry.exists():
                     return
-                draft = entry.with_name(f".{entry.name}.draft")
-                shutil.rmtree(draft, ignore_errors=True)  # left by a process that was killed
-                draft.mkdir()
+                staging = entry.with_name(f".{entry.name}.draft")
+                shutil.rmtree(staging, ignore_errors=True)  # left by a process that was killed
+                staging.mkdir()
                 try:
-                    fill(draft)
-                    draft.rename(entry)
+                    fill(staging)
+                    staging.rename(entry)
                 finally:
-                    shutil.rmtree(draft, ignore_errors=True)
+                    shutil.rmtree(staging, ignore_errors=True)
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A temporary folder on the cache's disk, since /tmp is often held in memory."""
+        """Yield a temporary folder on the cache's disk, since /tmp is often held in memory."""
         with self.writing():
-            for left in self.writable_root.glob("scratch-*"):  # by a process that was killed
+            for stale in self.writable_root.glob("scratch-*"):  # left by a killed process
                 with suppress(FileNotFoundError):
-                    if time.time() - left.stat().st_mtime > _SCRATCH_SECONDS:
-                        shutil.rmtree(left, ignore_errors=True)
+                    if time.time() - stale.stat().st_mtime > _SCRATCH_SECONDS:
+                        shutil.rmtree(stale, ignore_errors=True)
             folder = tempfile.TemporaryDirectory(prefix="scratch-", dir=self.writable_root)
         with folder as path:
             yield Path(path)
 
-    def _trim(self, folder: Path) -> None:
+    def _evict(self, folder: Path) -> None:
         with FileLock(folder / ".trim.lock"):
             total = 0
             for entry in sorted(folder.glob("[!.]*"), key=os.path.getmtime, reverse=True):
@@ -100,20 +108,20 @@ class Cache:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Report a full or forbidden disk as this machine's fault."""
+        """Turn an `OSError` in the block, such as a full disk, into `WorkerUnusable`."""
         try:
             yield
         except OSError as error:
             raise WorkerUnusable(
                 f"Cannot write to the cache {self.root}: {error.strerror}. "
-                "Make room there, or set FIDFLEET_CACHE to another folder."
+                "Free some space there, or set FIDFLEET_CACHE to another folder."
             ) from error
 
 
-def _unpack(files: Files, wanted: Attachment, draft: Path) -> None:
+def _unpack(files: Files, wanted: Attachment, staging: Path) -> None:
     for name, pieces in files:
-        path = draft / wanted.name / name if wanted.folder else draft / wanted.name
-        if not path.resolve().is_relative_to(draft.resolve()):
+        path = staging / wanted.name / name if wanted.folder else staging / wanted.name
+        if not path.resolve().is_relative_to(staging.resolve()):
             raise BadInput(f"{wanted.name} holds the unsafe name {name!r}. Submit it again.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:

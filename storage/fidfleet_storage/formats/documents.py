@@ -36,6 +36,7 @@ def parse(kind: type[T], text: str) -> T:
 
 
 def encode(record: object) -> bytes:
+    """Return a record's stored bytes: JSON with the format version and a checksum."""
     return canonical({"format": FORMAT, "sha256": sha256(canonical(record)), "record": record})
 
 
@@ -45,12 +46,15 @@ def write(store: Store, key: str, record: object) -> bool:
 
 
 def write_or_restore(store: Store, key: str, record: object) -> None:
-    """For a record that follows from its key, and so can take the place of a damaged copy."""
+    """Store a record if it is missing, or in place of a damaged copy.
+
+    Use it only where the key determines the record, so that the replacement is the same record.
+    """
     ensure(store, key, lambda: read(store, key, type(record)), lambda: encode(record))
 
 
 def ensure(store: Store, key: str, check: Callable[[], object], data: Callable[[], bytes]) -> None:
-    """Store `data` if `check` finds the object missing or damaged. Damaged bytes are set aside."""
+    """Store `data()` if `check()` raises `Missing` or `Damaged`. Damaged bytes are set aside."""
     try:
         check()
     except Missing:
@@ -69,7 +73,11 @@ def set_aside(store: Store, key: str) -> str:
 
 
 def read(store: Store, key: str, kind: type[T]) -> T:
-    """Raise `Missing`, `Damaged`, or `Unsupported` unless every part of it is understood."""
+    """Read and verify a record of the type `kind`.
+
+    Raises `Missing` if it is absent, `Damaged` if it fails its checksum, and `Unsupported` unless
+    this release understands every part of it.
+    """
     envelope = read_checked(store, key, _intact_envelope)
     if envelope["format"] != FORMAT:
         raise _unsupported(store, key, f"format {envelope['format']!r}, and not {FORMAT}")
@@ -93,8 +101,11 @@ def find(store: Store, key: str, kind: type[T]) -> T | None:
 
 
 def read_checked(store: Store, key: str, unwrap: Callable[[bytes], T | None]) -> T:
-    """Fetch an object through `unwrap`, which returns None for a bad checksum."""
-    # The second read tells a bad object from a bad transfer, and sees a fresh replacement.
+    """Fetch an object and return `unwrap(its bytes)`.
+
+    `unwrap` returns None for a bad checksum. If that happens twice, this raises `Damaged`.
+    """
+    # Retry once, in case the transfer was corrupted or the object has just been replaced.
     for _ in range(2):
         if (content := unwrap(store.get(key))) is not None:
             return content
@@ -116,7 +127,10 @@ def _intact_envelope(data: bytes) -> dict[str, Any] | None:
 
 
 def _unknown_fields(stored: object, parsed: object) -> Iterator[str]:
-    """Those that parsing dropped. A later release writes null for a new field that is not set."""
+    """Yield the names of the stored fields that parsing dropped.
+
+    Null ones are ignored, because a later release writes null for a new field that is not set.
+    """
     if isinstance(stored, dict):
         known: Any = vars(parsed) if is_dataclass(parsed) else parsed
         for name, value in stored.items():

@@ -1,6 +1,6 @@
 """Arrays as HDF5 objects that carry the format version and a checksum.
 
-The checksum stands in HDF5's user block, a header that every HDF5 tool skips. It covers the
+The checksum is in HDF5's user block, a header that every HDF5 tool skips. It covers the
 object's key and the rest of its bytes, so a damaged or misplaced file is never parsed.
 """
 
@@ -38,13 +38,16 @@ def encode(key: str, datasets: Mapping[str, tuple[np.ndarray, str]], **attribute
 
 
 def read(store: Store, key: str) -> h5py.File:
-    """Raise `Missing` if the object is absent, or `Damaged` if it fails its checksum."""
+    """Open a stored file. Raise `Missing` if it is absent, or `Damaged` on a bad checksum."""
     data = read_checked(store, key, lambda raw: raw if raw.startswith(_header(key, raw)) else None)
     return h5py.File(io.BytesIO(data), "r")
 
 
 def read_or_discard(store: Store, key: str) -> h5py.File:
-    """Only for what can be computed again: a damaged object is deleted, to make room for that."""
+    """Open a stored file as `read` does, but delete a damaged one and raise `Discarded`.
+
+    Use it only for what can be recomputed. Objects are write-once, so the key must be freed first.
+    """
     try:
         return read(store, key)
     except Damaged:

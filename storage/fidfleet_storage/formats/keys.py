@@ -29,85 +29,106 @@ SET_ASIDE = f"{_ROOT}set-aside/"
 
 
 def shard(shard_id: str) -> str:
+    """Return the prefix of a shard's outputs."""
     return f"{SHARDS}{shard_id}/"
 
 
 def output(shard_id: str, wanted: Output) -> str:
+    """Return the key of one output of a shard."""
     name = "-".join(filter(None, [wanted.kind, wanted.protocol, wanted.declared]))
     return f"{shard(shard_id)}{name}.h5"
 
 
 def sample_list(shard_id: str) -> str:
+    """Return the key of a shard's `SampleList`."""
     return f"{SAMPLE_LISTS}{shard_id}.json"
 
 
 def statistics(statistics_id: str) -> str:
+    """Return the key of an imported mean and covariance."""
     return f"{STATISTICS}{statistics_id}.h5"
 
 
 def factor(factor_id: str) -> str:
+    """Return the key of a reference's factored covariance."""
     return f"{FACTORS}{factor_id}.h5"
 
 
 def manifest(digest: str) -> str:
+    """Return the key of a bundle's manifest."""
     return f"{BUNDLES}{digest}.json"
 
 
 def incomplete(digest: str) -> str:
+    """Return the key that marks a bundle as having missing or damaged parts."""
     return f"{BUNDLES}{digest}.incomplete"
 
 
 def chunk(digest: str) -> str:
+    """Return the key of one chunk of a bundle."""
     return f"{CHUNKS}{digest}"
 
 
 def listing(digest: str) -> str:
+    """Return the key of the `Listing` of a shard whose images are on S3."""
     return f"{LISTINGS}{digest}.json"
 
 
 def reference(name: str) -> str:
+    """Return the key of a named reference."""
     return f"{REFERENCES}{name}.json"
 
 
 def job(job_id: str) -> str:
+    """Return the key of a job's record."""
     return f"{JOBS}{job_id}/job.json"
 
 
 def result(job_id: str) -> str:
+    """Return the key of a job's current result."""
     return f"{JOBS}{job_id}/result.json"
 
 
 def earlier_results(job_id: str) -> str:
+    """Return the prefix of a job's results that have been replaced."""
     return f"{JOBS}{job_id}/earlier/"
 
 
 def faults(set_id: str) -> str:
+    """Return the prefix of the faults found in an image set, which supersede its results."""
     return f"{SETS}{set_id}/faults/"
 
 
 def rechecked(set_id: str) -> str:
+    """Return the key that marks a set's generator as checked to load under this release."""
     return f"{SETS}{set_id}/rechecked.json"
 
 
 def inspected(set_id: str) -> str:
+    """Return the key that marks an image set's inputs as inspected for known faults."""
     return f"{SETS}{set_id}/inspected.json"
 
 
 def exhibits(job_id: str) -> str:
+    """Return the key of a job's `ReportImages`."""
     return f"{JOBS}{job_id}/exhibits.json"
 
 
 def submissions(job_id: str) -> str:
+    """Return the prefix of a job's submissions, one for each round."""
     return f"{JOBS}{job_id}/submissions/"
 
 
 def submission(of: Round) -> str:
+    """Return the key of a round's `Submission`."""
     return f"{submissions(of.job)}{of.number:06d}.json"
 
 
 def events(of: Round) -> str:
+    """Return the prefix of a round's events."""
     return f"{JOBS}{of.job}/events/{of.number:06d}/"
 
 
 def marker(of: Round) -> str:
+    """Return the key that exists for as long as a round is open."""
     return f"{OPEN}{of.job}.{of.number:06d}"

@@ -57,11 +57,11 @@ _BY_GROUP = dict(enumerate(_CONTENTS.values(), start=1))
 
 
 def content_of(key: str) -> Content | None:
-    """None for a stray file, such as .DS_Store, .nfs0001 or an editor's backup."""
+    """Return what a key holds, or None for a stray file such as .DS_Store or .nfs0001."""
     found = _KEY.fullmatch(key)
     return _BY_GROUP[found.lastindex] if found and found.lastindex else None
 
 
 def list_keys(store: Store, prefix: str) -> list[str]:
-    """The keys that start with `prefix`, sorted, without stray files."""
+    """Return the keys that start with `prefix`, sorted, without stray files."""
     return [key for key in store.keys(prefix) if content_of(key)]

@@ -1,1 +1,1 @@
-"""Locks and holds that are kept in the store, and so need no Redis."""
+"""Locks and garbage-collection holds that are kept in the store, and so need no Redis."""

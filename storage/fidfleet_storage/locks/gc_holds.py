@@ -1,7 +1,7 @@
-"""How a running command and gc keep out of each other's way.
+"""Keeps garbage collection (gc) from deleting what a running command needs.
 
-A command writes its pin and then looks for gc's lock. Gc takes its lock and then looks for pins.
-So either gc sees the pin, or the command waits until gc is done.
+A command writes its hold and then checks gc's lock, while gc takes its lock and then checks for
+holds. So either gc sees the hold, or the command waits until gc is done.
 """
 
 import uuid
@@ -14,17 +14,21 @@ from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.locks.lock import Lock, locked, wait_until_free
 from fidfleet_storage.records.job import GcHold, Job
 
-HOLD_SECONDS = 7 * 86_400  # after which a pin is taken to be that of a killed command
+HOLD_SECONDS = 7 * 86_400  # an older hold is assumed to belong to a killed command
 _GC, _LAPSE_SECONDS = "gc", 60
 
 
 @contextmanager
 def hold(store: Store, job: Job | None) -> Iterator[None]:
+    """Protect a job's objects from gc during the block, first waiting for any running gc.
+
+    `job` is None while inputs are being uploaded, before the job is known.
+    """
     key = keys.GC_HOLDS + uuid.uuid4().hex
     documents.write(store, key, GcHold(job))
     try:
         if wait_until_free(store, _GC, _LAPSE_SECONDS):
-            with gc_lock(store):  # clears a dead gc's lock, so that the next need not wait
+            with gc_lock(store):  # clears a dead gc's lock, so that later commands need not wait
                 pass
         yield
     finally:
@@ -33,4 +37,5 @@ def hold(store: Store, job: Job | None) -> Iterator[None]:
 
 
 def gc_lock(store: Store) -> AbstractContextManager[Lock]:
+    """Return a context manager that holds the lock under which gc runs."""
     return locked(store, _GC, _LAPSE_SECONDS)

@@ -1,7 +1,8 @@
 """A lock in the store, for commands that may have no Redis.
 
-Its holder keeps writing objects with rising numbers, and put-if-absent decides who gets the
-next. Others take over when they have watched the number stand still, so clocks do not matter.
+The holder renews it by writing objects with increasing numbers, and put-if-absent decides who gets
+each number. Another process takes over once it has seen the number stay the same for the lock's
+lifetime, so the machines' clocks need not agree.
 """
 
 import threading
@@ -18,7 +19,10 @@ _POLL_SECONDS = 0.5
 
 
 class Lock:
-    """A lock that has been taken. It lapses if its process is paused, or cannot reach the store."""
+    """A held lock. It expires if its process is paused, or cannot reach the store.
+
+    Use `locked`, which also renews and releases it.
+    """
 
     def __init__(self, store: Store, name: str, lapse_seconds: float) -> None:
         """Wait until the lock is free, and take it."""
@@ -33,35 +37,37 @@ class Lock:
                 store.delete(own)  # another holder is already past this number
 
     def check(self) -> None:
-        """Call this before each step that needs the lock. Raises unless it is surely still held."""
+        """Raise unless the lock is certainly still held. Call it before each step that needs it."""
         if not self._is_held():
             raise FidfleetError(
-                f"This command was paused or cut off for so long that it lost its lock "
-                f"({self._name}), and has stopped. Run it again."
+                "This command was paused or disconnected from the store for so long that it "
+                f"lost its lock ({self._name}), and has stopped. Run it again."
             )
 
     def renew(self) -> None:
+        """Extend the lock by writing the next number, or mark it as lost if another has it."""
         if not self._is_held():
             return
         now, own, following = _now(), self._key(self._number), self._key(self._number + 1)
         if not documents.write(self._store, following, time.time()):
             self._lost = True
         elif list_keys(self._store, self._prefix)[-2:] != [own, following]:
-            self._lost = True  # another has held it since, and has cleared its own numbers away
+            self._lost = True  # another process has taken and released it in the meantime
             self._store.delete(following)
         elif self._is_held():
             self._number, self._renewed = self._number + 1, now
             self._store.delete(own)
 
     def release(self) -> None:
+        """Delete the lock's objects, unless it has been lost."""
         for key in list_keys(self._store, self._prefix) if self._is_held() else ():
             if key <= self._key(self._number):
                 self._store.delete(key)
 
     def _is_held(self) -> bool:
-        # The margin is the time that a step has to finish, once it has been allowed.
-        silence = max(now - then for now, then in zip(_now(), self._renewed, strict=True))
-        self._lost |= silence > self._lapse_seconds * 2 / 3
+        # Give up a third early, so that a step that has passed `check` has time to finish.
+        since_renewal = max(now - then for now, then in zip(_now(), self._renewed, strict=True))
+        self._lost |= since_renewal > self._lapse_seconds * 2 / 3
         return not self._lost
 
     def _key(self, number: int) -> str:
@@ -70,6 +76,10 @@ class Lock:
 
 @contextmanager
 def locked(store: Store, name: str, lapse_seconds: float) -> Iterator[Lock]:
+    """Hold the lock `name` during the block, renewing it from a thread.
+
+    It waits for any other holder, and takes over from one that has not renewed for `lapse_seconds`.
+    """
     lock, stop = Lock(store, name, lapse_seconds), threading.Event()
 
     def keep_renewing() -> None:
@@ -89,7 +99,10 @@ def locked(store: Store, name: str, lapse_seconds: float) -> Iterator[Lock]:
 
 
 def wait_until_free(store: Store, name: str, lapse_seconds: float) -> int:
-    """Returns the number at which a dead holder stopped, or 0."""
+    """Wait until a lock is released, or has not been renewed for `lapse_seconds`.
+
+    Returns 0 if it is free, or else the last number that its dead holder wrote.
+    """
     seen, since = 0, 0.0
     while latest := _latest(store, name):
         if latest != seen:
@@ -101,7 +114,7 @@ def wait_until_free(store: Store, name: str, lapse_seconds: float) -> int:
 
 
 def _now() -> tuple[float, float]:
-    """By two clocks, because the monotonic one stands still while a machine sleeps."""
+    """Read both clocks, because the monotonic one stops while a machine is suspended."""
     return time.monotonic(), time.time()
 
 

@@ -1,4 +1,4 @@
-"""Leaderboards."""
+"""The records of a leaderboard: its rules, and the history of its entries."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,24 @@ from fidfleet_storage.records.sets import Attachment, ImageSet
 
 @dataclass(frozen=True)
 class Rules:
-    """Written once, when the board is created."""
+    """How every entry of a leaderboard is scored. Written once, when the board is created.
+
+    Attributes:
+        name: The board's name.
+        reference: The real images.
+        protocol: How features are extracted.
+        n: The number of samples in each entry.
+        seed: The seed that entries are sampled with.
+        metrics: The names of the metrics to compute.
+        resolution: The WIDTHxHEIGHT that samples must have, after any preparation.
+        prepare: The crop and resize for samples, as `--prepare` spells it.
+        classes: The number of classes, for class-conditional generators.
+        labels: How classes are assigned to samples.
+        prompts: The prompts, for text-conditional generators.
+        generators: The generators that entries may use.
+        copy_limit: An entry is flagged if a larger share of its samples are near-copies.
+        shard_size: The number of images in each shard.
+    """
 
     name: str
     reference: ImageSet
@@ -19,7 +36,7 @@ class Rules:
     n: int
     seed: int
     metrics: tuple[str, ...]
-    resolution: str | None  # WIDTHxHEIGHT, after any preparation
+    resolution: str | None
     prepare: str | None
     classes: int | None
     labels: Literal["balanced", "random"] | None
@@ -29,14 +46,18 @@ class Rules:
     shard_size: int | None
 
     def keeps(self) -> Iterator[Kept]:
-        """All that a new entry is scored with."""
+        """List what gc must keep: everything that a new entry is scored with."""
         yield from [*self.reference.keeps(), ("upload", self.protocol.weights_sha256)]
         yield from self.prompts.keeps() if self.prompts else ()
 
 
 @dataclass(frozen=True)
 class EntryEvent:
-    """One step in the history of the entry called `name`."""
+    """One step in the history of the leaderboard entry called `name`.
+
+    Attributes:
+        source: Where its files came from. It is published only on request.
+    """
 
     kind: Literal["submitted", "failed", "withdrawn"]
     name: str
@@ -45,9 +66,9 @@ class EntryEvent:
     team: str | None = None
     link: str | None = None
     notes: str | None = None
-    source: str | None = None  # where its files came from; not published unless asked
+    source: str | None = None
     message: str | None = None
 
     def keeps(self) -> Iterator[Kept]:
-        """Its job, which `board verify` reads again."""
+        """List what gc must keep: the job, which `board verify` reads again."""
         yield "job", self.job

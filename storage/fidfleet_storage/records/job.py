@@ -20,6 +20,20 @@ class ShardWork:
 
 @dataclass(frozen=True)
 class Job:
+    """A planned comparison of two image sets.
+
+    Attributes:
+        id: A hash of everything that determines the result.
+        protocols: The ways of extracting features. The first gives the main score.
+        metrics: The names of the metrics to compute.
+        samples: The set that is scored.
+        reference: The set that it is compared with.
+        sample_outputs: What each shard of the samples must produce.
+        reference_outputs: What each shard of the reference must produce.
+        exhibits: Whether the reduce also draws and stores the report's images.
+        revisions: By name, the revision of each metric that is past revision 1.
+    """
+
     id: str
     protocols: tuple[PinnedProtocol, ...]
     metrics: tuple[str, ...]
@@ -27,11 +41,11 @@ class Job:
     reference: ImageSet
     sample_outputs: tuple[Output, ...]
     reference_outputs: tuple[Output, ...]
-    exhibits: bool = False  # whether the reduce also draws and stores the report's pictures
-    revisions: dict[str, int] | None = None  # by name, of the metrics that are past revision 1
+    exhibits: bool = False
+    revisions: dict[str, int] | None = None
 
     def work(self) -> dict[str, ShardWork]:
-        """What must be computed, by shard id, in the order to do it.
+        """Return what must be computed, by shard id, in the order to do it.
 
         The reference comes first because other jobs wait for it too. An id that occurs twice
         is computed once, though the reducer counts it twice.
@@ -45,7 +59,7 @@ class Job:
         return work
 
     def keeps(self) -> Iterator[Kept]:
-        """Both sets, and the network weights that were uploaded for it."""
+        """List what gc must keep: both sets, and any uploaded network weights."""
         yield from [*self.samples.keeps(), *self.reference.keeps()]
         yield from (("upload", protocol.weights_sha256) for protocol in self.protocols)
 
@@ -59,7 +73,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Round:
-    """Names one submission of a job. A retry is a new round, with a clean log."""
+    """Identifies one submission of a job. A retry is a new round, with an empty event log."""
 
     job: str
     number: int
@@ -67,38 +81,53 @@ class Round:
 
 @dataclass(frozen=True)
 class Submission:
-    """How one round is to be run."""
+    """How one round is to be run.
+
+    Attributes:
+        time: When it was submitted, in seconds since the epoch.
+        queue: The queue whose workers may run it.
+        priority: Jobs with a higher one go first.
+        time_limit: The seconds after which a task is killed.
+        batch_size: For the generator and the networks. None gives each its own default.
+        reused: The number of shards that were already done.
+    """
 
     time: float
     queue: str
     priority: int
     time_limit: float
     batch_size: int | None
-    reused: int  # shards that were already done
+    reused: int
 
 
 EventKind = Literal[
     "failed",  # ends the round
     "cancelled",  # ends the round
-    "crashed",  # the task's process died or ran out of time: one attempt
-    "lost",  # a whole worker vanished under the task: counts toward a far higher cap
-    "refused",  # this worker cannot do the job: no attempt
+    "crashed",  # the task's process died or timed out; counts as one attempt
+    "lost",  # the worker vanished during the task; has a far higher retry limit
+    "refused",  # this worker cannot do the job; does not count as an attempt
     "damaged",  # the reducer found a shard's output bad or missing
 ]
 
 
 @dataclass(frozen=True)
 class Event:
+    """A failure or a cancellation during a round.
+
+    Attributes:
+        task: A shard's id, or the job's own id for its reduce.
+    """
+
     kind: EventKind
     time: float
     message: str
-    task: str | None = None  # a shard's id, or the id of the job for its reduce
+    task: str | None = None
     worker: str | None = None
 
 
 @dataclass(frozen=True)
 class Failure:
-    """An event, listed by its day as well, so that operators can find the recent ones."""
+    """A copy of an event that is filed by day, so that operators can find the recent ones."""
 
     job: str
     event: Event
@@ -106,6 +135,10 @@ class Failure:
 
 @dataclass(frozen=True)
 class GcHold:
-    """Keeps gc away from what a running command needs."""
+    """Keeps garbage collection from deleting what a running command needs.
 
-    job: Job | None  # None while inputs are being uploaded
+    Attributes:
+        job: The job to protect. None while its inputs are being uploaded.
+    """
+
+    job: Job | None

@@ -1,4 +1,4 @@
-"""Watched training runs."""
+"""The records of a watch, which scores the checkpoints of a training run as they appear."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,15 @@ from fidfleet_storage.records.result import MetricValue
 
 @dataclass(frozen=True)
 class Point:
-    """The outcome for one checkpoint's bytes, within one series."""
+    """One checkpoint's score, or its failure, within a series of comparable scores.
+
+    Attributes:
+        digest: The hash of the checkpoint's bytes.
+        step: The training step, if it is known.
+        worse_than: For a regression, the best checkpoint until then.
+        worse_by: For a regression, how far the FID is above that checkpoint's.
+        superseded: Why the score is known to be wrong. It is filled in on reading.
+    """
 
     digest: str
     checkpoint: str
@@ -18,18 +26,18 @@ class Point:
     job: str | None = None
     fid: MetricValue | None = None
     error: str | None = None
-    worse_than: str | None = None  # for a regression, the best checkpoint until then
+    worse_than: str | None = None
     worse_by: float | None = None
-    superseded: str | None = None  # why its score is known to be wrong; filled in on reading
+    superseded: str | None = None
 
     def keeps(self) -> Iterator[Kept]:
-        """Its job, which later checkpoints are compared with."""
+        """List what gc must keep: the job, which later checkpoints are compared with."""
         yield "job", self.job
 
 
 @dataclass(frozen=True)
 class SeenCheckpoint:
-    """What a file held while it had a certain ETag or change time, so that it is read once."""
+    """Caches a checkpoint's hash and job by its ETag or change time, so that it is read once."""
 
     digest: str
     job: str
@@ -38,13 +46,20 @@ class SeenCheckpoint:
     modified: float
 
     def keeps(self) -> Iterator[Kept]:
-        """Its job, which may not have finished."""
+        """List what gc must keep: the job, which may not have finished."""
         yield "job", self.job
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One look at a watch."""
+    """The outcome of one run of a watch, which looks for new checkpoints and scores them.
+
+    Attributes:
+        scored: The number of checkpoints that were scored.
+        failed: The number that could not be scored.
+        regressions: The number that were worse than an earlier one.
+        error: What kept the pass from finishing.
+    """
 
     watch: str
     time: float
@@ -52,4 +67,4 @@ class Pass:
     scored: int = 0
     failed: int = 0
     regressions: int = 0
-    error: str | None = None  # what kept it from finishing
+    error: str | None = None

@@ -1,4 +1,4 @@
-"""What a listing says about an object, and the list of an upload's parts."""
+"""Records that describe stored objects: their metadata, and the parts of a bundle."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,13 +9,28 @@ Kept = tuple[Literal["job", "shard", "upload"], str | None]
 
 @dataclass(frozen=True)
 class StoredObject:
+    """An object's metadata, as a listing of the store gives it.
+
+    Attributes:
+        size: In bytes.
+        modified: In seconds since the epoch.
+        etag: Set only on S3.
+    """
+
     key: str
     size: int
     modified: float
-    etag: str = ""  # on S3
+    etag: str = ""
 
 
 @dataclass(frozen=True)
 class Manifest:
-    files: tuple[tuple[str, int], ...]  # each one's name and size
-    chunks: tuple[str, ...]  # the hashes of the pieces that their bytes are cut into
+    """The table of contents of a bundle.
+
+    Attributes:
+        files: Each file's name and size in bytes, in order.
+        chunks: The SHA-256 of each chunk of their concatenated bytes, in order.
+    """
+
+    files: tuple[tuple[str, int], ...]
+    chunks: tuple[str, ...]

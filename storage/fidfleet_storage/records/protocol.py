@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class PinnedProtocol:
-    """A protocol with its weights and precision fixed. Scores compare only at equal `id`."""
+    """A protocol with its weights and precision fixed.
+
+    Attributes:
+        id: A hash of the definition, weights and precision. Scores compare only at equal ids.
+        weights_sha256: None for a network that has no weights.
+        standard_weights: Whether they are the protocol's own weights, and not a user's.
+    """
 
     id: str
     name: str

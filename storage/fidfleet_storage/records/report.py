@@ -5,8 +5,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ReportImages:
-    """Only "copies" shows reference images. The other grids leave near-copies of them out."""
+    """The image grids of a job's report.
 
-    pictures: dict[str, str]  # by name, PNG files in base64
-    left_out: dict[str, str]  # by name, why there is no such picture
-    copies: str | None = None  # what the search for copies found
+    Only the grid "copies" shows reference images. The others leave near-copies of them out.
+
+    Attributes:
+        pictures: By name, each grid as a PNG file in base64.
+        left_out: By name, why a grid was not drawn.
+        copies: What the search for copies found.
+    """
+
+    pictures: dict[str, str]
+    left_out: dict[str, str]
+    copies: str | None = None

@@ -10,27 +10,54 @@ from fidfleet_storage.records.sets import Generator
 
 @dataclass(frozen=True)
 class Provenance:
-    """What a worker saw while it made one partial."""
+    """How one output of a shard was computed, and what the worker noticed about its images.
+
+    The last four fields are None in outputs from release 0.1.0, which did not record them.
+
+    Attributes:
+        device: The device's name.
+        versions: By package, the version that was used.
+        resolutions: The number of images of each "WIDTHxHEIGHT", after any preparation.
+        exif_rotated: The number of images with an EXIF orientation tag, which is not applied.
+        float_range: The minimum and maximum of a generator's float output.
+        noise_batch_size: The batch size, set only if the generator used a global random state.
+        notes: What a reader of the result should know.
+        transparent: The number of images with transparent pixels, whose alpha is dropped.
+        several_frames: The number of files of which only the first frame is used.
+        deep_peak: The largest value in any 16-bit file, if there was one.
+        far_outside: The fractions of values that are far below and far above a stated range.
+    """
 
     device: str
     versions: dict[str, str]
-    resolutions: dict[str, int]  # "WIDTHxHEIGHT" → images, after any preparation
-    exif_rotated: int = 0  # images with an orientation tag, which is not applied
-    float_range: tuple[float, float] | None = None  # the extremes of a generator's floats
-    noise_batch_size: int | None = None  # set when the generator used a global random state
+    resolutions: dict[str, int]
+    exif_rotated: int = 0
+    float_range: tuple[float, float] | None = None
+    noise_batch_size: int | None = None
     notes: tuple[str, ...] = ()
-    # None where release 0.1.0 made the partial, since it did not count these.
-    transparent: int | None = None  # images with transparent pixels, whose alpha is dropped
-    several_frames: int | None = None  # files of which only the first frame is used
-    deep_peak: int | None = None  # the largest value in any 16-bit file, if there was one
-    far_outside: tuple[float, float] | None = None  # shares below and above a stated range
+    transparent: int | None = None
+    several_frames: int | None = None
+    deep_peak: int | None = None
+    far_outside: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
 class SetSummary:
+    """Describes one image set in a result. The counts add up the `Provenance` of its shards.
+
+    Attributes:
+        count: The number of images. None for statistics that were computed elsewhere.
+        stored_statistics: Whether the set has an imported mean and covariance.
+        drawn_from: The size of the set that this one is a seeded subsample of.
+        left_out: The number of files that were skipped because they are not images.
+        noise_batch_sizes: The batch sizes, if the generator used a global random state.
+        transparent: None where it was not counted, like `several_frames`.
+        mixed_sizes: Whether the user confirmed that a few images of unusual size belong to it.
+    """
+
     id: str
     label: str
-    count: int | None  # None for statistics that were computed elsewhere
+    count: int | None
     resolutions: dict[str, int]
     preparation: str | None
     generator: Generator | None
@@ -39,12 +66,13 @@ class SetSummary:
     left_out: int
     exif_rotated: int
     noise_batch_sizes: tuple[int, ...]
-    transparent: int | None = None  # None where it was not counted
+    transparent: int | None = None
     several_frames: int | None = None
-    mixed_sizes: bool = False  # whether the user said that a few odd sizes belong to it
+    mixed_sizes: bool = False
 
     @property
     def resolution(self) -> str | None:
+        """The images' common WIDTHxHEIGHT, or "mixed sizes", or None if it is not known."""
         return "mixed sizes" if len(self.resolutions) > 1 else next(iter(self.resolutions), None)
 
     def __str__(self) -> str:
@@ -64,9 +92,9 @@ class SetSummary:
 
 @dataclass(frozen=True)
 class MetricValue:
-    """What one metric came to.
+    """One metric's score, with its uncertainty.
 
-    Args:
+    Attributes:
         value: The score.
         stderr: Its standard error from sampling, if the metric has one.
         interval: Its 95% interval.
@@ -96,19 +124,23 @@ class MetricValue:
 
 @dataclass(frozen=True)
 class ProtocolScore:
+    """A job's scores under one protocol, by the name of the metric."""
+
     protocol: PinnedProtocol
     metrics: dict[str, MetricValue]
 
 
 @dataclass(frozen=True)
 class ShardCounts:
+    """How many shards a call computed, and how many it found in the store."""
+
     computed: int
     reused: int
 
 
 @dataclass(frozen=True)
 class Superseded:
-    """Why a stored result must no longer be taken for right."""
+    """Marks a stored result as known to be wrong, with the reason."""
 
     reason: str
 
@@ -152,14 +184,14 @@ class Result:
         return self.metrics["fid"].value
 
     def _repr_html_(self) -> str:
-        """For notebooks."""
+        """Render the result as a table, for notebooks."""
         cell = '<{0} style="text-align: left">{1}</{0}>'.format
         rows = (cell("th", escape(name)) + cell("td", escape(text)) for name, text in self.rows())
         notes = "".join(f"<p><em>{escape(note)}</em></p>" for note in self.notes)
         return f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>{notes}"
 
     def rows(self, format_of: Callable[[str], str] = lambda name: "") -> Iterator[tuple[str, str]]:
-        """The result as labelled lines of text.
+        """Yield the result as labelled lines of text.
 
         Args:
             format_of: Given a metric's name, returns its format spec, or "" for the default.

@@ -14,18 +14,18 @@ from fidfleet_storage.records.protocol import PinnedProtocol
 
 @dataclass(frozen=True)
 class Attachment:
-    """A file or folder that travels with a job."""
+    """A file or folder that is uploaded with a job, identified by the hash of its contents."""
 
     sha256: str
     name: str
     folder: bool = False
 
     def identity(self) -> dict[str, object]:
-        """What the file is called does not count."""
+        """Return the fields that count in an id. The name is blanked, so renaming changes no id."""
         return {"sha256": self.sha256, "name": "", "folder": self.folder}
 
     def keeps(self) -> Iterator[Kept]:
-        """Its uploaded bytes."""
+        """List what gc must keep: the uploaded bytes."""
         yield "upload", self.sha256
 
 
@@ -37,17 +37,19 @@ class HubModel:
     commit: str
 
     def identity(self) -> dict[str, object]:
+        """Return the fields that count in an id."""
         return {"repository": self.repository, "commit": self.commit}
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """A crop and resize that comes before the protocol."""
+    """A crop and resize, by the named `preset`, that comes before the protocol's own resize."""
 
     preset: str
     size: int
 
     def identity(self) -> dict[str, object]:
+        """Return the fields that count in an id."""
         return {"preset": self.preset, "size": self.size}
 
     def __str__(self) -> str:
@@ -56,22 +58,38 @@ class Preparation:
 
 @dataclass(frozen=True)
 class Generator:
-    """Everything that decides what sample `i` looks like."""
+    """Everything that decides what sample `i` looks like.
 
-    name: str  # a built-in name, or MODULE:FUNCTION
+    Attributes:
+        name: A built-in name, or MODULE:FUNCTION.
+        seed: With a sample's index, it determines that sample's noise.
+        checkpoint: The model's weights.
+        options: Further arguments for the generator's loader.
+        assets: By name, further files or models that it needs.
+        code: By module name, the SHA-256 of the user's source code.
+        snapshot: The source code itself, if it is shipped to the workers.
+        classes: The number of classes, for a class-conditional model.
+        labels: How classes are assigned to samples.
+        prompts: A JSON list of strings.
+        value_range: The range of its float output. If None, -1 to 1 is assumed, and checked.
+        revision: Raised when a fix changes the samples, so that stored ones are not reused.
+    """
+
+    name: str
     seed: int = 0
     checkpoint: Attachment | HubModel | None = None
     options: dict[str, Any] = field(default_factory=dict)
     assets: dict[str, Attachment | HubModel] = field(default_factory=dict)
-    code: dict[str, str] = field(default_factory=dict)  # module name → SHA-256 of its source
-    snapshot: Attachment | None = None  # the source itself, when it is shipped
+    code: dict[str, str] = field(default_factory=dict)
+    snapshot: Attachment | None = None
     classes: int | None = None
     labels: Literal["balanced", "random"] | None = None
-    prompts: Attachment | None = None  # a JSON list of strings
-    value_range: tuple[float, float] | None = None  # None: -1..1 is assumed, and checked
-    revision: int = 1  # raised for the requests that a correction gives other samples
+    prompts: Attachment | None = None
+    value_range: tuple[float, float] | None = None
+    revision: int = 1
 
     def identity(self) -> dict[str, object]:
+        """Return the fields that count in an id."""
         return {
             "name": self.name,
             "seed": self.seed,
@@ -96,13 +114,19 @@ are full-size samples. "values" is any per-sample output that a metric declares.
 
 @dataclass(frozen=True)
 class Output:
-    """One of the objects that a shard can produce."""
+    """One of the objects that a shard can produce.
+
+    Attributes:
+        protocol: For features, the id of the `PinnedProtocol`.
+        declared: For "values", the id of the metric's `SampleOutput`.
+    """
 
     kind: OutputKind
-    protocol: str | None = None  # for features, the id of the pinned protocol
-    declared: str | None = None  # for "values", the id of the metric's `SampleOutput`
+    protocol: str | None = None
+    declared: str | None = None
 
     def identity(self) -> dict[str, object]:
+        """Return the fields that count in an id."""
         return {"kind": self.kind, "protocol": self.protocol, **if_set("declared", self.declared)}
 
 
@@ -123,7 +147,7 @@ class Sample:
     caption: str | None = None
 
     def identity(self) -> list[object]:
-        """The fields that count in a shard's id."""
+        """Return the fields that count in an id."""
         return [self.index, self.name, self.label, self.caption]
 
 
@@ -136,15 +160,25 @@ class SampleList:
 
 @dataclass(frozen=True)
 class Shard:
+    """A range of `count` images of a set, from index `start`, that is computed as one task.
+
+    Attributes:
+        content: The digest of its bundle or S3 listing. None if its images are generated.
+    """
+
     id: str
     start: int
     count: int
-    content: str | None = None  # the digest of its bundle or listing; None when generated
+    content: str | None = None
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """A mean and covariance that were computed elsewhere."""
+    """Refers to a mean and covariance that were computed elsewhere and imported.
+
+    Attributes:
+        spatial: Whether there are also statistics of sFID's spatial layer.
+    """
 
     id: str
     protocol: PinnedProtocol
@@ -153,41 +187,63 @@ class Statistics:
 
 @dataclass(frozen=True)
 class ImageSet:
+    """The samples or the reference of a job, cut into shards.
+
+    Attributes:
+        label: Its name in messages and results. It is never part of an id.
+        statistics: If present, FID uses these and not the shards.
+        left_out: The number of files that were skipped because they are not images.
+        drawn_from: The size of the set that this one is a seeded subsample of.
+        value_range: The range of values that the user stated for image files of over 8 bits.
+        mixed_sizes: Whether the user confirmed that a few far larger images belong to it.
+        notes: What planning found that a reader of the result should know.
+    """
+
     id: str
-    label: str  # for people; never identity
+    label: str
     kind: Literal["generated", "files", "s3"]
     shards: tuple[Shard, ...]
     generator: Generator | None = None
     preparation: Preparation | None = None
-    statistics: Statistics | None = None  # when present, FID uses them and not the shards
-    left_out: int = 0  # files that are not images
-    drawn_from: int | None = None  # the size of the set that this one is a seeded draw from
-    value_range: tuple[float, float] | None = None  # stated for image files of over 8 bits
-    mixed_sizes: bool = False  # a few images that are far larger than the rest belong to it
-    notes: tuple[str, ...] = ()  # what planning found that a reader of the result should know
+    statistics: Statistics | None = None
+    left_out: int = 0
+    drawn_from: int | None = None
+    value_range: tuple[float, float] | None = None
+    mixed_sizes: bool = False
+    notes: tuple[str, ...] = ()
 
     @property
     def count(self) -> int:
+        """The number of images in its shards."""
         return sum(shard.count for shard in self.shards)
 
     def keeps(self) -> Iterator[Kept]:
-        """Its shards' outputs, and the uploads from which they can be computed again."""
+        """List what gc must keep: the shards' outputs, and the uploads needed to recompute them."""
         for shard in self.shards:
             yield "shard", shard.id
             yield "upload", shard.content
-        if each := self.generator:
-            files = each.checkpoint, each.snapshot, each.prompts, *each.assets.values()
+        if model := self.generator:
+            files = model.checkpoint, model.snapshot, model.prompts, *model.assets.values()
             yield from (("upload", file.sha256) for file in files if isinstance(file, Attachment))
 
 
 @dataclass(frozen=True)
 class RemotePart:
-    """Images that workers read straight from one S3 object."""
+    """Images that workers read straight from one S3 object.
+
+    Attributes:
+        etag: The object's ETag at submission, so that a later change is noticed.
+        size: The object's size in bytes.
+        members: Each image's name, position and size, as the object's reader listed them.
+        column: The column or array that holds the images.
+        layout: The order of an array's axes.
+        value_range: The range of the pixel values.
+    """
 
     url: str
     etag: str
     size: int
-    members: tuple[tuple[str, int, int], ...]  # name, position and size, as its reader gave them
+    members: tuple[tuple[str, int, int], ...]
     column: str | None = None
     layout: str | None = None
     value_range: tuple[float, float] | None = None

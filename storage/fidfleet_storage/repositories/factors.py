@@ -12,12 +12,17 @@ from fidfleet_storage.records.sets import ImageSet
 
 
 def factor_key(images: ImageSet, protocol_id: str) -> str:
+    """Return the key of a set's factored covariance under one protocol."""
     return keys.factor(make_id(images.id, [shard.id for shard in images.shards], protocol_id))
 
 
 def write_factor(
     store: Store, key: str, mean: np.ndarray, factor: np.ndarray, provenances: Sequence[Provenance]
 ) -> None:
+    """Store a mean and a covariance, which is given as `factor @ factor.T`.
+
+    `provenances` are those of the partials that were merged.
+    """
     datasets = {
         "mean": (mean, "The mean of the features"),
         "factor": (factor, "The covariance is factor times its transpose"),
@@ -26,6 +31,7 @@ def write_factor(
 
 
 def read_factor(store: Store, key: str) -> tuple[np.ndarray, np.ndarray, list[Provenance]]:
+    """Return the mean, factor and provenances under `key`. A damaged object is deleted."""
     with hdf5.read_or_discard(store, key) as file:
         provenances = documents.parse(list[Provenance], file.attrs["provenances"])
         return np.asarray(file["mean"]), np.asarray(file["factor"]), provenances

@@ -1,4 +1,4 @@
-"""The changing state of jobs on a fleet, kept as objects that never change."""
+"""The state of jobs on a fleet, kept as a log of write-once objects."""
 
 import time
 import uuid
@@ -19,10 +19,15 @@ def _day(moment: float) -> str:
 
 @dataclass(frozen=True)
 class JobLog:
+    """Opens and closes the rounds of jobs in a store, and logs their events.
+
+    A round is one submission of a job. It is open for as long as workers should work on it.
+    """
+
     store: Store
 
     def store_id(self) -> str:
-        """A random name for this store, by which its workers and dispatchers find each other."""
+        """Return the store's random id, by which its workers and dispatchers find each other."""
         while (found := documents.find(self.store, keys.STORE_ID, str)) is None:
             documents.write(self.store, keys.STORE_ID, uuid.uuid4().hex[:12])
         return found
@@ -32,26 +37,29 @@ class JobLog:
         documents.write_or_restore(self.store, keys.job(job.id), job)
 
     def open_rounds(self) -> list[Round]:
+        """Return the open rounds of all jobs."""
         markers = list_keys(self.store, keys.OPEN)
         names = (key.removeprefix(keys.OPEN).split(".") for key in markers)
         return [Round(job, int(number)) for job, number in names]
 
     def latest_round(self, job: str) -> Round | None:
+        """Return a job's last round, open or not, or None if it was never submitted."""
         names = list_keys(self.store, keys.submissions(job))
         return Round(job, int(names[-1].rpartition("/")[2].partition(".")[0])) if names else None
 
     def submission(self, of: Round) -> Submission:
+        """Return the settings that a round was submitted with."""
         return documents.read(self.store, keys.submission(of), Submission)
 
     def open(self, job: str, submission: Submission) -> Round:
-        """Join the job's open round if it is untroubled and runs the same way; else start anew."""
+        """Join the job's open round if it has no events and the same settings, or start another."""
         latest = self.latest_round(job)
         if latest and self._joinable(latest, submission):
             return latest
         return self.reopen(latest or Round(job, 0), submission)
 
     def reopen(self, latest: Round, submission: Submission) -> Round:
-        """Start the round after `latest`. Of two who do so at once, one joins the other."""
+        """Close `latest` and start the next round. Concurrent callers get the same new round."""
         following = Round(latest.job, latest.number + 1)
         documents.write(self.store, keys.submission(following), submission)
         documents.write(self.store, keys.marker(following), following)
@@ -59,13 +67,15 @@ class JobLog:
         return following
 
     def is_open(self, of: Round) -> bool:
+        """Return whether a round is open."""
         return self.store.exists(keys.marker(of))
 
-    def is_wanted(self, job: str) -> bool:
-        """Whether any round of a job is open."""
+    def has_open_round(self, job: str) -> bool:
+        """Return whether any round of a job is open."""
         return bool(list_keys(self.store, f"{keys.OPEN}{job}."))
 
     def close(self, of: Round) -> None:
+        """Close a round, if it is open."""
         self.store.delete(keys.marker(of))
 
     def record(
@@ -76,7 +86,10 @@ class JobLog:
         task: str | None = None,
         worker: str | None = None,
     ) -> None:
-        """Log an event. Of those that end a round the first wins, and the round is closed."""
+        """Log an event of a round. `task` and `worker` are as in `Event`.
+
+        A "failed" or "cancelled" event closes the round, and only the first such is its `ending`.
+        """
         ends = kind in ("failed", "cancelled")
         name = _ENDING if ends else f"{uuid.uuid4().hex}.json"
         event = Event(kind, time.time(), redact(message), task, worker)
@@ -88,15 +101,19 @@ class JobLog:
             self.close(of)
 
     def recent_failures(self, now: float) -> list[str]:
-        """The keys of today's and yesterday's, oldest first. Each ends in the event's kind."""
+        """Return the keys of yesterday's and today's `Failure` records, oldest first.
+
+        Each key ends in the event's kind.
+        """
         days = _day(now - 86_400), _day(now)
         return [key for day in days for key in list_keys(self.store, f"{keys.FAILURES}{day}/")]
 
     def ending(self, of: Round) -> Event | None:
+        """Return the failure or cancellation that ended a round, if there was one."""
         return documents.find(self.store, keys.events(of) + _ENDING, Event)
 
     def new_events(self, of: Round, known: dict[str, Event]) -> dict[str, Event]:
-        """The round's events by key, apart from those that are `known`."""
+        """Return the round's events by key, apart from those that are `known`."""
         names = (key for key in list_keys(self.store, keys.events(of)) if key not in known)
         return {key: event for key in names if (event := documents.find(self.store, key, Event))}
 

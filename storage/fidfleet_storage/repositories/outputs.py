@@ -1,4 +1,4 @@
-"""What a shard leaves in the store: partials, and pictures."""
+"""Encodes and reads a shard's outputs: partials, pictures and per-sample values."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +47,7 @@ def encode_array(key: str, output: Output, array: np.ndarray, provenance: Proven
 
 @dataclass(frozen=True)
 class StoredOutput:
-    """A verified object. Each part is unpacked only if it is asked for."""
+    """An output whose checksum has been verified. Each part is decoded on first use."""
 
     file: h5py.File
 
@@ -59,10 +59,12 @@ class StoredOutput:
 
     @cached_property
     def provenance(self) -> Provenance:
+        """How the output was computed."""
         return documents.parse(Provenance, self.file.attrs["provenance"])
 
     @cached_property
     def moments(self) -> Moments:
+        """A partial's moments, with the scatter matrix rebuilt from its lower triangle."""
         mean, triangle = np.asarray(self.file["mean"]), np.asarray(self.file["scatter"])
         scatter = np.empty((len(mean), len(mean)))
         for i in range(len(mean)):
@@ -72,18 +74,23 @@ class StoredOutput:
 
 
 def read_output(store: Store, shard_id: str, output: Output) -> StoredOutput:
+    """Read one output of a shard. Raise `Missing` if it is absent, or damaged and so deleted."""
     return StoredOutput(hdf5.read_or_discard(store, keys.output(shard_id, output)))
 
 
 def read_provenance(store: Store, shard_id: str, output: Output) -> Provenance | None:
-    """None if the output is missing, or holds pictures that release 0.1.0 stored without one."""
+    """Read how an output was computed.
+
+    Returns None if the output is missing, or holds pictures that release 0.1.0 stored without a
+    provenance.
+    """
     with suppress(Missing), (stored := read_output(store, shard_id, output)).file as file:
         return stored.provenance if "provenance" in file.attrs else None
     return None
 
 
 def stored_outputs(store: Store, shard_id: str) -> list[Output]:
-    """Those of every job and protocol, of the kinds that this release knows."""
+    """List a shard's stored outputs from all jobs, skipping kinds unknown to this release."""
     outputs = []
     for key in list_keys(store, keys.shard(shard_id)):
         kind, _, suffix = key.rpartition("/")[2].removesuffix(".h5").partition("-")
@@ -95,13 +102,13 @@ def stored_outputs(store: Store, shard_id: str) -> list[Output]:
 
 
 def missing_outputs(store: Store, work: ShardWork) -> tuple[Output, ...]:
-    """The outputs still to be made; the shard is done when there are none. One request."""
+    """Return the outputs that a shard still lacks, with one request. If none, it is done."""
     present = set(store.keys(keys.shard(work.shard.id)))
     return tuple(out for out in work.outputs if keys.output(work.shard.id, out) not in present)
 
 
 def unfinished(store: Store, work: Mapping[str, ShardWork]) -> Iterator[str]:
-    """The ids of the shards that are not done, in order."""
+    """Yield the ids of the shards that are not done, in order."""
     with ThreadPoolExecutor(8) as pool:
         missing = pool.map(lambda each: missing_outputs(store, each), work.values())
         yield from (shard_id for shard_id, outputs in zip(work, missing, strict=True) if outputs)

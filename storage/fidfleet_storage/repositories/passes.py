@@ -16,20 +16,21 @@ _PASSES_KEPT = 10
 
 
 def record_pass(store: Store, done: Pass) -> None:
-    """Only the last few are kept, and the last that succeeded."""
+    """Store a pass, and delete the watch's older ones except the last few and the last success."""
     prefix, outcome = f"{keys.PASSES}{done.watch}/", "failed" if done.error else "ok"
     documents.write(store, f"{prefix}{done.time:017.6f}-{uuid.uuid4().hex[:6]}.{outcome}", done)
     names = list_keys(store, prefix)
-    for key in set(names[:-_PASSES_KEPT]) - {*[key for key in names if key.endswith(".ok")][-1:]}:
+    successes = [key for key in names if key.endswith(".ok")]
+    for key in set(names[:-_PASSES_KEPT]) - set(successes[-1:]):
         store.delete(key)
 
 
 def last_passes(
     store: Store, report: Callable[[str], None] = log.warning
 ) -> dict[str, tuple[Pass, Pass | None]]:
-    """By watch: its latest pass, and the latest that succeeded.
+    """Return, by watch, its latest pass, and the latest that succeeded.
 
-    A pass that cannot be read is reported, and counts as one that failed for that reason.
+    A pass that cannot be read counts as failed, and `report` is called with the reason.
     """
     names = list_keys(store, keys.PASSES)
     latest = {key.split("/")[2]: key for key in names}

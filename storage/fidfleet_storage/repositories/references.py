@@ -12,7 +12,7 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 
 
 def check_name(what: str, name: str) -> None:
-    """Names become parts of keys and of file names."""
+    """Refuse a name that is unsafe in a key or a file name. `what` is the kind of thing named."""
     if not _NAME.fullmatch(name):
         raise BadInput(
             f"{name!r} cannot name a {what}. Use up to 100 letters, digits, '.', '_' and '-', "
@@ -21,22 +21,27 @@ def check_name(what: str, name: str) -> None:
 
 
 def find_reference(store: Store, name: str) -> ImageSet | None:
+    """Return the reference called `name`, or None if there is none."""
     return documents.find(store, keys.reference(name), ImageSet) if _NAME.fullmatch(name) else None
 
 
 def get_reference(store: Store, name: str) -> ImageSet:
-    found = find_reference(store, name)
-    if found is None:
-        raise unknown("reference", name, reference_names(store) or ["(there are none)"])
-    return found
+    """Return the reference called `name`, or raise `BadInput` with the names that exist."""
+    if found := find_reference(store, name):
+        return found
+    raise unknown("reference", name, reference_names(store) or ["(there are none)"])
 
 
 def reference_names(store: Store) -> list[str]:
+    """Return the names of the store's references."""
     return [key[len(keys.REFERENCES) : -len(".json")] for key in list_keys(store, keys.REFERENCES)]
 
 
 def check_free(store: Store, images: ImageSet) -> None:
-    """A name keeps its meaning, because earlier scores were made against it."""
+    """Refuse a set whose label already names a different reference.
+
+    A name must keep its meaning, because earlier scores were computed against it.
+    """
     existing = find_reference(store, images.label)
     if existing and (existing.id, existing.statistics) != (images.id, images.statistics):
         raise BadInput(

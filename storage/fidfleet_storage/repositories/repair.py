@@ -14,7 +14,7 @@ from fidfleet_storage.formats.layout import content_of, list_keys
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.objects import Manifest
 
-_PROOF_DIGITS = 16  # of the checksum, which must have survived
+_PROOF_DIGITS = 16  # leading digits of the checksum that must survive to verify a record
 _RECORD_FIELD = '"record":'
 
 State = Literal["repairable", "edited", "damaged", "unsupported"]
@@ -22,9 +22,9 @@ State = Literal["repairable", "edited", "damaged", "unsupported"]
 
 @dataclass(frozen=True)
 class Fault:
-    """An object that cannot be read.
+    """An object that cannot be read, and its `state`, which is one of these.
 
-    "repairable": only its wrapping is damaged, and the checksum still proves the record.
+    "repairable": only the JSON around the record is damaged, and the checksum still matches it.
     "edited": it holds a valid record, which may not be the one that was written.
     "damaged": it holds nothing that can be read.
     "unsupported": a newer release may have written it.
@@ -35,7 +35,10 @@ class Fault:
 
 
 def find_faults(store: Store, with_data: bool) -> Iterator[Fault]:
-    """Every record, and if `with_data` also the features, statistics and uploaded inputs."""
+    """Check every record in the store, and yield those that cannot be read.
+
+    With `with_data`, features, statistics and uploaded inputs are checked too.
+    """
     names = [
         key
         for key in list_keys(store, "")
@@ -45,6 +48,7 @@ def find_faults(store: Store, with_data: bool) -> Iterator[Fault]:
 
 
 def fault_of(store: Store, key: str) -> Fault | None:
+    """Check one object, and return its fault, or None if it is intact or absent."""
     content = content_of(key)
     try:
         if isinstance(content, type):
@@ -68,7 +72,7 @@ def fault_of(store: Store, key: str) -> Fault | None:
 
 
 def repair(store: Store, fault: Fault) -> None:
-    """Write the record that the object holds again, with a new checksum. The old bytes are kept."""
+    """Rewrite the record in a damaged object with a new checksum. The old bytes are set aside."""
     content = content_of(fault.key)
     if fault.state not in ("repairable", "edited") or not isinstance(content, type):
         raise BadInput(
@@ -81,7 +85,10 @@ def repair(store: Store, fault: Fault) -> None:
 
 
 def set_aside(store: Store, fault: Fault) -> str:
-    """Go on without an object, and return the key under which its bytes are kept."""
+    """Move a faulty object out of use, and return the key under which its bytes are kept.
+
+    Bundles that use a faulty chunk are marked incomplete, so that their next upload restores it.
+    """
     if content_of(fault.key) == "chunk":
         for key in list_keys(store, keys.BUNDLES):
             if content_of(key) is Manifest and _uses_chunk(store, key, fault.key):

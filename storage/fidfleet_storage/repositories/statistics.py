@@ -10,7 +10,7 @@ from fidfleet_storage.moments import Gaussian
 
 
 def write_statistics(store: Store, gaussians: dict[str, Gaussian]) -> str:
-    """Store Gaussians under the kind of output that each stands in for; return their id."""
+    """Store imported Gaussians, keyed by the output kind that each replaces. Return their id."""
     hashes, datasets = {}, {}
     for kind, gaussian in gaussians.items():
         hashes[kind] = [sha256(gaussian.mean.tobytes()), sha256(gaussian.covariance.tobytes())]
@@ -23,5 +23,6 @@ def write_statistics(store: Store, gaussians: dict[str, Gaussian]) -> str:
 
 
 def read_statistics(store: Store, statistics_id: str, kind: str) -> Gaussian:
+    """Read the imported Gaussian that replaces outputs of `kind`, "partial" or "spatial"."""
     with hdf5.read(store, keys.statistics(statistics_id)) as file:
         return Gaussian(np.asarray(file[f"{kind}/mean"]), np.asarray(file[f"{kind}/covariance"]))

@@ -1,1 +1,1 @@
-"""What a worker needs in order to be part of a fleet."""
+"""The Celery worker, and the state that a fleet shares through Redis."""

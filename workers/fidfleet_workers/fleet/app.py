@@ -1,4 +1,4 @@
-"""The Celery app: how tasks travel."""
+"""The Celery app, and how tasks are sent to workers."""
 
 import uuid
 from dataclasses import asdict
@@ -18,6 +18,7 @@ REDUCE_TASK = "fidfleet.reduce"
 
 
 def celery_app(url: str) -> Celery:
+    """Create the Celery app for the Redis server at `url`."""
     if url.startswith("rediss://") and "ssl_cert_reqs=" not in url:
         # Without this, Celery would accept any certificate.
         url += f"{'&' if urlsplit(url).query else '?'}ssl_cert_reqs=required"
@@ -29,7 +30,7 @@ def celery_app(url: str) -> Celery:
         accept_content=["json"],
         task_ignore_result=True,
         # With late acknowledgement a worker takes one message at a time, so the dispatcher
-        # sees every other one in its inbox.
+        # can see all the others waiting in its queue.
         task_acks_late=True,
         worker_prefetch_multiplier=1,
         # The dispatcher sends lost tasks again. Celery would do so for ever, or too soon.
@@ -54,7 +55,7 @@ def send(app: Celery, broker: Broker, worker: str, task: Task, time_limit: float
 
     The message holds only ids, and the worker reads the rest from the store.
     """
-    broker.note_sent(worker, task)
+    broker.record_sent(worker, task)
     try:
         app.send_task(
             REDUCE_TASK if task.is_reduce else SHARD_TASK,
@@ -71,5 +72,6 @@ def send(app: Celery, broker: Broker, worker: str, task: Task, time_limit: float
 
 
 def inbox_queue(broker: Broker, worker: str) -> Queue:
+    """Return a worker's own Celery queue."""
     # With no exchange, Celery leaves no routing table in Redis for each worker that ever ran.
     return Queue(broker.inbox(worker), Exchange(""), routing_key=broker.inbox(worker))

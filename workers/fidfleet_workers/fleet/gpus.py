@@ -14,20 +14,23 @@ _RESTART_SECONDS = 5
 
 
 def visible_gpus() -> list[str]:
-    """For each GPU, the value of CUDA_VISIBLE_DEVICES that shows it alone."""
-    # Asked in another process, because this one is going to fork.
-    question = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    count = int(subprocess.run(question, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
+    """Return, for each GPU, the value of CUDA_VISIBLE_DEVICES that selects it alone."""
+    # Count them in a subprocess, because this process will fork and CUDA does not survive that.
+    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    count = int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
     names = os.environ.get("CUDA_VISIBLE_DEVICES")
     return names.split(",")[:count] if names else [str(index) for index in range(count)]
 
 
 def supervise(command: Sequence[str], gpus: Sequence[str], cpus: int) -> int:
-    """Run `command` once for each GPU, restarting any that dies, until all have ended cleanly."""
+    """Run `command` once for each GPU, restarting any that dies, until all have ended cleanly.
+
+    The processes share `cpus` threads equally. SIGTERM or Ctrl-C stops them all. Returns 0.
+    """
 
     def start(gpu: str) -> subprocess.Popen[bytes]:
-        share = {"CUDA_VISIBLE_DEVICES": gpu, "OMP_NUM_THREADS": str(max(1, cpus // len(gpus)))}
-        return subprocess.Popen(command, env=os.environ | share)
+        variables = {"CUDA_VISIBLE_DEVICES": gpu, "OMP_NUM_THREADS": str(max(1, cpus // len(gpus)))}
+        return subprocess.Popen(command, env=os.environ | variables)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     running: dict[str, subprocess.Popen[bytes]] = {}

@@ -19,22 +19,26 @@ class Abandoned(Exception):
 
 
 class HeldLease:
-    """Renews a claimed lease from a thread, and through it tells others how the task is going."""
+    """Renews a claimed lease from a thread, and publishes the task's progress in it."""
 
     def __init__(self, broker: Broker, lease: Lease) -> None:
         self._broker, self._lease = broker, lease
         self._taken_over, self._began = False, time.monotonic()
-        self._longest = math.inf
+        self._renew_limit = math.inf
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
         self._thread.start()
 
     @property
     def lease(self) -> Lease:
+        """The lease's current state, with the time since it was taken."""
         return replace(self._lease, seconds=time.monotonic() - self._began)
 
     def progress(self, images: int, memory: int) -> None:
-        """Raise `Abandoned` if the lease lapsed and another worker has taken the task."""
+        """Record the number of images done and the bytes of memory in use, for the next renewal.
+
+        Raises `Abandoned` if the lease expired and another worker has taken the task.
+        """
         self._lease = replace(self._lease, images=images, memory=memory, trouble=None)
         if self._taken_over:
             raise Abandoned("another worker has taken it over")
@@ -45,18 +49,23 @@ class HeldLease:
         self._renew()
 
     def set_storing(self, time_limit: float) -> None:
-        """Celery no longer times the task, so past its limit the lease is left to lapse."""
-        self._longest = time_limit
+        """Mark the shard as computed and being uploaded.
+
+        Celery's time limit does not cover the upload. So renewals stop `time_limit` seconds after
+        the lease was taken, and it then expires.
+        """
+        self._renew_limit = time_limit
         self.update(storing=True, preparing=False)
 
     def release(self) -> None:
+        """Stop renewing the lease, and release it."""
         self._stop.set()
         self._thread.join()
-        with suppress(Unavailable):  # then it lapses by itself
+        with suppress(Unavailable):  # without Redis, it expires by itself
             self._broker.release(self.lease.task, self.lease.worker)
 
     def _keep_renewing(self) -> None:
-        while not self._stop.wait(HEARTBEAT_SECONDS) and self.lease.seconds < self._longest:
+        while not self._stop.wait(HEARTBEAT_SECONDS) and self.lease.seconds < self._renew_limit:
             self._renew()
 
     def _renew(self) -> None:

@@ -25,15 +25,18 @@ Report = Callable[[Outcome, str], None]
 """Takes a task's outcome, and the reason for it."""
 
 
-def reporter(app: Celery, broker: Broker, worker: str, message_id: str) -> Report:
-    """The function that reports on the task that `worker` has just begun from one message."""
+def make_reporter(app: Celery, broker: Broker, worker: str, message_id: str) -> Report:
+    """Return the function that reports the outcome of a task that `worker` has just begun.
+
+    `message_id` is Celery's id for the task.
+    """
     began = time.monotonic()
 
     def report(outcome: Outcome, reason: str) -> None:
         fields = {"exception" if outcome == "failed" else "result": redact(reason)}
-        with suppress(Unavailable, OperationalError, RedisError):  # the store has what matters
+        with suppress(Unavailable, OperationalError, RedisError):  # the store logs failures too
             if outcome == "failed":
-                broker.note_failure(worker, f"{message_id}: {reason}")
+                broker.record_failure(worker, f"{message_id}: {reason}")
             with app.events.default_dispatcher(f"fidfleet@{worker}") as events:
                 seconds = time.monotonic() - began
                 events.send(f"task-{outcome}", uuid=message_id, runtime=seconds, **fields)

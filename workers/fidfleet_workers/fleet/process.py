@@ -1,4 +1,7 @@
-"""A Celery worker with one child. The parent announces it, and reports the child's death."""
+"""Runs a Celery worker with one child process, which does the tasks.
+
+The parent process sends the worker's heartbeat, and reports the child's death.
+"""
 
 import logging
 import multiprocessing
@@ -23,7 +26,7 @@ from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.fleet.app import REDUCE_TASK, SHARD_TASK, celery_app, inbox_queue
 from fidfleet_workers.fleet.broker import Broker
 from fidfleet_workers.fleet.lease import HEARTBEAT_SECONDS
-from fidfleet_workers.fleet.outcomes import reporter
+from fidfleet_workers.fleet.outcomes import make_reporter
 from fidfleet_workers.fleet.state import Lease, Task, WorkerInfo
 from fidfleet_workers.fleet.tasks import MetricHooks, TaskRunner, WorkerConfig
 
@@ -40,7 +43,7 @@ def run_worker(config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> int:
     app.recent_failures = partial(broker.recent_failures, config.name)
 
     def run_task(message: Any, format_version: int, task: object = None) -> NoReturn:
-        report = reporter(app, broker, config.name, message.request.id)
+        report = make_reporter(app, broker, config.name, message.request.id)
         if format_version == FORMAT and task:
             runner.run(from_json(Task, task), report)
         else:
@@ -52,15 +55,15 @@ def run_worker(config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> int:
     for name in (SHARD_TASK, REDUCE_TASK):
         app.task(name=name, bind=True)(run_task)
 
-    class Announce(bootsteps.StartStopStep):  # type: ignore[misc]
-        """Runs only while the worker is consuming, and starts anew after a lost connection."""
+    class Heartbeat(bootsteps.StartStopStep):  # type: ignore[misc]
+        """Sends heartbeats while the worker is consuming. Celery restarts it on reconnecting."""
 
         requires = ("celery.worker.consumer.tasks:Tasks",)
         timer: Any = None
 
         def start(self, consumer: Any) -> None:
-            parent.beat()
-            self.timer = consumer.timer.call_repeatedly(HEARTBEAT_SECONDS, parent.beat)
+            parent.heartbeat()
+            self.timer = consumer.timer.call_repeatedly(HEARTBEAT_SECONDS, parent.heartbeat)
 
         def stop(self, consumer: Any) -> None:
             if self.timer:
@@ -68,13 +71,13 @@ def run_worker(config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> int:
 
         shutdown = stop
 
-    app.steps["consumer"].add(Announce)
+    app.steps["consumer"].add(Heartbeat)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps our own logging
-    signals.worker_process_init.connect(lambda **_: _allow_children(), weak=False)
+    signals.worker_process_init.connect(_allow_children, weak=False)
     logging.getLogger("multiprocessing").handlers = logging.root.handlers  # it does not propagate
     signals.task_failure.connect(parent.report_death, weak=False)
     # Celery sends this from its signal handler, and would then wait for the task to finish.
-    signals.worker_shutting_down.connect(lambda **_: parent.hand_back(worker.pool), weak=False)
+    signals.worker_shutting_down.connect(lambda **_: parent.shut_down(worker.pool), weak=False)
     with bound_contextvars(worker=config.name):
         log.info("Taking tasks from %s on %s", ", ".join(config.queues), config.device)
         worker: Any = app.Worker(
@@ -90,12 +93,14 @@ def run_worker(config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> int:
     return int(worker.exitcode or 0)
 
 
-def _allow_children() -> None:
+def _allow_children(**_: Any) -> None:
     """Celery's child is a daemon, and Python lets no daemon start a DataLoader's workers."""
     multiprocessing.current_process().daemon = False
 
 
 class _Parent:
+    """The duties of the worker's parent process, which outlives a crash of the child."""
+
     def __init__(self, config: WorkerConfig, broker: Broker) -> None:
         self._config, self._broker, self._last_work = config, broker, time.monotonic()
         self._reported = ""
@@ -104,7 +109,8 @@ class _Parent:
     def _log(self) -> JobLog:
         return JobLog(open_store(self._config.store))
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
+        """Announce that the worker is alive, and stop it if it has been idle for too long."""
         config = self._config
         with suppress(FidfleetError):
             info = WorkerInfo(config.name, config.queues, config.device, FORMAT, VERSION)
@@ -115,7 +121,7 @@ class _Parent:
                 signal.raise_signal(signal.SIGTERM)
 
     def _idle_for(self, seconds: float) -> bool:
-        """Whether the store has had no open job for so long. An empty inbox would not show that."""
+        """Whether no job has been open for `seconds`. An empty queue alone does not show that."""
         if self._log.open_rounds():
             self._last_work = time.monotonic()
         return time.monotonic() - self._last_work >= seconds
@@ -144,13 +150,13 @@ class _Parent:
                 log.warning("That could not be recorded: %s", failure)
         with suppress(FidfleetError):
             for each in self._own_leases():
-                if each.storing:  # its upload died too, and is not to blame
+                if each.storing:  # an earlier shard's upload died too, which costs it no attempt
                     self._broker.release(each.task, name)
             self._broker.release(task, name)
-            self._broker.note_failure(name, f"{task_id}: {cause}")
+            self._broker.record_failure(name, f"{task_id}: {cause}")
 
-    def hand_back(self, pool: Any) -> NoReturn:
-        """End at once, leaving the running task free for another worker at no cost to its job."""
+    def shut_down(self, pool: Any) -> NoReturn:
+        """Kill the child and exit, freeing its task for another worker without using an attempt."""
         for child in pool.info.get("processes", ()) if pool else ():
             with suppress(OSError):
                 os.kill(child, signal.SIGKILL)

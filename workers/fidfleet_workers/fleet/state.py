@@ -8,19 +8,30 @@ from fidfleet_storage.records.job import Round
 
 @dataclass(frozen=True)
 class Task:
-    """A shard to compute, or with the job's own id, its reduce."""
+    """A shard to compute, or the reduce of a job.
+
+    Attributes:
+        id: The shard's id, or the job's own id for the reduce.
+    """
 
     round: Round
     id: str
 
     @property
     def is_reduce(self) -> bool:
+        """Whether this is a job's reduce, and not a shard."""
         return self.id == self.round.job
 
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """A worker's statement that it is taking tasks."""
+    """A worker's heartbeat, which says that it is taking tasks.
+
+    Attributes:
+        queues: The queues whose jobs it accepts.
+        format: The version of stored objects and messages that it understands.
+        version: Its release of fidfleet.
+    """
 
     name: str
     queues: tuple[str, ...]
@@ -31,40 +42,67 @@ class WorkerInfo:
 
 @dataclass(frozen=True)
 class Lease:
-    """A worker's claim on a task, and how far it has come."""
+    """A worker's claim on a task, and its progress.
+
+    Attributes:
+        seconds: The time since the lease was taken.
+        preparing: Whether the worker is loading networks or waiting for an earlier upload. A crash
+            then is blamed on the machine, and costs the task no attempt.
+        storing: Whether the shard is being uploaded, while its worker goes on to the next task.
+        images: The number of images done so far.
+        memory: The bytes in use on the device.
+        trouble: The outage that the task is waiting out, or the error that it crashed with.
+    """
 
     task: Task
     worker: str
-    seconds: float = 0  # since it was taken
-    preparing: bool = False  # a death now is the machine's fault, and not the task's
-    storing: bool = False  # it is computed, and its worker has gone on to the next
+    seconds: float = 0
+    preparing: bool = False
+    storing: bool = False
     images: int = 0
-    memory: int | None = None  # bytes in use on the device
+    memory: int | None = None
     trouble: str | None = None
 
 
 @dataclass(frozen=True)
 class Worker:
+    """A live worker and its tasks.
+
+    Attributes:
+        presence: Its latest heartbeat.
+        inbox: The tasks that are waiting in its queue.
+        running: The lease of the task that it is computing.
+        last: The final state of the lease of the last shard that it finished.
+    """
+
     presence: WorkerInfo
     inbox: tuple[Task, ...] = ()
     running: Lease | None = None
-    last: Lease | None = None  # as its latest shard ended
+    last: Lease | None = None
 
     @property
     def name(self) -> str:
+        """The worker's name."""
         return self.presence.name
 
     @property
     def tasks(self) -> tuple[Task, ...]:
-        """In the order that it will do them."""
+        """Its running and waiting tasks, in the order that it will do them."""
         return (self.running.task, *self.inbox) if self.running else self.inbox
 
 
 @dataclass(frozen=True)
 class Fleet:
+    """A snapshot of the live workers and their tasks.
+
+    Attributes:
+        leases: By task id, the leases that have not expired.
+        abandoned_inboxes: The names of workers that have gone and left a queue behind.
+    """
+
     workers: tuple[Worker, ...] = ()
-    leases: dict[str, Lease] = field(default_factory=dict)  # by task id
-    abandoned_inboxes: tuple[str, ...] = ()  # of workers that have gone
+    leases: dict[str, Lease] = field(default_factory=dict)
+    abandoned_inboxes: tuple[str, ...] = ()
 
     @cached_property
     def busy(self) -> frozenset[str]:
@@ -77,9 +115,16 @@ DURATION_BUCKETS = (1, 2, 5, 10, 30, 60, 120, 300, 900, 3600)  # seconds
 
 @dataclass(frozen=True)
 class Totals:
-    """Counted since Redis was last empty."""
+    """The fleet's counters, since Redis was last empty.
+
+    Attributes:
+        images: The number of images in finished shards.
+        seconds: The total duration of those shards.
+        shards: The number of shards in each of `DURATION_BUCKETS`, and then beyond the last.
+        since_dispatch: The seconds since a dispatcher last finished a cycle.
+    """
 
     images: int
     seconds: float
-    shards: tuple[int, ...]  # in each duration bucket, and then beyond the last
-    since_dispatch: float | None  # seconds since a dispatcher last finished a round
+    shards: tuple[int, ...]
+    since_dispatch: float | None

@@ -1,4 +1,4 @@
-"""What a worker does with a task, and what it makes of each kind of failure."""
+"""Runs the tasks of a worker, and handles each kind of failure."""
 
 import logging
 import os
@@ -54,6 +54,22 @@ class MetricHooks:
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """The settings of one worker.
+
+    Attributes:
+        name: Identifies the worker within its fleet.
+        store: The store's folder or S3 URL.
+        cache: This machine's copies of checkpoints and weights.
+        device: The torch device to compute on.
+        cuda_graphs: Whether to run the networks as CUDA graphs.
+        queues: The queues whose jobs it accepts.
+        policy: Which of the users' code it may run.
+        weights: Local files of network weights.
+        weights_mirror: A URL under which the standard weights are found by file name.
+        heartbeat_file: A file to touch at each heartbeat, for liveness probes.
+        idle_seconds: It exits once no job has been open for this long. None means never.
+    """
+
     name: str
     store: str
     cache: Cache
@@ -64,11 +80,14 @@ class WorkerConfig:
     weights: tuple[Path, ...]
     weights_mirror: str | None
     heartbeat_file: Path | None
-    idle_seconds: float | None  # after which it ends, if no job is open
+    idle_seconds: float | None
 
 
 class TaskRunner:
-    """Lives in the pool's child. It connects and loads on first use, which is after the fork."""
+    """Runs tasks in the worker's child process.
+
+    It opens the store and loads models on first use, so that this happens after the fork.
+    """
 
     def __init__(self, config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> None:
         self._config, self._broker, self._hooks = config, broker, hooks
@@ -95,11 +114,11 @@ class TaskRunner:
                 report("revoked", "another worker has it")
                 return
             self._held = held = HeldLease(self._broker, lease)
-            with self._concluding(held, report, is_upload=False):
+            with self._handling_outcome(held, report, is_upload=False):
                 self._attempt(task, held, last_holder, report)
 
     @contextmanager
-    def _concluding(self, held: HeldLease, report: Report, is_upload: bool) -> Iterator[None]:
+    def _handling_outcome(self, held: HeldLease, report: Report, is_upload: bool) -> Iterator[None]:
         """Log any failure of the block in the store, release the lease, and report the outcome."""
         task = held.lease.task
         outcome: tuple[Outcome, str] = "succeeded", "stored"
@@ -162,28 +181,28 @@ class TaskRunner:
     ) -> list[tuple[str, bytes]]:
         declared = self._hooks.sample_outputs(job) if any(o.declared for o in work.outputs) else ()
         held.update(preparing=True)
-        self._shards.prepare(job.protocols)
+        self._shard_runner.prepare(job.protocols)
         held.update(preparing=False)
         next_check = time.monotonic() + _CANCEL_CHECK_SECONDS
 
         def on_progress(images: int) -> None:
             nonlocal next_check
-            held.progress(images, self._shards.memory())
+            held.progress(images, self._shard_runner.memory())
             if time.monotonic() > next_check:
                 with suppress(Unavailable):
-                    if not JobLog(self._store).is_wanted(job.id):
+                    if not JobLog(self._store).has_open_round(job.id):
                         raise Abandoned("its job has ended")
                 next_check = time.monotonic() + _CANCEL_CHECK_SECONDS
 
-        computed = self._shards.compute(
+        computed = self._shard_runner.compute(
             work, job.protocols, submission.batch_size, on_progress, declared
         )
-        # Encoded here: if that takes more memory than there is, this shard should get the blame.
+        # Encode before the upload, so that running out of memory is charged to this shard.
         return list(computed.objects())
 
     @contextmanager
     def _uploading(self, held: HeldLease, report: Report) -> Iterator[None]:
-        with self._concluding(held, report, is_upload=True):
+        with self._handling_outcome(held, report, is_upload=True):
             yield
             with suppress(Unavailable):
                 self._broker.count_finished(held.lease)
@@ -211,7 +230,7 @@ class TaskRunner:
         return Inputs(self._log.store, config.cache, {}, config.weights, config.weights_mirror)
 
     @cached_property
-    def _shards(self) -> "ShardRunner":
+    def _shard_runner(self) -> "ShardRunner":
         # Celery gives a child only seconds to start, and CUDA does not survive a fork.
         from fidfleet_workers.shard.runner import ShardRunner
 

@@ -1,4 +1,4 @@
-"""The ways of turning an image into features that go by the name FID."""
+"""Protocols: the combinations of resize, scaling and network that FID is computed with."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -126,7 +126,7 @@ _BUILT_IN = (
 
 @cache
 def find_protocol(name: str) -> Protocol:
-    """A built-in protocol, or one that an installed package declares."""
+    """Look up a protocol by name, among the built-in ones and those of installed packages."""
     for protocol in _BUILT_IN:
         if protocol.name == name:
             return protocol
@@ -144,7 +144,10 @@ def find_protocol(name: str) -> Protocol:
 
 
 def protocol_of(pinned: PinnedProtocol) -> Protocol:
-    """This machine's definition of a job's protocol, provided that it is the same one."""
+    """Return this machine's definition of a job's protocol.
+
+    Raises `WorkerUnusable` if it is not installed here, or differs from the submitter's.
+    """
     try:
         protocol = find_protocol(pinned.name)
     except BadInput as error:

@@ -20,7 +20,7 @@ _HUB = "https://huggingface.co/"
 
 
 def find_weights(pinned: PinnedProtocol, inputs: Inputs) -> Path | None:
-    """The local path of a protocol's weights, or None if its network has none.
+    """Return the local path of a protocol's weights, or None if its network has none.
 
     It looks in the cache, the worker's own files, the store and on the web, in that order.
     """

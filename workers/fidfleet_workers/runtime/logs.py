@@ -12,13 +12,13 @@ from fidfleet_storage.errors import redact
 
 
 def log_as_json() -> None:
-    """Set up a service's logging. Libraries log only warnings, since their details hold secrets."""
+    """Log as JSON to stderr. Libraries log only warnings, as their debug output holds secrets."""
     fields = [
         processors.TimeStamper("iso", key="time"),
         processors.add_log_level,
         contextvars.merge_contextvars,
         processors.format_exc_info,
-        _name_and_redact,
+        _rename_and_redact,
     ]
     handler = logging.StreamHandler()
     handler.setFormatter(
@@ -30,7 +30,7 @@ def log_as_json() -> None:
     logging.getLogger("fidfleet_workers").setLevel(logging.DEBUG)
 
 
-def _name_and_redact(logger: object, level: str, entry: EventDict) -> EventDict:
+def _rename_and_redact(logger: object, level: str, entry: EventDict) -> EventDict:
     for theirs, ours in (("event", "message"), ("exception", "traceback")):
         if theirs in entry:
             entry[ours] = redact(entry.pop(theirs))

@@ -1,7 +1,7 @@
-"""Keeps the outputs that are added to a generated shard later on the same samples as its score.
+"""Ensures that outputs added to a generated shard later come from the same samples as before.
 
-A generator that draws from a global random state gives other samples at another batch size, and
-on another kind of device.
+A generator that draws from a global random state gives other samples at another batch size, and on
+another kind of device.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,32 +22,45 @@ FEATURE_TOLERANCE = 1e-2  # another device rounds a few generated pixels the oth
 
 @dataclass(frozen=True, eq=False)
 class EarlierSamples:
-    """What the store holds of a shard whose generator used a global random state."""
+    """What the store holds of a shard whose generator used a global random state.
+
+    Attributes:
+        batch_size: The batch size of the earlier run, which must be used again.
+        device: The name of the device that it ran on.
+        features: One stored output that this job can recompute as a check, or none.
+    """
 
     batch_size: int
     device: str
-    features: Mapping[Output, np.ndarray]  # one output that this job can make again, if any
+    features: Mapping[Output, np.ndarray]
 
-    def widened(self, work: ShardWork) -> ShardWork:
+    def add_check_output(self, work: ShardWork) -> ShardWork:
+        """Return `work` with the output added that `check` compares."""
         return replace(work, outputs=tuple(dict.fromkeys([*work.outputs, *self.features])))
 
-    def check(self, work: ShardWork, made: Mapping[Output, np.ndarray]) -> None:
+    def check(self, work: ShardWork, computed: Mapping[Output, np.ndarray]) -> None:
+        """Raise `WorkerUnusable` unless the `computed` features match the stored ones."""
         for output, stored in self.features.items():
-            if relative_error(made[output], stored) > FEATURE_TOLERANCE:
+            if relative_error(computed[output], stored) > FEATURE_TOLERANCE:
                 raise WorkerUnusable(
                     f"{work.images.label} does not give the samples here that it gave on "
                     f"{self.device}, whose features are stored. Run it on that kind of device, "
-                    "draw only from batch.noise(), or add --recompute to make them all anew."
+                    "draw only from batch.noise(), or add --recompute to generate them all again."
                 )
 
 
 def find_earlier(
     store: Store, work: ShardWork, protocols: Sequence[PinnedProtocol]
 ) -> EarlierSamples | None:
+    """Look for stored outputs that a shard's new samples must match.
+
+    Returns None if there are none, or if the samples do not depend on a global random state.
+    """
     if work.images.generator is None:
         return None
     usable = {protocol.id for protocol in protocols}
     outputs = [each for each in stored_outputs(store, work.shard.id) if each not in work.outputs]
+    # Prefer features that this job can recompute, then other features, then the other outputs.
     for output in sorted(outputs, key=lambda o: (o.protocol not in usable, o.protocol is None)):
         with suppress(Missing), (stored := read_output(store, work.shard.id, output)).file as file:
             if "provenance" not in file.attrs:
@@ -60,5 +73,6 @@ def find_earlier(
     return None
 
 
-def relative_error(made: np.ndarray, stored: np.ndarray) -> float:
-    return float(np.linalg.norm(made - stored) / np.linalg.norm(made))
+def relative_error(computed: np.ndarray, stored: np.ndarray) -> float:
+    """Return the norm of the difference, relative to the norm of `computed`."""
+    return float(np.linalg.norm(computed - stored) / np.linalg.norm(computed))

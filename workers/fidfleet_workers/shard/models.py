@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 
 class Models:
-    """One job's extractors and one generator. Each is freed before its successor loads."""
+    """Caches one job's feature extractors and one generator on a device.
+
+    Each is freed before its replacement loads, so that the two never need memory together.
+    """
 
     def __init__(
         self, device: torch.device, inputs: Inputs, policy: CodePolicy, cuda_graphs: bool
@@ -35,25 +38,17 @@ class Models:
         self._imports = ExitStack()
 
     def extractors(self, protocols: Sequence[PinnedProtocol]) -> dict[str, Extractor]:
-        """By the id of their protocol."""
+        """Return the extractors by protocol id, loading them if necessary."""
         if any(pinned.id not in self._extractors for pinned in protocols):
             if self._protocols != tuple(protocols):
                 self.free_generator()  # it is an earlier job's, and may have filled the device
             self._protocols = tuple(protocols)
             self.free_extractors()
-            self._extractors = {
-                pinned.id: Extractor(
-                    protocol_of(pinned),
-                    find_weights(pinned, self._inputs),
-                    self._device,
-                    pinned.precision,
-                    self._cuda_graphs,
-                )
-                for pinned in protocols
-            }
+            self._extractors = {pinned.id: self._load_extractor(pinned) for pinned in protocols}
         return self._extractors
 
     def generator(self, record: Generator) -> LoadedGenerator:
+        """Return a generator, loading it if necessary. Refuse code that the policy forbids."""
         self._policy.check(record)
         model_id = make_id(replace(record, seed=0, classes=None, labels=None, value_range=None))
         if self._generator is None or self._generator[0] != model_id:
@@ -65,18 +60,25 @@ class Models:
 
     @property
     def holds_generator(self) -> bool:
+        """Whether a generator is loaded."""
         return self._generator is not None
 
     def free_generator(self) -> None:
+        """Unload the generator and the user's modules that it imported."""
         was_loaded, self._generator = self._generator is not None, None
         self._imports.close()
         if was_loaded:
             self._reclaim()
 
     def free_extractors(self) -> None:
+        """Unload the feature extractors."""
         if self._extractors:
             self._extractors = {}
             self._reclaim()
+
+    def _load_extractor(self, pinned: PinnedProtocol) -> Extractor:
+        protocol, weights = protocol_of(pinned), find_weights(pinned, self._inputs)
+        return Extractor(protocol, weights, self._device, pinned.precision, self._cuda_graphs)
 
     def _reclaim(self) -> None:
         gc.collect()  # modules and their hooks form cycles

@@ -1,4 +1,4 @@
-"""Turns one shard into its outputs. One process and a fleet both run this."""
+"""Turns one shard into its outputs. Local runs and fleet workers both use this."""
 
 import logging
 from collections import Counter
@@ -42,7 +42,7 @@ _NETWORK_OUTPUTS = {"partial": "features", "spatial": "spatial"}
 
 @dataclass(frozen=True)
 class ShardResult:
-    """A finished shard, off the device. Storing it can overlap with computing the next."""
+    """A finished shard in host memory, so that storing it can overlap with computing the next."""
 
     shard_id: str
     arrays: dict[Output, np.ndarray]
@@ -50,6 +50,7 @@ class ShardResult:
     provenance: Provenance
 
     def objects(self) -> Iterator[tuple[str, bytes]]:
+        """Encode the outputs one at a time, and yield the key and bytes of each."""
         for output, array in self.arrays.items():
             key = keys.output(self.shard_id, output)
             if output.protocol:
@@ -60,6 +61,8 @@ class ShardResult:
 
 @dataclass
 class _Seen:
+    """What is gathered from a shard's images on their way to the networks."""
+
     resolutions: Counter[str] = field(default_factory=Counter)
     stats: DecodeStats = field(default_factory=DecodeStats)
     images: list[np.ndarray] = field(default_factory=list)
@@ -78,7 +81,7 @@ class ShardRunner:
 
     def prepare(self, protocols: Sequence[PinnedProtocol]) -> None:
         """Load the networks. What fails here is this machine's fault, and not a shard's."""
-        with self._computing():
+        with self._device_context():
             self._models.extractors(protocols)
 
     def compute(
@@ -103,14 +106,14 @@ class ShardRunner:
         network_batch = network_batch_size(self.device, batch_size, side)
         generator_batch = (batch_size or kind_of(generator.name).batch_size) if generator else 1
         earlier = find_earlier(self._inputs.store, work, protocols)
-        wanted = earlier.widened(work) if earlier else work
+        wanted = earlier.add_check_output(work) if earlier else work
         needed = [output for output in declared if output.record in wanted.outputs]
         while True:
             halvings = self._halvings[work.images.id]
             sizes = max(1, network_batch >> halvings), max(1, generator_batch >> halvings)
             used = sizes[0], earlier.batch_size if earlier else sizes[1]
             try:
-                with self._computing() as threads:
+                with self._device_context() as threads:
                     computed = self._compute(wanted, protocols, needed, used, threads, on_progress)
                 if earlier:
                     earlier.check(work, computed.arrays)
@@ -120,7 +123,7 @@ class ShardRunner:
                     raise
             if generator is None and self._models.holds_generator:
                 with devices.use_device(self.device):
-                    self._models.free_generator()  # files have no use for it
+                    self._models.free_generator()  # it is left from an earlier job
                 continue
             if max(sizes) == 1:
                 del self._halvings[work.images.id]
@@ -131,21 +134,21 @@ class ShardRunner:
                 )
             log.warning("Out of memory at a batch size of %d; halving it", max(sizes))
             self._halvings[work.images.id] += 1
-            self._models.free_extractors()  # a captured graph keeps its batch's memory
+            self._models.free_extractors()  # a CUDA graph holds on to its batch's memory
 
     def try_generator(
         self, record: Generator, count: int = 0, batch_size: int | None = None
     ) -> None:
         """Load a generator, and check its first `count` samples, which are then thrown away."""
-        with self._computing(), self._refusing_if_out_of_memory(record.name):
+        with self._device_context(), self._refusing_if_out_of_memory(record.name):
             sampling = Sampling(record, self._models.generator(record), self.device)
             for _ in sampling.batches(range(count), batch_size or kind_of(record.name).batch_size):
                 pass
             sampling.check_stated_range()
 
     @contextmanager
-    def _computing(self) -> Iterator[int]:
-        """On this device, under torch's default switches. Gives the number of threads to use."""
+    def _device_context(self) -> Iterator[int]:
+        """Use this device and torch's default settings. Yield the number of threads to use."""
         with (
             devices.use_device(self.device),
             TorchSettings().applied(),
@@ -165,9 +168,11 @@ class ShardRunner:
             ) from None
 
     def memory(self) -> int:
+        """Return the bytes of memory in use on the device."""
         return devices.memory_in_use(self.device)
 
     def close(self) -> None:
+        """Unload the models and free their memory."""
         with devices.use_device(self.device):
             self._models.free_generator()
             self._models.free_extractors()
@@ -181,6 +186,7 @@ class ShardRunner:
         threads: int,
         on_progress: Callable[[int], None],
     ) -> ShardResult:
+        """Make one attempt. `sizes` are the batch sizes of the networks and of the generator."""
         extractors = self._models.extractors(protocols)
         record, shard, seen = work.images.generator, work.shard, _Seen()
         sampling = None
@@ -189,7 +195,7 @@ class ShardRunner:
                 sampling = Sampling(record, self._models.generator(record), self.device)
             runs = sampling.batches(range(shard.start, shard.start + shard.count), sizes[1])
         else:
-            runs = self._decoded(work, threads, seen)
+            runs = self._decode(work, threads, seen)
 
         def step(batch: Sequence[torch.Tensor]) -> dict[Output, torch.Tensor]:
             ids = dict.fromkeys(output.protocol for output in work.outputs if output.protocol)
@@ -204,9 +210,9 @@ class ShardRunner:
 
         on_progress(0)
         with closing(runs):
-            watched = self._watched(runs, work, declared, seen)
+            images = self._collect(runs, work, declared, seen)
             tensors = run_batches(
-                watched, shard.count, step, sizes[0], self.device, threads, on_progress
+                images, shard.count, step, sizes[0], self.device, threads, on_progress
             )
         moments = {out: self._moments(t, work) for out, t in tensors.items() if out.protocol}
         tensors |= {output: torch.cat(parts) for output, parts in seen.declared.items()}
@@ -228,23 +234,23 @@ class ShardRunner:
         )
         return ShardResult(shard.id, arrays, moments, provenance)
 
-    def _decoded(self, work: ShardWork, threads: int, seen: _Seen) -> ImageBatches:
+    def _decode(self, work: ShardWork, threads: int, seen: _Seen) -> ImageBatches:
         images = work.images
         files = self._inputs.images(images, work.shard)
         with closing(decode(files, images.preparation, threads, images.value_range)) as runs:
             for run in runs:
                 seen.stats += run.stats
-                yield self._uploaded(run.pixels)
+                yield self._to_device(run.pixels)
 
-    def _watched(
+    def _collect(
         self, runs: ImageBatches, work: ShardWork, declared: Sequence[SampleOutput], seen: _Seen
     ) -> Iterator[torch.Tensor]:
-        """Pass the images on to the networks, collecting in `seen` all that needs their pixels."""
+        """Pass the images on to the networks, adding to `seen` what needs their pixels."""
         samples = list_samples(work.images, [work.shard], self._inputs) if declared else None
         for run in runs:
             if work.images.generator and work.images.preparation:
                 pixels = run.permute(0, 2, 3, 1).cpu().numpy()
-                run = self._uploaded(prepare_all(pixels, work.images.preparation))
+                run = self._to_device(prepare_all(pixels, work.images.preparation))
             first = seen.resolutions.total()
             for output in declared:
                 with (
@@ -263,7 +269,7 @@ class ShardRunner:
                 seen.images.append(run.permute(0, 2, 3, 1).cpu().numpy())
             yield run
 
-    def _uploaded(self, pixels: np.ndarray) -> torch.Tensor:
+    def _to_device(self, pixels: np.ndarray) -> torch.Tensor:
         return devices.to_device(torch.from_numpy(pixels), self.device).permute(0, 3, 1, 2)
 
     def _moments(self, features: torch.Tensor, work: ShardWork) -> Moments:

@@ -38,7 +38,7 @@ class SampleOutput:
 
 
 def check_rows(output: SampleOutput, rows: "Tensor", count: int) -> "Tensor":
-    """Return what `output` computed for `count` images, unless it has another number of rows."""
+    """Return the `rows` that `output` computed, or raise `BadInput` unless there are `count`."""
     if rows.shape[:1] != (count,):
         raise BadInput(
             f"The per-sample output {output.name!r} returned shape {tuple(rows.shape)} for "

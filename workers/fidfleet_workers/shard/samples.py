@@ -10,7 +10,7 @@ from fidfleet_workers.sources.inputs import Inputs
 
 
 def list_samples(images: ImageSet, shards: Sequence[Shard], inputs: Inputs) -> list[Sample] | None:
-    """The samples in some `shards` of a set. None for files that were planned without names."""
+    """List the samples in some `shards` of a set, or None for files planned without names."""
     samples: list[Sample] = []
     if (generator := images.generator) is None:
         for shard in shards:

@@ -11,7 +11,7 @@ SIZE = 32
 
 
 def thumbnails(runs: Sequence[torch.Tensor]) -> torch.Tensor:
-    """(N, 32, 32, 3) uint8, for runs of (N, 3, H, W) uint8 images."""
+    """Shrink batches of (N, 3, H, W) uint8 images into one (total, 32, 32, 3) uint8 tensor."""
 
     def shrink(images: torch.Tensor) -> torch.Tensor:
         return functional.adaptive_avg_pool2d(images.float(), SIZE)

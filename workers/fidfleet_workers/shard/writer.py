@@ -9,7 +9,10 @@ from fidfleet_storage.backends.store import Store
 
 
 class BackgroundWriter:
-    """Holds at most one shard, so that a slow store delays computing and does not fill memory."""
+    """Writes finished shards to the store in a background thread.
+
+    It holds at most one shard, so that a slow store delays computing and does not fill memory.
+    """
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)

@@ -37,27 +37,31 @@ class Inputs:
     weights_mirror: str | None = None
 
     def has(self, digest: str) -> bool:
+        """Return whether the bundle `digest` is available, on this machine or in the store."""
         return digest in self.local or self.store.exists(keys.manifest(digest))
 
     def files(self, digest: str, label: str) -> Files:
+        """Stream the files of the bundle `digest`. `label` names it in error messages."""
         if digest in self.local:
             yield from self.local[digest]()
             return
 
         def guarded(pieces: Iterator[bytes]) -> Iterator[bytes]:
-            with _staged(label):
+            with _reporting_bad_upload(label):
                 yield from pieces
 
-        with _staged(label):
+        with _reporting_bad_upload(label):
             bundle = read_bundle(self.store, digest)
         yield from ((name, guarded(iter(pieces))) for name, pieces in bundle)
 
     def attachment(self, wanted: Attachment) -> Path:
+        """Return an attachment's local path, fetching it into the cache if necessary."""
         return self.cache.attachment(wanted, lambda: self.files(wanted.sha256, wanted.name))
 
     def images(self, images: ImageSet, shard: Shard) -> Iterator[ImageFile]:
+        """Yield the undecoded images of one shard of a set that is not generated."""
         assert shard.content is not None
-        # A board keeps its own copy of a set on S3.
+        # A set on S3 may have a bundle too, because a leaderboard keeps its own copy.
         if images.kind != "s3" or self.has(shard.content):
             for name, pieces in self.files(shard.content, images.label):
                 yield ImageFile(names.in_set(images.label, name), b"".join(pieces))
@@ -65,19 +69,20 @@ class Inputs:
             yield from self.images_on_s3(images, shard)
 
     def images_on_s3(self, images: ImageSet, shard: Shard) -> Iterator[ImageFile]:
+        """Yield a shard's undecoded images straight from the user's S3 objects."""
         from fidfleet_workers.sources.remote import read_listing  # boto3 is slow to import
 
-        with _staged(images.label):
+        with _reporting_bad_upload(images.label):
             listing = documents.read(self.store, keys.listing(str(shard.content)), Listing)
         yield from read_listing(listing)
 
 
 @contextmanager
-def _staged(label: str) -> Iterator[None]:
+def _reporting_bad_upload(label: str) -> Iterator[None]:
     try:
         yield
     except (Missing, Damaged) as error:
         raise BadInput(
             f"The store's copy of {label} is missing or damaged ({error}) "
-            "Run the command that submitted it again, which uploads it anew."
+            "Run the command that submitted it again, which uploads a new copy."
         ) from error
