@@ -24,7 +24,7 @@ class Finding:
     message: str
 
 
-def examine(settings: RunSpec, measure: MeasureSpec) -> list[Finding]:
+def run_checks(settings: RunSpec, measure: MeasureSpec) -> list[Finding]:
     """Check the store, broker, workers, weights and device, as far as each can be reached."""
     workspace = Workspace(settings)
     findings = [_finding("store", _store, workspace)]
@@ -75,12 +75,10 @@ def _workers(workspace: Workspace) -> str:
         raise WorkerUnusable(
             "There are none. Start `fidfleet worker` with the same store and broker."
         )
-    if others := [
-        f"{w.name} has {w.version}" for w in workers if (w.version, w.format) != (VERSION, FORMAT)
-    ]:
-        raise WorkerUnusable(
-            f"This is {VERSION}, but {', '.join(others[:5])}. Install one version everywhere."
-        )
+    others = [w for w in workers if (w.version, w.format) != (VERSION, FORMAT)]
+    if others:
+        listed = ", ".join(f"{worker.name} has {worker.version}" for worker in others[:5])
+        raise WorkerUnusable(f"This is {VERSION}, but {listed}. Install one version everywhere.")
     return f"{len(workers)} running, all of version {VERSION}."
 
 

@@ -78,13 +78,10 @@ def _find(store: Store, before: float) -> Garbage:
         found = (each for each in store.objects(prefix) if each.modified < limit)
         return ((each.key.removeprefix(prefix), each) for each in found if content_of(each.key))
 
+    two_days_ago, hold_expiry = time.time() - 2 * 86_400, time.time() - HOLD_SECONDS
     garbage["cached factors"] = [o for _, o in old(keys.FACTORS)]
-    garbage["failure listings"] = [
-        o for _, o in old(keys.FAILURES, min(before, time.time() - 2 * 86_400))
-    ]
-    garbage["pins of killed commands"] = [
-        o for _, o in old(keys.GC_HOLDS, time.time() - HOLD_SECONDS)
-    ]
+    garbage["failure listings"] = [o for _, o in old(keys.FAILURES, min(before, two_days_ago))]
+    garbage["pins of killed commands"] = [o for _, o in old(keys.GC_HOLDS, hold_expiry)]
     if not needed.unreadable:
         garbage["features and pictures"] = [
             o for name, o in old(keys.SHARDS) if name.partition("/")[0] not in needed.ids["shard"]

@@ -52,7 +52,7 @@ def export_reference(
         if is_chosen and asked != protocol.name:
             raise BadInput(f"{name} holds statistics of protocol {protocol.name}, and no other.")
     gaussian = StoredFeatures(stager.inputs, images, protocol).gaussian()
-    with replacing(path) as draft, draft.open("wb") as file:
+    with replacing(path) as temporary, temporary.open("wb") as file:
         np.savez(
             file,
             mu=gaussian.mean,

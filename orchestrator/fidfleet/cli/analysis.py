@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fidfleet.cli import options as o
-from fidfleet.cli.output import print_json, print_paragraph, print_rows
+from fidfleet.cli.output import print_output
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import MetricValue
 
@@ -28,22 +28,16 @@ def compare(
     from fidfleet.workspace import Workspace
 
     found = compare_jobs(Workspace.connect(run), job_a, job_b, metric)
-    if as_json:
-        print_json(found)
-        return
     name, spec = "FID" if metric == "fid" else metric, format_of(metric)
     difference = MetricValue(found.difference, found.stderr, found.interval)
     tie = "tie: the difference is within sampling noise"
-    print_rows(
-        [
-            ("a", f"{name} {found.a.score:{spec}}, {found.a.label}"),
-            ("b", f"{name} {found.b.score:{spec}}, {found.b.label}"),
-            ("a - b", f"{difference:{spec}}, {'paired by noise' if found.paired else 'unpaired'}"),
-            ("verdict", tie if found.verdict == "tie" else f"{found.verdict} is better"),
-        ]
-    )
-    for note in found.notes:
-        print_paragraph(f"Note: {note}")
+    rows = [
+        ("a", f"{name} {found.a.score:{spec}}, {found.a.label}"),
+        ("b", f"{name} {found.b.score:{spec}}, {found.b.label}"),
+        ("a - b", f"{difference:{spec}}, {'paired by noise' if found.paired else 'unpaired'}"),
+        ("verdict", tie if found.verdict == "tie" else f"{found.verdict} is better"),
+    ]
+    print_output(as_json, found, rows, paragraphs=(f"Note: {note}" for note in found.notes))
 
 
 def report(
@@ -73,7 +67,5 @@ def report(
         images = make_report_images(planned, inputs, chosen)
         page = render("report.html", {"result": result, "images": images, "back": None})
         file.write_text(page, encoding="utf-8")
-    if as_json:
-        print_json({"job": planned.id, "file": str(out), "left_out": images.left_out})
-    else:
-        print(f"Wrote {out}")
+    written = {"job": planned.id, "file": str(out), "left_out": images.left_out}
+    print_output(as_json, written, line=f"Wrote {out}")

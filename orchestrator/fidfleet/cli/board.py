@@ -1,9 +1,9 @@
 """fidfleet board."""
 
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import redirect_stdout
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 
 from fidfleet.cli import options as o
 from fidfleet.cli.commands import command_group
-from fidfleet.cli.output import plain, print_json, print_paragraph, print_rows
+from fidfleet.cli.output import plain, print_json, print_output, print_paragraph, print_rows
 from fidfleet.config.option_sets import ENTRY, MEASURE, OUTPUTS, REFERENCE, RUN, SAMPLING
 from fidfleet.config.specs import FileSpec, MeasureSpec, OutputSpec, RunSpec, SamplingSpec
 from fidfleet.config.validation import as_option
@@ -94,11 +94,12 @@ def submit(
     given = {key: value for key, value in {**about, **source}.items() if value}
     if manifest and given:
         raise BadInput("A manifest describes its entries itself. Leave out the other options.")
-    entries, refusals = (
-        read_manifest(manifest) if manifest else ([parse_entry(given, as_option)], {})
-    )
-    own = (str(manifest.absolute().parent),) if manifest else entries[0].own_places()
-    allowed = AllowedSources((*own, *(allow_source or ())))
+    if manifest:
+        entries, refusals = read_manifest(manifest)
+    else:
+        entries, refusals = [parse_entry(given, as_option)], {}
+    implicit = (str(manifest.absolute().parent),) if manifest else entries[0].implicit_sources()
+    allowed = AllowedSources((*implicit, *(allow_source or ())))
     with open_stager(run) as stager, redirect_stdout(sys.stderr):
         if detach:
             stager.workspace.check_broker()
@@ -151,19 +152,11 @@ def history(name: Name, run: o.Store, as_json: o.Json = False) -> None:
         except Unreadable as error:
             unreadable.append(str(error))
     events.sort(key=lambda event: event.time)
-    if as_json:
-        print_json({"name": name, "events": events})
-    else:
-        print_rows(
-            (
-                f"{datetime.fromtimestamp(e.time, UTC):%F %R}",
-                e.kind,
-                e.name,
-                e.job or "",
-                e.message or "",
-            )
-            for e in events
-        )
+    rows = (
+        (time.strftime("%F %R", time.gmtime(e.time)), e.kind, e.name, e.job or "", e.message or "")
+        for e in events
+    )
+    print_output(as_json, {"name": name, "events": events}, rows)
     if unreadable:
         raise Unreadable(" ".join(unreadable))
 
@@ -187,14 +180,10 @@ def publish(
     """
     from fidfleet.leaderboard import site
 
-    files = site.publish(
-        _open(name, run), out, site.Disclosure(with_reference_images, with_sources)
-    )
+    disclosure = site.Disclosure(with_reference_images, with_sources)
+    files = site.publish(_open(name, run), out, disclosure)
     index = f"{out.rstrip('/')}/index.html"
-    if as_json:
-        print_json({"index": index, "files": files})
-    else:
-        print(f"Wrote {index}")
+    print_output(as_json, {"index": index, "files": files}, line=f"Wrote {index}")
 
 
 def verify(
@@ -210,27 +199,14 @@ def verify(
       fidfleet board verify faces "Small VAE" --shards 5
     """
     from fidfleet.leaderboard.board import Board
-    from fidfleet.leaderboard.verification import LIMIT, verify_entry
+    from fidfleet.leaderboard.verification import CAVEAT, verify_entry
     from fidfleet.plan.stager import open_stager
 
-    with (
-        open_stager(run, check_broker=False) as stager,
-        redirect_stdout(sys.stderr),
-    ):
+    with open_stager(run, check_broker=False) as stager, redirect_stdout(sys.stderr):
         checks = verify_entry(Board.open(stager.store, name), entry, shards, stager)
     passed = all(check.passed for check in checks)
-    if as_json:
-        print_json({"verified": passed, "checks": checks, "note": LIMIT})
-    else:
-        print_rows(
-            (
-                "ok" if c.passed else "FAILED",
-                c.what,
-                f"off by {c.error:.1e}; {c.tolerance:.0e} is allowed",
-            )
-            for c in checks
-        )
-        print_paragraph(LIMIT)
+    verdict = {"verified": passed, "checks": checks, "note": CAVEAT}
+    print_output(as_json, verdict, (check.row() for check in checks), paragraphs=[CAVEAT])
     raise Exit(0 if passed else 3)
 
 
@@ -246,19 +222,16 @@ def _show(
 ) -> None:
     from fidfleet.leaderboard import tables
 
-    rules = board.rules
+    name, summary = board.rules.name, tables.describe_rules(board.rules)
     if as_json:
         extra = {} if refused is None else {"refused": refused}
-        print_json(
-            {"name": rules.name, "rules": tables.describe_rules(rules), "entries": entries, **extra}
-        )
+        print_json({"name": name, "rules": summary, "entries": entries, **extra})
         return
-    print_paragraph(f"{rules.name}: {tables.describe_rules(rules)}.")
+    print_paragraph(f"{name}: {summary}.")
     if entries:
-        print_rows(tables.for_people(rules, entries))
-    for place, message in (
-        {e.name: e.message for e in entries if e.message} | (refused or {})
-    ).items():
+        print_rows(tables.display_rows(board.rules, entries))
+    messages = {entry.name: entry.message for entry in entries if entry.message}
+    for place, message in (messages | (refused or {})).items():
         print(plain(f"{place}: {message}"))
 
 

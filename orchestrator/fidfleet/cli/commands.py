@@ -1,8 +1,8 @@
 """Builds Typer commands from functions that take specs, and lays out their `--help`."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from inspect import Parameter, Signature, getdoc, signature
 from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
@@ -49,9 +49,9 @@ def with_specs(function: Function) -> Function:
     A parameter such as `run: Annotated[RunSpec, RUN.only("store")]` is replaced by the options of
     that `OptionSet`, and the function is called with the parsed spec.
     """
-    own, specs = inspect.signature(function).parameters, {}
-    parameters: dict[str, inspect.Parameter] = {}
-    for name, parameter in own.items():
+    declared, specs = signature(function).parameters, {}
+    parameters: dict[str, Parameter] = {}
+    for name, parameter in declared.items():
         marker = getattr(parameter.annotation, "__metadata__", [None])[0]
         if isinstance(marker, OptionSet):
             specs[name] = marker
@@ -61,16 +61,16 @@ def with_specs(function: Function) -> Function:
 
     def command(**values: Any) -> None:
         parsed = {name: each.parse(_given(each, values)) for name, each in specs.items()}
-        function(**{name: parsed[name] if name in specs else values[name] for name in own})
+        function(**{name: parsed[name] if name in specs else values[name] for name in declared})
 
-    command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    command.__signature__ = Signature(list(parameters.values()))  # type: ignore[attr-defined]
     command.__annotations__ = {name: each.annotation for name, each in parameters.items()}
     # A line with only \b keeps Click from wrapping the paragraph that follows it.
-    command.__doc__ = (inspect.getdoc(function) or "").replace("\nExample", "\n\b\nExample")
+    command.__doc__ = (getdoc(function) or "").replace("\nExample", "\n\b\nExample")
     return command
 
 
-def _parameters(options: OptionSet[Any]) -> Iterator[inspect.Parameter]:
+def _parameters(options: OptionSet[Any]) -> Iterator[Parameter]:
     """Typer takes each value as text, and pydantic then checks it, as it does for Python."""
     for name, each in options.options.items():
         option, flag, text = each.option, as_option(name), _help(each)
@@ -84,16 +84,14 @@ def _parameters(options: OptionSet[Any]) -> Iterator[inspect.Parameter]:
             info = Option(flag, metavar=metavar, help=text, rich_help_panel=each.heading)
         if option.cli:
             default = None if option.metavar else False
-            keyword = inspect.Parameter.KEYWORD_ONLY
-            yield inspect.Parameter(
-                name, keyword, default=default, annotation=Annotated[kind, info]
-            )
+            annotation = Annotated[kind, info]
+            yield Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def _help(each: OptionField) -> str:
     default = ",".join(each.default) if isinstance(each.default, tuple) else each.default
     has_default = each.option.metavar and default not in (None, "")
-    return each.option.help + f" Default: {default}." * bool(has_default)
+    return f"{each.option.help} Default: {default}." if has_default else each.option.help
 
 
 def _given(options: OptionSet[Any], values: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import fidfleet
 from fidfleet.cli import options as o
 from fidfleet.cli.output import print_json, print_paragraph, print_result, print_rows
 from fidfleet.config.specs import RunSpec
@@ -48,9 +49,7 @@ def wait(job: o.Job, run: o.StoreAndBroker, as_json: o.Json = False) -> None:
     Example:
       fidfleet wait 3f9a1c
     """
-    from fidfleet import api
-
-    print_result(api.wait(job, store=run.store, broker=run.broker), as_json)
+    print_result(fidfleet.wait(job, store=run.store, broker=run.broker), as_json)
 
 
 def cancel(job: o.Job, run: o.StoreAndBroker, as_json: o.Json = False) -> None:
@@ -59,9 +58,7 @@ def cancel(job: o.Job, run: o.StoreAndBroker, as_json: o.Json = False) -> None:
     Example:
       fidfleet cancel 3f9a1c
     """
-    from fidfleet import api
-
-    api.cancel(job, store=run.store)
+    fidfleet.cancel(job, store=run.store)
     _show_job(job, run, as_json)
 
 
@@ -71,16 +68,12 @@ def retry(job: o.Job, run: o.StoreAndBroker, as_json: o.Json = False) -> None:
     Example:
       fidfleet retry 3f9a1c
     """
-    from fidfleet import api
-
-    api.retry(job, store=run.store)
+    fidfleet.retry(job, store=run.store)
     _show_job(job, run, as_json)
 
 
 def _show_job(job: str, run: RunSpec, as_json: bool) -> None:
-    from fidfleet import api
-
-    found = api.status(job, store=run.store, broker=run.broker)
+    found = fidfleet.status(job, store=run.store, broker=run.broker)
     if as_json:
         fields = asdict(found)
         result = fields.pop("result") or {}
@@ -106,13 +99,13 @@ def _fleet_view(run: RunSpec, as_json: bool) -> Callable[[], None]:
     observer = FleetObserver(Workspace(run))
 
     def show() -> None:
-        now = observer.snapshot()
+        snapshot = observer.snapshot()
         if as_json:
-            print_json(now)
+            print_json(snapshot)
             return
-        for line in [f"Problem: {problem}" for problem in now.problems] or ["Healthy."]:
+        for line in [f"Problem: {problem}" for problem in snapshot.problems] or ["Healthy."]:
             print_paragraph(line)
-        for title, rows in sections(now).items():
+        for title, rows in sections(snapshot).items():
             print(f"\n{title}")
             print_rows([[rows]] if isinstance(rows, str) else rows)
 

@@ -6,17 +6,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from fidfleet.cli import (
-    analysis,
-    board,
-    jobs,
-    nightly,
-    operations,
-    reference,
-    score,
-    services,
-    store,
-)
+from fidfleet.cli import admin, analysis, board, jobs, nightly, reference, score, services, store
 from fidfleet.cli.commands import command_group
 from fidfleet.cli.output import plain
 from fidfleet_storage import VERSION
@@ -28,14 +18,14 @@ app = command_group(
         *(score.score, score.metrics, analysis.compare, analysis.report),
         *(jobs.status, jobs.wait, jobs.cancel, jobs.retry),
         *(services.worker, services.orchestrator, services.monitor),
-        *(operations.doctor, operations.gc),
+        *(admin.doctor, admin.gc),
     ],
 )
 app.add_typer(reference.app, name="reference")
 app.add_typer(board.app, name="board")
 app.add_typer(nightly.app, name="nightly")
 app.add_typer(store.app, name="store")
-app.add_typer(operations.weights_app, name="weights")
+app.add_typer(admin.weights_app, name="weights")
 
 
 def _show_version(wanted: bool) -> None:
@@ -45,7 +35,7 @@ def _show_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _top(
+def _global_options(
     version: Annotated[
         bool, Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,

@@ -4,7 +4,6 @@ import signal
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +18,7 @@ from fidfleet_storage.errors import BadInput, FidfleetError
 
 def nightly(
     context: Context,
-    place: Annotated[Mapping[str, str], RUN.only("store", "broker").unparsed()],
+    overrides: Annotated[Mapping[str, str], RUN.only("store", "broker").unparsed()],
     once: Annotated[bool, Option("--once", help="Do one pass now, and wait for it.")] = False,
     retry: Annotated[bool, Option("--retry", help="With --once, try failures again.")] = False,
     watch: Annotated[str | None, Option(metavar="NAME", help="Only this watch.")] = None,
@@ -35,67 +34,50 @@ def nightly(
     """
     if context.invoked_subcommand:
         return
-    from fidfleet.nightly.beat import inherited_place, run_on_schedule
+    from fidfleet.nightly.beat import inherited_overrides, run_on_schedule
     from fidfleet.nightly.watch import read_watches
     from fidfleet_workers.runtime.logs import log_as_json
 
     if once:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its lock is released
-        raise Exit(_once(watch, {**inherited_place(), **place}, retry, as_json))
+        raise Exit(_once(watch, {**inherited_overrides(), **overrides}, retry, as_json))
     if retry:
         raise BadInput("--retry needs --once.")
-    watches = read_watches(watch, place)
+    watches = read_watches(watch, overrides)
     log_as_json()
-    run_on_schedule(watches, place)
+    run_on_schedule(watches, overrides)
 
 
-def _once(only: str | None, place: dict[str, str], retry: bool, as_json: bool) -> int:
+def _once(only: str | None, overrides: dict[str, str], retry: bool, as_json: bool) -> int:
     from fidfleet.nightly.beat import schedule_of
-    from fidfleet.nightly.passes import describe_point, run_pass
+    from fidfleet.nightly.passes import Outcome, exit_status, run_pass, summarise
     from fidfleet.nightly.watch import read_watches
 
     try:
-        watches = read_watches(only, place)
+        watches = read_watches(only, overrides)
         for watch in watches:
             schedule_of(watch.config)
     except FidfleetError as error:
         if as_json:
-            print_json(
-                {"scored": [], "failed": [], "waiting": [], "stale": {}, "errors": {"": str(error)}}
-            )
+            print_json(summarise([Outcome(watch="", error=error)]))
         raise
     with redirect_stdout(sys.stderr):
         outcomes = [run_pass(watch, retry) for watch in watches]
-    points = [(outcome.watch, point) for outcome in outcomes for point in outcome.points]
-    errors = {outcome.watch: outcome.error for outcome in outcomes if outcome.error}
     if as_json:
-        listed = [
-            {"watch": name, **asdict(p), "regression": bool(p.worse_than)} for name, p in points
-        ]
-        print_json(
-            {
-                "scored": [point for point in listed if not point["error"]],
-                "failed": [point for point in listed if point["error"]],
-                "waiting": [location for outcome in outcomes for location in outcome.waiting],
-                "stale": {outcome.watch: outcome.stale for outcome in outcomes if outcome.stale},
-                "errors": {name: str(error) for name, error in errors.items()},
-            }
-        )
-    for outcome in () if as_json else outcomes:
-        waiting = (f"{location} is still being written." for location in outcome.waiting)
-        lines = [*map(describe_point, outcome.points), *waiting, *filter(None, [outcome.stale])]
-        for line in lines or ["nothing new."] * (not outcome.error):
-            print(plain(f"{outcome.watch}: {line}"))
-    for name, failure in errors.items():
-        print(plain(f"Error in watch {name}: {failure}"), file=sys.stderr)
-    if any(point.worse_than for _, point in points):
-        return 3
-    return max([0, *(e.exit_status for e in errors.values()), *(1 for _, p in points if p.error)])
+        print_json(summarise(outcomes))
+    else:
+        for outcome in outcomes:
+            for line in outcome.lines():
+                print(plain(f"{outcome.watch}: {line}"))
+    for outcome in outcomes:
+        if outcome.error:
+            print(plain(f"Error in watch {outcome.watch}: {outcome.error}"), file=sys.stderr)
+    return exit_status(outcomes)
 
 
 def history(
     name: Annotated[str, Argument(help="The watch.")],
-    place: Annotated[Mapping[str, str], RUN.only("store").unparsed()],
+    overrides: Annotated[Mapping[str, str], RUN.only("store").unparsed()],
     out: Annotated[
         list[Path] | None, Option(metavar="FILE", help="A .html page or a .csv file. Repeatable.")
     ] = None,
@@ -114,30 +96,23 @@ def history(
     from fidfleet.workspace import Workspace
     from fidfleet_storage.backends.atomic import replacing
 
-    workspace = Workspace.connect(RUN.parse({"store": store_of(name), **place}))
+    workspace = Workspace.connect(RUN.parse({"store": store_of(name), **overrides}))
     found = views.find_series(workspace.store, name, series)
     points, others = found.points(), sorted({*series_ids(found.store, name)} - {found.id})
     for path in out or ():
         if path.suffix not in (".html", ".csv"):
             raise BadInput(f"--out {path} must end in .html or .csv.")
         text = views.csv_table(points) if path.suffix == ".csv" else views.page(name, points)
-        with replacing(path) as draft:
-            draft.write_bytes(text.encode())
+        with replacing(path) as temporary:
+            temporary.write_bytes(text.encode())
     if tensorboard:
         views.write_tensorboard(tensorboard, points)
     if as_json:
-        print_json(
-            {
-                "watch": name,
-                "series": found.id,
-                "other_series": others,
-                "best": views.best_of(points),
-                "points": points,
-            }
-        )
+        about = {"watch": name, "series": found.id, "other_series": others}
+        print_json(about | {"best": views.best_of(points), "points": points})
         return
-    print(f"{name}, series {found.id}" + f" (others: {', '.join(others)})" * bool(others))
-    print_rows(views.for_people(points, bands=True))
+    print(f"{name}, series {found.id}" + (f" (others: {', '.join(others)})" if others else ""))
+    print_rows(views.display_rows(points, bands=True))
 
 
 app = command_group(None, [history])

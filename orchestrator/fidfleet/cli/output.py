@@ -7,13 +7,38 @@ from dataclasses import asdict
 
 from fidfleet_storage.records.result import Result
 
+Rows = Iterable[Sequence[object]]
+
+
+def print_output(
+    as_json: bool, value: object, rows: Rows = (), line: str = "", paragraphs: Iterable[str] = ()
+) -> None:
+    """Print a command's answer: `value` with --json, and otherwise the other arguments in order.
+
+    Args:
+        as_json: Whether --json was given.
+        value: The whole answer, for programs.
+        rows: A table, which is printed in aligned columns.
+        line: Text that is printed as it is, so that a path in it can be copied.
+        paragraphs: Text that is wrapped.
+    """
+    if as_json:
+        print_json(value)
+        return
+    if rows:
+        print_rows(rows)
+    if line:
+        print(line)
+    for text in paragraphs:
+        print_paragraph(text)
+
 
 def print_json(value: object) -> None:
     """Print a value as JSON, with any dataclass in it as an object."""
     print(json.dumps(value, default=asdict, indent=2))
 
 
-def print_rows(rows: Iterable[Sequence[object]]) -> None:
+def print_rows(rows: Rows) -> None:
     """Print aligned columns. Nothing is wrapped or cut, so that ids and keys can be copied."""
     from rich.console import Console
     from rich.table import Table
@@ -40,9 +65,5 @@ def print_result(result: Result, as_json: bool = False) -> None:
     """Print a score with its provenance and notes."""
     from fidfleet.metrics.registry import format_of
 
-    if as_json:
-        print_json(result)
-        return
-    print_rows(result.rows(format_of))
-    for note in result.notes:
-        print_paragraph(f"Note: {note}")
+    rows = () if as_json else result.rows(format_of)  # format_of may import a plug-in
+    print_output(as_json, result, rows, paragraphs=(f"Note: {note}" for note in result.notes))

@@ -8,11 +8,12 @@ from typer import Argument, Option
 
 from fidfleet.cli import options as o
 from fidfleet.cli.commands import command_group
-from fidfleet.cli.output import print_json, print_rows
+from fidfleet.cli.output import print_output
 from fidfleet.config.option_sets import MEASURE, RUN
 from fidfleet.config.options import options_of
 from fidfleet.config.specs import FileSpec, MeasureSpec, RunSpec
 from fidfleet_storage.errors import BadInput, Unreadable
+from fidfleet_storage.formats import keys
 from fidfleet_storage.records.sets import ImageSet
 
 Name = Annotated[str, Argument(help="What --reference will call it.")]
@@ -86,10 +87,8 @@ def export(
 
     with open_stager(run) as stager:
         made_with = export_reference(name, out, measure, stager)
-    if as_json:
-        print_json({"file": str(out), "protocol": made_with})
-    else:
-        print(f"Wrote {out}, with protocol {made_with.name}.")
+    done = f"Wrote {out}, with protocol {made_with.name}."
+    print_output(as_json, {"file": str(out), "protocol": made_with}, line=done)
 
 
 def list_(run: o.Store, as_json: o.Json = False) -> None:
@@ -119,7 +118,6 @@ def remove(name: Name, run: o.Store) -> None:
       fidfleet reference remove celeba
     """
     from fidfleet.workspace import Workspace
-    from fidfleet_storage.formats import keys
     from fidfleet_storage.repositories.references import get_reference
 
     store = Workspace.connect(run).store
@@ -137,11 +135,9 @@ def _show(sets: Sequence[ImageSet], as_json: bool) -> None:
         }
         for each in sets
     ]
-    if as_json:
-        print_json({"references": entries})
-    else:
-        rows = ([value or "-" for value in entry.values()] for entry in entries)
-        print_rows([["NAME", "IMAGES", "PREPARATION", "STATISTICS", "ID"], *rows])
+    header = ["NAME", "IMAGES", "PREPARATION", "STATISTICS", "ID"]
+    rows = ([value or "-" for value in entry.values()] for entry in entries)
+    print_output(as_json, {"references": entries}, [header, *rows])
 
 
 app = command_group(

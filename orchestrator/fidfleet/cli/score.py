@@ -1,12 +1,11 @@
 """fidfleet score and fidfleet metrics."""
 
-import json
 import sys
 from contextlib import redirect_stdout
 from typing import Annotated
 
 from fidfleet.cli import options as o
-from fidfleet.cli.output import plain, print_json, print_result, print_rows
+from fidfleet.cli.output import plain, print_output, print_result
 from fidfleet.config.option_sets import SCORE
 from fidfleet.config.specs import ScoreSpec
 from fidfleet_storage.errors import BadInput
@@ -27,7 +26,7 @@ def score(
 
     if detach:
         job = submit_spec(spec)
-        print(json.dumps({"job": job}, indent=2) if as_json else job)
+        print_output(as_json, {"job": job}, line=job)
         return
     with redirect_stdout(sys.stderr):  # a generator's own prints must not spoil the result
         result = score_spec(spec)
@@ -48,8 +47,6 @@ def metrics(as_json: o.Json = False) -> None:
             found.append(find_metric(name))
         except BadInput as error:  # one broken plug-in should not hide the rest
             print(plain(str(error)), file=sys.stderr)
-    if as_json:
-        listed = [{"name": m.name, "better": m.better, "summary": m.summary} for m in found]
-        print_json({"metrics": listed})
-        return
-    print_rows((m.name, f"{m.better} is better", m.summary) for m in found)
+    listed = [{"name": m.name, "better": m.better, "summary": m.summary} for m in found]
+    rows = ((m.name, f"{m.better} is better", m.summary) for m in found)
+    print_output(as_json, {"metrics": listed}, rows)

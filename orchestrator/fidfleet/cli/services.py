@@ -65,7 +65,8 @@ def worker(
     if len(gpus) > 1:
         command = [sys.executable, "-m", "fidfleet", *sys.argv[1:], "--device", "cuda:0"]
         raise Exit(supervise(command, gpus, usable_cpus()))
-    in_settings = MEASURE.parse({}).weights
+    modules = tuple(name.partition(":")[0] for name in allow_generator or ())
+    default_weights = MEASURE.parse({}).weights
     config = WorkerConfig(
         name=f"{socket.gethostname()}-{uuid.uuid4().hex[:6]}",
         store=workspace.store.url,
@@ -73,10 +74,8 @@ def worker(
         device=settings.device or ("cuda:0" if gpus else "cpu"),
         cuda_graphs=settings.cuda_graphs,
         queues=tuple(queue or [settings.queue]),
-        policy=CodePolicy(
-            tuple(name.partition(":")[0] for name in allow_generator or ()), allow_code
-        ),
-        weights=tuple(weights or ([Path(in_settings)] if in_settings else [])),
+        policy=CodePolicy(modules, allow_code),
+        weights=tuple(weights or ([Path(default_weights)] if default_weights else [])),
         weights_mirror=settings.weights_mirror,
         heartbeat_file=heartbeat_file,
         idle_seconds=idle_seconds if exit_when_idle else None,

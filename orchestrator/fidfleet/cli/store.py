@@ -67,7 +67,7 @@ def repair(
     from fidfleet_storage.repositories import repair as repairs
 
     opened = _open(run)
-    faults = _named(opened, keys) if keys else list(repairs.find_faults(opened, False))
+    faults = _faults_at(opened, keys) if keys else list(repairs.find_faults(opened, False))
     chosen = [fault for fault in faults if keys or fault.state == "repairable"]
     for fault in chosen:
         repairs.repair(opened, fault)
@@ -92,7 +92,7 @@ def set_aside(
     from fidfleet_storage.repositories import repair as repairs
 
     opened = _open(run)
-    for fault in _named(opened, keys):
+    for fault in _faults_at(opened, keys):
         print(plain(f"Moved {fault.key} to {repairs.set_aside(opened, fault)}"))
 
 
@@ -102,12 +102,13 @@ def _open(run: RunSpec) -> "Store":
     return Workspace(run).retrying_store
 
 
-def _named(store: "Store", keys: list[str]) -> "list[Fault]":
+def _faults_at(store: "Store", keys: list[str]) -> "list[Fault]":
     from fidfleet_storage.repositories.repair import fault_of
 
     faults = {key: fault_of(store, key) for key in keys}
-    for key in (key for key, fault in faults.items() if fault is None):
-        raise BadInput(f"{key} is not among what `fidfleet store check` lists. Check the key.")
+    for key, fault in faults.items():
+        if fault is None:
+            raise BadInput(f"{key} is not among what `fidfleet store check` lists. Check the key.")
     return list(filter(None, faults.values()))
 
 

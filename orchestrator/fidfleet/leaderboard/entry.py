@@ -55,7 +55,7 @@ class Entry:
             return [self.source.source]
         return list(filter(None, [self.source.checkpoint, *self.source.assets.values()]))
 
-    def own_places(self) -> tuple[str, ...]:
+    def implicit_sources(self) -> tuple[str, ...]:
         """What it may read if the operator typed it in, which is what it names."""
         return tuple(filter(None, map(implicitly_allowed, self.locations())))
 

@@ -23,9 +23,9 @@ MAX_ENTRIES = 10_000
 _GROUPS = ("options.", "assets.")
 _COLUMNS = tuple(name for name in ENTRY_KEYS if f"{name}." not in _GROUPS)
 # A misspelling of one of these must be refused, because ignoring it would change a score.
-_SCORED = tuple(ENTRY.without("samples", "generator", "mixed_sizes").options)
+_AFFECT_SCORE = tuple(ENTRY.without("samples", "generator", "mixed_sizes").options)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
-_GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,' \u00a0\u202f\u2019]\d{3})+([.,]\d+)?")  # in thousands
+_WITH_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([.,' \u00a0\u202f\u2019]\d{3})+([.,]\d+)?")
 
 
 def read_manifest(path: Path) -> tuple[list[Entry], dict[str, BadInput]]:
@@ -38,7 +38,7 @@ def read_manifest(path: Path) -> tuple[list[Entry], dict[str, BadInput]]:
         try:
             if isinstance(row, BadInput):
                 raise row
-            entries.append(parse_entry(_beside(path, row), partial(_key_in, place)))
+            entries.append(parse_entry(_resolve_paths(path, row), partial(_key_in, place)))
         except BadInput as error:
             malformed[place] = error
     return entries, malformed
@@ -48,25 +48,24 @@ def _key_in(place: str, key: str) -> str:
     return f"{key or 'The entry'} in {place}"
 
 
-def _beside(manifest: Path, row: dict[str, Any]) -> dict[str, Any]:
+def _resolve_paths(manifest: Path, row: dict[str, Any]) -> dict[str, Any]:
     """Paths are relative to the manifest."""
 
-    def located(value: object, may_be_a_hub_name: bool = False) -> object:
+    def resolve(value: object, may_be_a_hub_name: bool = False) -> object:
         if not isinstance(value, str) or "://" in value:
             return value
         path = manifest.parent / os.path.expanduser(value)
-        return (
-            value if may_be_a_hub_name and is_hub_name(value) and not path.exists() else str(path)
-        )
+        is_on_hub = may_be_a_hub_name and is_hub_name(value) and not path.exists()
+        return value if is_on_hub else str(path)
 
     is_diffusers = row.get("generator") == "diffusers"
     found: dict[str, object] = {
-        name: located(row[name], name == "checkpoint" and is_diffusers)
+        name: resolve(row[name], name == "checkpoint" and is_diffusers)
         for name in ("samples", "checkpoint")
         if name in row
     }
     if isinstance(row.get("assets"), dict):
-        found["assets"] = {name: located(v, is_diffusers) for name, v in row["assets"].items()}
+        found["assets"] = {name: resolve(v, is_diffusers) for name, v in row["assets"].items()}
     return row | found
 
 
@@ -83,10 +82,10 @@ def _csv_rows(path: Path) -> Iterator[tuple[str, dict[str, Any] | BadInput]]:
     sheet = read_sheet(path, lambda cells: len(cells) > 1 and "name" in map(str.lower, cells))
     if sheet is None:
         raise BadInput(f"{path} has no header row. Start it with one such as: name,samples,team")
-    columns, foreign = _columns(path, sheet.header)
+    columns, ignored = _columns(path, sheet.header)
     for line, cells in sheet.rows:
         try:
-            row: dict[str, Any] | BadInput = _row(cells, columns, foreign, sheet.separator)
+            row: dict[str, Any] | BadInput = _row(cells, columns, ignored, sheet.separator)
         except ValueError as error:
             row = BadInput(f"{error} in {path} line {line}. Write it as 7.5 or 1000.")
         yield f"{path} line {line}", row
@@ -96,26 +95,26 @@ def _columns(path: Path, header: list[str]) -> tuple[list[str], list[str]]:
     """The columns as `Entry` spells them, and those of them that it does not have."""
     parts = (cell.partition(".") for cell in header)  # a key is the generator's own spelling
     columns = [re.sub("[ -]", "_", group.lower()) + dot + key for group, dot, key in parts]
-    absent = [name for name in _SCORED if name not in columns]
-    foreign = [c for c in columns if c and c not in _COLUMNS and not c.startswith(_GROUPS)]
+    absent = [name for name in _AFFECT_SCORE if name not in columns]
+    ignored = [c for c in columns if c and c not in _COLUMNS and not c.startswith(_GROUPS)]
     for column in filter(None, columns):
         if columns.count(column) > 1:
             raise BadInput(f"{path} has two columns called {column}. Remove one.")
-        if column in foreign and get_close_matches(column.partition(".")[0], absent, cutoff=0.8):
+        if column in ignored and get_close_matches(column.partition(".")[0], absent, cutoff=0.8):
             raise unknown(f"column in {path}", column, [*_COLUMNS, *(f"{g}KEY" for g in _GROUPS)])
-    if foreign:
-        log.warning("Ignoring these columns of %s: %s", path, ", ".join(foreign))
-    return columns, foreign
+    if ignored:
+        log.warning("Ignoring these columns of %s: %s", path, ", ".join(ignored))
+    return columns, ignored
 
 
 def _row(
-    cells: list[str], columns: list[str], foreign: list[str], separator: str
+    cells: list[str], columns: list[str], ignored: list[str], separator: str
 ) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for index, cell in enumerate(cells):
         column = (index < len(columns) and columns[index]) or "a cell with no heading"
         group, dot, key = column.partition(".")
-        if column in foreign or not cell:
+        if column in ignored or not cell:
             continue
         if dot:
             value = _option(column, cell, separator) if group == "options" else cell
@@ -127,9 +126,9 @@ def _row(
 
 def _option(column: str, cell: str, separator: str) -> Any:
     """A spreadsheet that separates with semicolons writes 7,5 for 7.5, and 1.000 for 1000."""
-    if _DECIMAL_COMMA.fullmatch(cell) and separator == ";" and not _GROUPED.fullmatch(cell):
+    if _DECIMAL_COMMA.fullmatch(cell) and separator == ";" and not _WITH_THOUSANDS.fullmatch(cell):
         return float(cell.replace(",", "."))
     is_plain = separator == "," and re.fullmatch(r"-?\d+\.\d+", cell)
-    if (_DECIMAL_COMMA.fullmatch(cell) or _GROUPED.fullmatch(cell)) and not is_plain:
+    if (_DECIMAL_COMMA.fullmatch(cell) or _WITH_THOUSANDS.fullmatch(cell)) and not is_plain:
         raise ValueError(f"The number {cell!r} could be read in two ways, as {column}")
     return typed_value(cell)

@@ -49,8 +49,8 @@ def publish(board: Board, location: str, disclosure: Disclosure) -> int:
             kind = f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8"
             target.replace(name, text.encode(), kind)
         else:
-            with replacing(Path(target.url, name), parents=True) as draft:
-                draft.write_bytes(text.encode())
+            with replacing(Path(target.url, name), parents=True) as temporary:
+                temporary.write_bytes(text.encode())
         written.add(name)
     for name in set(filter(_ENTRY_PAGE.fullmatch, earlier)) - written:
         target.delete(name)  # of an entry that has been withdrawn
@@ -66,15 +66,14 @@ def _files(board: Board, disclosure: Disclosure) -> Iterator[tuple[str, str]]:
     if not disclosure.sources:
         entries = [replace(e, source=None, message=e.message if e.flags else None) for e in entries]
     scored = [entry for entry in entries if entry.state == "scored"]
-    yield from prefetch_map(
-        lambda entry: (_page(entry), _report(board, entry, disclosure)), scored, 4
-    )
+    reports = prefetch_map(lambda entry: _report(board, entry, disclosure), scored, 4)
+    yield from zip(map(_page, scored), reports, strict=True)
 
     facts = {"name": rules.name, "rules": tables.describe_rules(rules), "protocol": rules.protocol}
     yield _DATA, json.dumps(facts | {"entries": entries}, default=asdict, indent=1)
     yield "leaderboard.csv", tables.csv_table(rules, entries)
     yield "leaderboard.md", tables.markdown_table(rules, entries)
-    header, *rows = tables.for_people(rules, entries)
+    header, *rows = tables.display_rows(rules, entries)
     values = {
         "rules": rules,
         "summary": facts["rules"],
@@ -94,41 +93,35 @@ def _report(board: Board, entry: Standing, disclosure: Disclosure) -> str:
     assert entry.job
     result = documents.read(board.store, keys.result(entry.job), Result)
     try:
-        exhibits = documents.read(board.store, keys.exhibits(entry.job), ReportImages)
+        images = documents.read(board.store, keys.exhibits(entry.job), ReportImages)
     except Missing:
-        exhibits = ReportImages({}, {"samples": "Its pictures are no longer in the store."})
+        images = ReportImages({}, {"samples": "Its pictures are no longer in the store."})
     if not disclosure.reference_images:
         # Where many samples are known copies, the rest may be copies that were not recognised.
-        private = {"copies", *(("samples", "worst") if entry.flags else ())} & {*exhibits.pictures}
-        exhibits = replace(
-            exhibits,
-            pictures={
-                name: data for name, data in exhibits.pictures.items() if name not in private
-            },
-            left_out=exhibits.left_out | dict.fromkeys(private, "It could show reference images."),
-        )
+        private = {"copies", *(("samples", "worst") if entry.flags else ())} & {*images.pictures}
+        public = {name: data for name, data in images.pictures.items() if name not in private}
+        reasons = dict.fromkeys(private, "It could show reference images.")
+        images = replace(images, pictures=public, left_out=images.left_out | reasons)
     samples, reference = replace(result.samples, label=entry.name), result.reference
     if not disclosure.sources:
         generator = samples.generator and replace(samples.generator, options={})
-        samples, reference = (
-            replace(samples, generator=generator),
-            replace(reference, label="the reference"),
-        )
+        samples = replace(samples, generator=generator)
+        reference = replace(reference, label="the reference")
     notes = (*filter(None, [entry.message]), *result.notes)
     shown = replace(result, samples=samples, reference=reference, notes=notes)
-    return render("report.html", {"result": shown, "images": exhibits, "back": "../index.html"})
+    return render("report.html", {"result": shown, "images": images, "back": "../index.html"})
 
 
 def _plot(entries: Sequence[Standing]) -> dict[str, object] | None:
-    """Positions along the axis, in per cent."""
+    """Positions percent the axis, in per cent."""
     if not entries:
         return None
     fids = [entry.metrics["fid"] for entry in entries]
     spans = [(fid.interval[0], fid.value, fid.interval[1]) for fid in fids if fid.interval]
     ticks = MaxNLocator(4).tick_values(min(s[0] for s in spans), max(s[2] for s in spans))
 
-    def along(value: float) -> float:
+    def percent(value: float) -> float:
         return round(float(100 * (value - ticks[0]) / (ticks[-1] - ticks[0])), 2)
 
-    bars = [(e.name, *map(along, span)) for e, span in zip(entries, spans, strict=True)]
-    return {"bars": bars, "ticks": [(along(tick), f"{tick:g}") for tick in ticks]}
+    bars = [(e.name, *map(percent, span)) for e, span in zip(entries, spans, strict=True)]
+    return {"bars": bars, "ticks": [(percent(tick), f"{tick:g}") for tick in ticks]}

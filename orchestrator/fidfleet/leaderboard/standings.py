@@ -19,17 +19,19 @@ from fidfleet_storage.repositories.joblog import JobLog
 State = Literal["scored", "unreadable", "superseded", "running", "failed", "withdrawn"]
 """In the order in which they are shown."""
 
+_FROM_EVENT = ("name", "team", "link", "notes", "job", "source", "message")
+
 
 @dataclass(frozen=True)
 class Standing:
     name: str
     state: State
-    team: str | None
-    link: str | None
-    notes: str | None
-    submitted: float
-    job: str | None
-    source: str | None
+    team: str | None = None
+    link: str | None = None
+    notes: str | None = None
+    submitted: float = 0
+    job: str | None = None
+    source: str | None = None
     message: str | None = None
     rank: int | None = None
     rank_range: tuple[int, int] | None = None  # from the first to the last that it ties with
@@ -57,13 +59,13 @@ def rank(entries: list[Standing]) -> list[Standing]:
     for place, entry in enumerate(entries):
         ties = is_noise(values - values[place], np.sqrt(errors**2 + errors[place] ** 2))
         first, last = np.flatnonzero(ties)[[0, -1]]
-        beside = [i for i in (place - 1, place + 1) if 0 <= i < len(entries) and ties[i]]
+        neighbours = [i for i in (place - 1, place + 1) if 0 <= i < len(entries) and ties[i]]
         ranked.append(
             replace(
                 entry,
                 rank=int(np.searchsorted(values, values[place])) + 1,
                 rank_range=(int(first) + 1, int(last) + 1),
-                tied_with=tuple(entries[i].name for i in beside),
+                tied_with=tuple(entries[i].name for i in neighbours),
             )
         )
     return ranked
@@ -79,23 +81,14 @@ def _standing_at(board: Board, key: str) -> Standing:
         for earlier in list_keys(board.store, f"{folder}/"):
             with suppress(Unreadable):
                 name = board.event(earlier).name
-        return Standing(name, "unreadable", None, None, None, 0, None, None, str(error))
+        return Standing(name, "unreadable", message=str(error))
 
 
 def standing_of(board: Board, event: EntryEvent) -> Standing:
     """An entry as its latest event leaves it, not yet ranked."""
     state = "running" if event.kind == "submitted" else event.kind
-    entry = Standing(
-        event.name,
-        state,
-        event.team,
-        event.link,
-        event.notes,
-        event.time,
-        event.job,
-        event.source,
-        event.message,
-    )
+    shared = {name: getattr(event, name) for name in _FROM_EVENT}
+    entry = Standing(state=state, submitted=event.time, **shared)
     if event.kind != "submitted" or event.job is None:
         return entry
     try:
@@ -112,13 +105,11 @@ def _with_outcome(board: Board, entry: Standing, job: str) -> Standing:
         ending = log.ending(latest) if latest else None
         return replace(entry, state="failed", message=ending.message) if ending else entry
     if result.superseded:
-        return replace(
-            entry, state="superseded", message=f"{result.superseded.reason} Submit it again."
-        )
-    if rules.resolution not in (None, result.samples.resolution):
-        message = (
-            f"Its images are {result.samples.resolution}, and this board takes {rules.resolution}."
-        )
+        message = f"{result.superseded.reason} Submit it again."
+        return replace(entry, state="superseded", message=message)
+    size = result.samples.resolution
+    if rules.resolution not in (None, size):
+        message = f"Its images are {size}, and this board takes {rules.resolution}."
         return replace(entry, state="failed", message=message)
     copies = result.metrics["copies"].value
     entry = replace(entry, state="scored", metrics=result.metrics)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from fidfleet.config.specs import FileSpec, GeneratorSpec, ModelSpec, SamplingSpec
 from fidfleet.leaderboard.board import Board
 from fidfleet.leaderboard.entry import Entry
-from fidfleet.leaderboard.standings import Standing, standing_of
+from fidfleet.leaderboard.standings import standing_of
 from fidfleet.metrics.registry import find_metrics
 from fidfleet.plan.files import plan_files
 from fidfleet.plan.generated import plan_generator, with_checkpoint, with_prompts
@@ -47,8 +47,8 @@ def submit_entries(
     refusals, started = {}, []
     for entry in entries:
         try:
-            with stager.nested(allowed) as own:
-                started.append(_submit(board, entry, recompute, own))
+            with stager.nested(allowed) as entry_stager:
+                started.append(_submit(board, entry, recompute, entry_stager))
         except BadInput as error:
             refusals[entry.about.name] = error
     log = JobLog(board.store)
@@ -83,27 +83,27 @@ def _submit(board: Board, entry: Entry, recompute: bool, stager: InputStager) ->
     event = EntryEvent(
         "submitted", about.name, time.time(), None, about.team, about.link, about.notes, origin
     )
-    with _failing_alone(board, event):
+    with _isolating_failure(board, event):
         job = _plan(board.rules, source, stager)
         stager.hold(job)
         # In one process too, because `verify` reads the inputs again.
         stager.stage()
         stager.copy_from_s3(job.samples)
     JobLog(board.store).record_job(job)
-    with _failing_alone(board, None):
+    with _isolating_failure(board, None):
         is_free = _record(board, event := replace(event, job=job.id))
     if not is_free:
         raise BadInput(
-            f"The name {entry.about.name!r} is taken on board {board.rules.name}. "
+            f"The name {about.name!r} is taken on board {board.rules.name}. "
             "Choose another, or withdraw that entry first."
         )
-    with _failing_alone(board, event):
+    with _isolating_failure(board, event):
         start_job(job, stager, recompute)
     return job.id
 
 
 @contextmanager
-def _failing_alone(board: Board, event: EntryEvent | None) -> Iterator[None]:
+def _isolating_failure(board: Board, event: EntryEvent | None) -> Iterator[None]:
     """Whatever goes wrong becomes this entry's refusal, and is logged as the failure of `event`."""
     try:
         yield
@@ -123,12 +123,8 @@ def _record(board: Board, event: EntryEvent) -> bool:
         number, latest = board.latest(event.name)
         if latest and replace(latest, time=event.time) == event:
             return True
-        holder: Standing | None = standing_of(board, latest) if latest else None
-        if (
-            holder
-            and holder.state in ("scored", "running", "unreadable")
-            and holder.job != event.job
-        ):
+        state = standing_of(board, latest).state if latest else None
+        if latest and latest.job != event.job and state in ("scored", "running", "unreadable"):
             return False
         if board.append(number, event):
             return True

@@ -35,7 +35,7 @@ def remark(entry: Standing) -> str:
     return f"tie, ranks {first} to {last}" if first < last else ""
 
 
-def for_people(rules: Rules, entries: Sequence[Standing]) -> list[list[str]]:
+def display_rows(rules: Rules, entries: Sequence[Standing]) -> list[list[str]]:
     names = other_metrics(rules)
     formats = {name: format_of(name) or ".4g" for name in names}
     rows = [["Rank", "Name", "Team", "FID", "95% interval", *names, "Remark"]]
@@ -52,29 +52,17 @@ def csv_table(rules: Rules, entries: Sequence[Standing]) -> str:
     names = other_metrics(rules)
     header = ["rank", "name", "team", "link", "notes", "state", "flags", "best_rank", "worst_rank"]
     rows: list[list[object]] = [[*header, "fid", "fid_low", "fid_high", *names]]
-    for e in entries:
-        row = [
-            e.rank,
-            e.name,
-            e.team,
-            e.link,
-            e.notes,
-            e.state,
-            " ".join(e.flags),
-            *(e.rank_range or (None, None)),
-        ]
-        fid = e.metrics.get("fid")
-        figures = (
-            [fid.value, *(fid.interval or ()), *(e.metrics[n].value for n in names)]
-            if fid
-            else [None] * (3 + len(names))
-        )
-        rows.append([*row, *figures])
+    for entry in entries:
+        about = [entry.rank, entry.name, entry.team, entry.link, entry.notes, entry.state]
+        figures: list[float | None] = [None] * (3 + len(names))
+        if fid := entry.metrics.get("fid"):
+            figures = [fid.value, *(fid.interval or ()), *(entry.metrics[n].value for n in names)]
+        rows.append([*about, " ".join(entry.flags), *(entry.rank_range or (None, None)), *figures])
     return as_csv(rows)
 
 
 def markdown_table(rules: Rules, entries: Sequence[Standing]) -> str:
-    header, *rows = for_people(rules, entries)
+    header, *rows = display_rows(rules, entries)
     for row in rows:
         row[1:3] = (re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", text) for text in row[1:3])
     lines = (f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

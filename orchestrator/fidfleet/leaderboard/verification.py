@@ -1,4 +1,4 @@
-"""Checks an entry by doing part of its work again."""
+"""Checks an entry by doing part of its work fresh."""
 
 import random
 from contextlib import closing
@@ -19,7 +19,7 @@ from fidfleet_workers.shard.earlier_samples import FEATURE_TOLERANCE, relative_e
 from fidfleet_workers.shard.runner import ShardRunner
 
 SCORE_TOLERANCE = 1e-6
-LIMIT = (
+CAVEAT = (
     "This checks that the score follows from the stored inputs. "
     "It cannot prove where uploaded images came from."
 )
@@ -31,6 +31,11 @@ class Check:
     error: float  # relative
     tolerance: float
     passed: bool
+
+    def row(self) -> tuple[str, str, str]:
+        """The check as a row of a table."""
+        detail = f"off by {self.error:.1e}; {self.tolerance:.0e} is allowed"
+        return "ok" if self.passed else "FAILED", self.what, detail
 
 
 def verify_entry(board: Board, name: str, shards: int, stager: InputStager) -> list[Check]:
@@ -50,14 +55,12 @@ def verify_entry(board: Board, name: str, shards: int, stager: InputStager) -> l
     chosen = random.SystemRandom().sample(job.samples.shards, min(shards, len(job.samples.shards)))
     with closing(runner), outputs_required(job.id):
         for shard in sorted(chosen, key=lambda shard: shard.start):
-            stored, work = (
-                read_output(board.store, shard.id, partial),
-                ShardWork(job.samples, shard, (partial,)),
-            )
+            stored = read_output(board.store, shard.id, partial)
+            work = ShardWork(job.samples, shard, (partial,))
             with stager.progress.stage("Recomputing", shard.count):
                 batch_size = stored.provenance.noise_batch_size
-                again = runner.compute(work, job.protocols, batch_size, stager.progress.advance_to)
-            error = relative_error(again.arrays[partial], stored.rows)
+                fresh = runner.compute(work, job.protocols, batch_size, stager.progress.advance_to)
+            error = relative_error(fresh.arrays[partial], stored.rows)
             what = f"Features of samples {shard.start} to {shard.start + shard.count - 1}"
             checks.append(_check(what, error, FEATURE_TOLERANCE))
         score = distance(_from_features(sets.samples), _from_features(sets.reference)).value

@@ -1,20 +1,15 @@
 """A snapshot as Prometheus metrics. No label holds a job, a shard or a worker."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
-from prometheus_client import generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from fidfleet.monitor.snapshot import QueueRow, Snapshot
-from fidfleet_workers.fleet.state import DURATION_BUCKETS
+from fidfleet_workers.fleet.state import DURATION_BUCKETS, Totals
 
 MOST_LABELS = 100  # queues, and watches
 _RETRIES = ("crashed", "lost", "refused", "damaged")
@@ -37,7 +32,7 @@ class _Metrics(Collector):
         if now.store_up:
             yield from self._from_store()
         if now.totals:
-            yield from self._from_broker()
+            yield from self._from_broker(now.totals)
 
     def _queues(self) -> list[QueueRow]:
         """The default queue is always there, so that an autoscaler reads zero and not nothing."""
@@ -46,57 +41,43 @@ class _Metrics(Collector):
 
     def _from_store(self) -> Iterator[Metric]:
         now, queues = self.now, self._queues()
-        yield _gauge(
-            "shards_pending",
-            "Unfinished shards of open jobs.",
-            "queue",
-            ((q.name, q.shards_pending) for q in queues),
-        )
-        yield _gauge("jobs_open", "Open jobs.", "queue", ((q.name, q.jobs) for q in queues))
-        yield _gauge(
-            "oldest_wait_seconds",
-            "The age of the oldest open job.",
-            "queue",
-            ((q.name, q.oldest_wait) for q in queues),
-        )
+        pending = {queue.name: queue.shards_pending for queue in queues}
+        yield _gauge("shards_pending", "Unfinished shards of open jobs.", "queue", pending)
+        yield _gauge("jobs_open", "Open jobs.", "queue", {q.name: q.jobs for q in queues})
+        waits = {queue.name: queue.oldest_wait for queue in queues}
+        yield _gauge("oldest_wait_seconds", "The age of the oldest open job.", "queue", waits)
         retries = CounterMetricFamily(
             "fidfleet_retries", "Tasks that had to be sent again.", labels=["kind"]
         )
         for kind in _RETRIES:
             retries.add_metric([kind], now.failure_counts.get(kind, 0))
         yield retries
-        yield CounterMetricFamily(
-            "fidfleet_job_failures", "Jobs that failed.", now.failure_counts.get("failed", 0)
-        )
-        ages = ((w.last.watch, now.time - (w.last_success or 0)) for w in now.nightly[:MOST_LABELS])
+        failed = now.failure_counts.get("failed", 0)
+        yield CounterMetricFamily("fidfleet_job_failures", "Jobs that failed.", failed)
+        ages = {w.last.watch: now.time - (w.last_success or 0) for w in now.nightly[:MOST_LABELS]}
         yield _gauge("nightly_success_age_seconds", "Since a pass last succeeded.", "watch", ages)
 
-    def _from_broker(self) -> Iterator[Metric]:
-        now, totals = self.now, self.now.totals
-        assert totals
+    def _from_broker(self, totals: Totals) -> Iterator[Metric]:
+        now = self.now
         if now.store_up:
-            yield _gauge(
-                "workers", "Live workers.", "queue", ((q.name, q.workers) for q in self._queues())
-            )
+            workers = {queue.name: queue.workers for queue in self._queues()}
+            yield _gauge("workers", "Live workers.", "queue", workers)
         busy = [worker for worker in now.workers if worker.job]
         yield GaugeMetricFamily("fidfleet_workers_busy", "Workers with a task.", len(busy))
         rate = sum(worker.images_per_second or 0 for worker in busy)
         yield GaugeMetricFamily("fidfleet_images_per_second", "The rate of the busy workers.", rate)
         yield CounterMetricFamily("fidfleet_images", "Images in finished shards.", totals.images)
-        buckets = zip(
-            [*map(str, map(float, DURATION_BUCKETS)), "+Inf"],
-            accumulate(totals.shards),
-            strict=True,
-        )
+        bounds = [*(str(float(bound)) for bound in DURATION_BUCKETS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(totals.shards), strict=True))
         yield HistogramMetricFamily(
-            "fidfleet_shard_duration_seconds", "Of finished shards.", list(buckets), totals.seconds
+            "fidfleet_shard_duration_seconds", "Of finished shards.", buckets, totals.seconds
         )
         age = float("inf") if totals.since_dispatch is None else totals.since_dispatch
         yield GaugeMetricFamily("fidfleet_dispatch_age_seconds", "Since the last dispatch.", age)
 
 
-def _gauge(name: str, text: str, label: str, values: Iterable[tuple[str, float]]) -> Metric:
+def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
     family = GaugeMetricFamily(f"fidfleet_{name}", text, labels=[label])
-    for key, value in values:
+    for key, value in values.items():
         family.add_metric([key], value)
     return family

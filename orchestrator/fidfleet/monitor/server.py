@@ -5,7 +5,6 @@ import logging
 import threading
 import time
 from dataclasses import asdict
-from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
@@ -34,24 +33,23 @@ class Monitor(ThreadingHTTPServer):
                 f"Cannot listen on {host}:{port}: {error}. Choose another --port."
             ) from error
         self._observer, self._latest = observer, Snapshot(0)
-        self._first = threading.Event()
-        threading.Thread(target=self._keep_looking, daemon=True).start()
+        self._has_snapshot = threading.Event()
+        threading.Thread(target=self._refresh_forever, daemon=True).start()
 
     def snapshot(self) -> Snapshot:
-        self._first.wait(5)
+        self._has_snapshot.wait(5)
         if time.time() - self._latest.time > _STALE_SECONDS:
-            return Snapshot(
-                time.time(), store_up=False, problems=["The store is not answering in time."]
-            )
+            problems = ["The store is not answering in time."]
+            return Snapshot(time.time(), store_up=False, problems=problems)
         return self._latest
 
-    def _keep_looking(self) -> None:
+    def _refresh_forever(self) -> None:
         while True:
             try:
                 self._latest = self._observer.snapshot()
             except Exception:  # the page must outlive whatever it is there to report
-                log.exception("Could not look at the fleet")
-            self._first.set()
+                log.exception("Could not take a snapshot of the fleet")
+            self._has_snapshot.set()
             time.sleep(_REFRESH_SECONDS)
 
 
@@ -63,26 +61,25 @@ class _Handler(BaseHTTPRequestHandler):
         now = self.server.snapshot()
         match urlsplit(self.path).path:
             case "/":
-                moment = f"{datetime.fromtimestamp(now.time, UTC):%Y-%m-%d %H:%M:%S} UTC"
+                moment = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(now.time))
                 values = {"time": moment, "problems": now.problems, "sections": sections(now)}
-                self._answer(
-                    200, "text/html; charset=utf-8", render("monitor.html", values).encode()
-                )
+                page = render("monitor.html", values)
+                self._respond(200, "text/html; charset=utf-8", page.encode())
             case "/metrics":
-                self._answer(200, CONTENT_TYPE_LATEST, exposition(now))
+                self._respond(200, CONTENT_TYPE_LATEST, exposition(now))
             case "/status.json":
-                self._answer(200, "application/json", json.dumps(asdict(now)).encode())
+                self._respond(200, "application/json", json.dumps(asdict(now)).encode())
             case "/healthz":
                 up = now.store_up and now.broker_up is not False
                 text = "ok" if up else "\n".join(now.problems)
-                self._answer(200 if up else 503, "text/plain; charset=utf-8", f"{text}\n".encode())
+                self._respond(200 if up else 503, "text/plain; charset=utf-8", f"{text}\n".encode())
             case _:
                 self.send_error(404)
 
     def log_message(self, format: str, *args: object) -> None:
         """A line for every scrape would bury everything else."""
 
-    def _answer(self, status: int, content_type: str, body: bytes) -> None:
+    def _respond(self, status: int, content_type: str, body: bytes) -> None:
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))

@@ -81,7 +81,7 @@ class FleetObserver:
         self._workspace = workspace
         self._views: dict[Round, JobView] = {}
         self._failures: dict[str, Failure] = {}
-        self._holders: dict[str, str] = {}
+        self._last_holders: dict[str, str] = {}
         self._counted: set[str] = set()
         self._counts: Counter[str] = Counter()
 
@@ -90,32 +90,29 @@ class FleetObserver:
         try:
             with _reporting_unreadable(now):
                 _ = self._workspace.store_id  # the broker's keys carry it
-            fleet = self._ask_broker(now)
-            self._ask_store(now, fleet)
+            fleet = self._read_broker(now)
+            self._read_store(now, fleet)
         except FidfleetError as error:
             now.store_up = False
             now.problems.append(str(error))
         now.problems = list(dict.fromkeys(now.problems))
         return now
 
-    def _ask_broker(self, now: Snapshot) -> Fleet | None:
+    def _read_broker(self, now: Snapshot) -> Fleet | None:
         if not self._workspace.settings.broker:
             return None
         try:
             broker = self._workspace.broker
-            self._holders, fleet, now.totals = (
-                broker.last_holders(),
-                broker.fleet(),
-                broker.totals(),
-            )
+            holders, fleet, totals = broker.last_holders(), broker.fleet(), broker.totals()
         except FidfleetError as error:
             now.broker_up = False
             now.problems.append(str(error))
             return None
+        self._last_holders, now.totals = holders, totals
         now.broker_up, now.workers = True, [_worker_row(worker) for worker in fleet.workers]
         return fleet
 
-    def _ask_store(self, now: Snapshot, fleet: Fleet | None) -> None:
+    def _read_store(self, now: Snapshot, fleet: Fleet | None) -> None:
         log, views = self._workspace.log, {}
         for each in log.open_rounds():
             try:
@@ -133,24 +130,22 @@ class FleetObserver:
         now.queues = [_queue_row(name, active, now) for name in sorted(names)]
         now.problems += dict.fromkeys(row.hindrance for row in now.jobs if row.hindrance)
         if fleet:
-            now.problems += _vanished(self._holders, fleet, active)
+            now.problems += _lost_workers(self._last_holders, fleet, active)
         silence = now.totals.since_dispatch if now.totals else 0
         if active and (silence is None or silence > _DISPATCH_SILENCE_SECONDS):
             now.problems.append("Nothing is dispatching. Start `fidfleet orchestrator`.")
         self._read_failures(now)
-        for last, good in last_passes(log.store, now.problems.append).values():
-            now.nightly.append(WatchRow(last, good.time if good else None))
+        for last, success in last_passes(log.store, now.problems.append).values():
+            now.nightly.append(WatchRow(last, success.time if success else None))
 
     def _read_failures(self, now: Snapshot) -> None:
-        names = self._workspace.log.recent_failures(now.time)
+        store, names = self._workspace.store, self._workspace.log.recent_failures(now.time)
         self._counts.update(key.rpartition(".")[2] for key in names if key not in self._counted)
         self._counted, now.failure_counts = set(names), dict(self._counts)
         known, self._failures = self._failures, {}
         for key in names[: -_FAILURES_SHOWN - 1 : -1]:
             with suppress(Missing), _reporting_unreadable(now):
-                self._failures[key] = known.get(key) or documents.read(
-                    self._workspace.store, key, Failure
-                )
+                self._failures[key] = known.get(key) or documents.read(store, key, Failure)
         now.failures = list(self._failures.values())
 
 
@@ -162,7 +157,7 @@ def _reporting_unreadable(now: Snapshot) -> Iterator[None]:
         now.problems.append(str(error))
 
 
-def _vanished(holders: dict[str, str], fleet: Fleet, active: list[JobView]) -> list[str]:
+def _lost_workers(holders: dict[str, str], fleet: Fleet, active: list[JobView]) -> list[str]:
     """Once another worker has taken the shard, this is among the recent failures instead."""
     alive = {worker.name for worker in fleet.workers}
     return [
@@ -173,13 +168,13 @@ def _vanished(holders: dict[str, str], fleet: Fleet, active: list[JobView]) -> l
 
 
 def _worker_row(worker: Worker) -> WorkerRow:
-    running, presence = worker.running, worker.presence
+    running, info = worker.running, worker.presence
     measured = running if running and running.images else worker.last
     return WorkerRow(
         name=worker.name,
-        queues=presence.queues,
-        device=presence.device,
-        version=presence.version,
+        queues=info.queues,
+        device=info.device,
+        version=info.version,
         memory=measured.memory if measured else None,
         job=running.task.round.job if running else None,
         shard=("reduce" if running.task.is_reduce else running.task.id) if running else None,

@@ -1,6 +1,7 @@
 """A snapshot as tables, which the terminal and the page share."""
 
-from fidfleet.monitor.snapshot import Snapshot, WatchRow
+from fidfleet.monitor.snapshot import JobRow, QueueRow, Snapshot, WatchRow, WorkerRow
+from fidfleet_storage.records.job import Failure
 
 Table = list[list[str]]
 
@@ -9,69 +10,16 @@ _MOST_ROWS = 200
 
 def sections(now: Snapshot) -> dict[str, Table | str]:
     """By title: rows under a header, or the reason that there are none."""
-    unknown = "Unknown while the {} is down."
-    from_store = "None." if now.store_up else unknown.format("store")
-    from_broker = {
-        True: "None.",
-        False: unknown.format("broker"),
-        None: "Unknown without a broker.",
-    }
-    queues = [
-        [
-            q.name,
-            str(q.workers) if now.broker_up else "?",
-            str(q.jobs),
-            f"{q.shards_pending:,}",
-            duration(q.oldest_wait if q.jobs else None),
-        ]
-        for q in now.queues
-    ]
-    workers = [
-        [
-            w.name,
-            ", ".join(w.queues),
-            w.device,
-            f"{w.memory / 1e9:.1f} GB" if w.memory else "–",
-            f"{w.images_per_second:,.1f}" if w.images_per_second else "–",
-            f"{w.shard[:8]} of job {w.job}" if w.shard else "idle",
-        ]
-        for w in now.workers
-    ]
-    jobs = [
-        [
-            j.job,
-            j.queue,
-            f"{j.images_done:,} of {j.images_total:,}",
-            duration(j.seconds_left),
-            j.label,
-        ]
-        for j in now.jobs
-    ]
-    failures = [
-        [
-            f"{duration(now.time - f.event.time)} ago",
-            f.event.kind,
-            f.job,
-            f.event.worker or "–",
-            f.event.message,
-        ]
-        for f in now.failures
-    ]
-    nightly = [
-        [w.last.watch, f"{duration(now.time - w.last.time)} ago", _outcome(w)] for w in now.nightly
-    ]
+    from_store = "None." if now.store_up else "Unknown while the store is down."
+    from_broker = "None." if now.broker_up else "Unknown while the broker is down."
+    if now.broker_up is None:
+        from_broker = "Unknown without a broker."
     return {
-        "Queues": _table(
-            ["Queue", "Workers", "Jobs", "Shards pending", "Oldest wait"], queues, from_store
-        ),
-        "Workers": _table(
-            ["Worker", "Queues", "Device", "Memory", "Images/s", "Shard"],
-            workers,
-            from_broker[now.broker_up],
-        ),
-        "Open jobs": _table(["Job", "Queue", "Images", "Time left", "Samples"], jobs, from_store),
-        "Recent failures": _table(["When", "Kind", "Job", "Worker", "Cause"], failures, from_store),
-        "Nightly": _table(["Watch", "Last pass", "Outcome"], nightly, from_store),
+        "Queues": _table([_queue_cells(queue, now) for queue in now.queues], from_store),
+        "Workers": _table([_worker_cells(worker) for worker in now.workers], from_broker),
+        "Open jobs": _table([_job_cells(job) for job in now.jobs], from_store),
+        "Recent failures": _table([_failure_cells(each, now) for each in now.failures], from_store),
+        "Nightly": _table([_watch_cells(watch, now) for watch in now.nightly], from_store),
     }
 
 
@@ -84,11 +32,59 @@ def duration(seconds: float | None) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
-def _outcome(watch: WatchRow) -> str:
+def _queue_cells(queue: QueueRow, now: Snapshot) -> dict[str, str]:
+    return {
+        "Queue": queue.name,
+        "Workers": str(queue.workers) if now.broker_up else "?",
+        "Jobs": str(queue.jobs),
+        "Shards pending": f"{queue.shards_pending:,}",
+        "Oldest wait": duration(queue.oldest_wait if queue.jobs else None),
+    }
+
+
+def _worker_cells(worker: WorkerRow) -> dict[str, str]:
+    return {
+        "Worker": worker.name,
+        "Queues": ", ".join(worker.queues),
+        "Device": worker.device,
+        "Memory": f"{worker.memory / 1e9:.1f} GB" if worker.memory else "–",
+        "Images/s": f"{worker.images_per_second:,.1f}" if worker.images_per_second else "–",
+        "Shard": f"{worker.shard[:8]} of job {worker.job}" if worker.shard else "idle",
+    }
+
+
+def _job_cells(job: JobRow) -> dict[str, str]:
+    return {
+        "Job": job.job,
+        "Queue": job.queue,
+        "Images": f"{job.images_done:,} of {job.images_total:,}",
+        "Time left": duration(job.seconds_left),
+        "Samples": job.label,
+    }
+
+
+def _failure_cells(failure: Failure, now: Snapshot) -> dict[str, str]:
+    return {
+        "When": f"{duration(now.time - failure.event.time)} ago",
+        "Kind": failure.event.kind,
+        "Job": failure.job,
+        "Worker": failure.event.worker or "–",
+        "Cause": failure.event.message,
+    }
+
+
+def _watch_cells(watch: WatchRow, now: Snapshot) -> dict[str, str]:
     last = watch.last
-    return last.error or f"{last.scored} scored, {last.failed} failed, {last.regressions} worse"
+    outcome = last.error or f"{last.scored} scored, {last.failed} failed, {last.regressions} worse"
+    ago = f"{duration(now.time - last.time)} ago"
+    return {"Watch": last.watch, "Last pass": ago, "Outcome": outcome}
 
 
-def _table(header: list[str], rows: Table, otherwise: str) -> Table | str:
-    more = [[f"and {len(rows) - _MOST_ROWS:,} more", *[""] * (len(header) - 1)]]
-    return [header, *rows[:_MOST_ROWS], *more * (len(rows) > _MOST_ROWS)] if rows else otherwise
+def _table(rows: list[dict[str, str]], if_empty: str) -> Table | str:
+    """Lay out rows that map each heading to a cell, and count any that are left off."""
+    if not rows:
+        return if_empty
+    table = [list(rows[0]), *(list(row.values()) for row in rows[:_MOST_ROWS])]
+    if len(rows) > _MOST_ROWS:
+        table.append([f"and {len(rows) - _MOST_ROWS:,} more", *[""] * (len(rows[0]) - 1)])
+    return table

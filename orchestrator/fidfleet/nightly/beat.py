@@ -9,11 +9,11 @@ import logging
 import os
 import re
 import signal
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import UTC, datetime
+from subprocess import PIPE, STDOUT, Popen
 from threading import Thread
 from typing import IO, Any
 
@@ -29,12 +29,13 @@ from fidfleet_storage.repositories.passes import last_passes
 log = logging.getLogger(__name__)
 
 _NEVER = datetime(2000, 1, 1, tzinfo=UTC)
-_PLACE = "FIDFLEET_SCHEDULER_OPTIONS"  # in a pass's arguments, anyone could read a password
+# Not passed as arguments, because any user can list those, and a URL may hold a password.
+_OVERRIDES_VARIABLE = "FIDFLEET_SCHEDULER_OPTIONS"
 
 
-def inherited_place() -> dict[str, str]:
+def inherited_overrides() -> dict[str, str]:
     """The --store and --broker of the scheduler that started this process, if one did."""
-    return dict(json.loads(os.environ.get(_PLACE, "{}")))
+    return dict(json.loads(os.environ.get(_OVERRIDES_VARIABLE, "{}")))
 
 
 def schedule_of(config: WatchConfig) -> Any:
@@ -57,22 +58,18 @@ def schedule_of(config: WatchConfig) -> Any:
     return schedule
 
 
-def run_on_schedule(watches: Sequence[Watch], place: Mapping[str, str]) -> None:
-    """`place` holds the command's own --store and --broker."""
+def run_on_schedule(watches: Sequence[Watch], overrides: Mapping[str, str]) -> None:
+    """`overrides` holds the command's own --store and --broker."""
     entries, one_at_a_time = {}, False
     for watch in watches:
         name = watch.config.name
         workspace = Workspace.connect(watch.spec.run)
         one_at_a_time |= not workspace.settings.broker  # they would share this machine's GPU
         # From the store, so that a night that was missed is due at once, on any machine.
-        _, good = last_passes(workspace.store).get(name, (None, None))
-        last_run = datetime.fromtimestamp(good.time, UTC) if good else _NEVER
-        entries[name] = {
-            "task": name,
-            "schedule": schedule_of(watch.config),
-            "last_run_at": last_run,
-        }
-    passes = _Passes({_PLACE: json.dumps(place)}, one_at_a_time)
+        _, success = last_passes(workspace.store).get(name, (None, None))
+        last_run = datetime.fromtimestamp(success.time, UTC) if success else _NEVER
+        entries[name] = dict(task=name, schedule=schedule_of(watch.config), last_run_at=last_run)
+    passes = _PassProcesses({_OVERRIDES_VARIABLE: json.dumps(overrides)}, one_at_a_time)
 
     class Scheduler(beat.Scheduler):  # type: ignore[misc]
         producer = None  # it sends no messages
@@ -85,42 +82,34 @@ def run_on_schedule(watches: Sequence[Watch], place: Mapping[str, str]) -> None:
 
         def tick(self) -> float:
             pause: float = super().tick()
-            passes.advance()
+            passes.start_due()
             return pause
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     log.info("Watching %s", ", ".join(entries))
-    try:
-        with suppress(KeyboardInterrupt):
-            beat.Service(
-                Celery(set_as_current=False), max_interval=1, scheduler_cls=Scheduler
-            ).start()
-    finally:
-        passes.stop()
+    with closing(passes), suppress(KeyboardInterrupt):
+        beat.Service(Celery(set_as_current=False), max_interval=1, scheduler_cls=Scheduler).start()
 
 
-class _Passes:
+class _PassProcesses:
     def __init__(self, environment: Mapping[str, str], one_at_a_time: bool) -> None:
         self._environment, self._one_at_a_time = environment, one_at_a_time
         self.due: dict[str, None] = {}
-        self._running: dict[str, subprocess.Popen[bytes]] = {}
+        self._running: dict[str, Popen[bytes]] = {}
 
-    def advance(self) -> None:
+    def start_due(self) -> None:
         self._running = {name: p for name, p in self._running.items() if p.poll() is None}
         for name in list(self.due):
             if name not in self._running and not (self._one_at_a_time and self._running):
                 del self.due[name]
                 log.info("Starting a pass over %s", name)
                 command = [sys.executable, "-m", "fidfleet", "nightly", "--once", "--watch", name]
-                self._running[name] = process = subprocess.Popen(
-                    command,
-                    env={**os.environ, **self._environment},
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                )
+                environment = {**os.environ, **self._environment}
+                process = Popen(command, env=environment, stdout=PIPE, stderr=STDOUT)
+                self._running[name] = process
                 Thread(target=_log_output, args=(name, process.stdout), daemon=True).start()
 
-    def stop(self) -> None:
+    def close(self) -> None:
         for process in self._running.values():
             process.send_signal(signal.SIGINT)
         for process in self._running.values():

@@ -21,8 +21,8 @@ def find_series(store: Store, watch: str, series: str | None) -> Series:
         raise unknown("watch in this store", watch, passes or ["(none has run)"])
     if series is not None and series not in (known := series_ids(store, watch)):
         raise unknown(f"series of {watch}", series, known)
-    latest, good = passes[watch]
-    series = series or latest.series or (good.series if good else None)
+    latest, success = passes[watch]
+    series = series or latest.series or (success.series if success else None)
     if series is None:
         raise BadInput(f"The watch {watch} has no series to show. {latest.error}")
     return Series(store, watch, series)
@@ -33,7 +33,7 @@ def best_of(points: Sequence[Point]) -> Point | None:
     return min(scored, key=lambda point: point.fid.value if point.fid else 0, default=None)
 
 
-def for_people(points: Sequence[Point], bands: bool) -> list[list[str]]:
+def display_rows(points: Sequence[Point], bands: bool) -> list[list[str]]:
     best, spans = best_of(points), [_span(point) for point in points]
     least = min((span[0] for span in spans if span), default=0)
     most = max((span[2] for span in spans if span), default=0)
@@ -45,7 +45,7 @@ def for_people(points: Sequence[Point], bands: bool) -> list[list[str]]:
             band = " " * low + "-" * (at - low) + "*" + "-" * (high - at)
             figures = [f"{span[1]:.3f}", f"{span[0]:.3f} to {span[2]:.3f}", band]
         regression = f"regression of {point.worse_by:.3f}" if point.worse_by else ""
-        remark = "best" if point is best else _trouble(point) or regression
+        remark = "best" if point is best else _problem(point) or regression
         step = "–" if point.step is None else str(point.step)
         rows.append([step, *figures[: 2 + bands], point.checkpoint, remark])
     return rows
@@ -54,7 +54,7 @@ def for_people(points: Sequence[Point], bands: bool) -> list[list[str]]:
 def csv_table(points: Sequence[Point]) -> str:
     header = ["step", "fid_low", "fid", "fid_high", "checkpoint", "job", "worse_by", "error"]
     rows = (
-        [p.step, *(_span(p) or [None] * 3), p.checkpoint, p.job, p.worse_by, _trouble(p)]
+        [p.step, *(_span(p) or [None] * 3), p.checkpoint, p.job, p.worse_by, _problem(p)]
         for p in points
     )
     return as_csv([header, *rows])
@@ -63,10 +63,10 @@ def csv_table(points: Sequence[Point]) -> str:
 def page(watch: str, points: Sequence[Point]) -> str:
     from matplotlib.figure import Figure  # slow to import
 
-    from fidfleet.report.figures import GENERATED, REAL, tidy
+    from fidfleet.report.figures import GENERATED, REAL, despine
 
     figure, best, curve = Figure((8, 3.8), layout="constrained"), best_of(points), _curve(points)
-    axes = tidy(figure.subplots())
+    axes = despine(figure.subplots())
     if curve:
         steps, _, spans = zip(*curve, strict=True)
         lows, values, highs = zip(*spans, strict=True)
@@ -78,18 +78,12 @@ def page(watch: str, points: Sequence[Point]) -> str:
         )
         for label, shape, colour, chosen in marks:
             if spots := [(step, span[1]) for step, point, span in curve if point in chosen]:
-                axes.plot(
-                    *zip(*spots, strict=True), shape, markersize=11, color=colour, label=label
-                )
+                x, y = zip(*spots, strict=True)
+                axes.plot(x, y, shape, markersize=11, color=colour, label=label)
         axes.legend(frameon=False)
     axes.set(xlabel="step" if _has_steps(points) else "checkpoint, in order", ylabel="FID")
-    values_shown = {
-        "name": watch,
-        "best": best,
-        "plot": as_base64(figure),
-        "rows": for_people(points, False),
-    }
-    return render("history.html", values_shown)
+    plot, rows = as_base64(figure), display_rows(points, bands=False)
+    return render("history.html", {"name": watch, "best": best, "plot": plot, "rows": rows})
 
 
 def write_tensorboard(folder: Path, points: Sequence[Point]) -> None:
@@ -100,21 +94,18 @@ def write_tensorboard(folder: Path, points: Sequence[Point]) -> None:
         from tensorboard.summary.writer.record_writer import RecordWriter
     except ImportError:
         raise WorkerUnusable("--tensorboard needs TensorBoard: pip install tensorboard") from None
-    with (
-        replacing(folder / "events.out.tfevents.0.fidfleet", parents=True) as draft,
-        draft.open("wb") as file,
-    ):
+    path = folder / "events.out.tfevents.0.fidfleet"
+    with replacing(path, parents=True) as temporary, temporary.open("wb") as file:
         writer = RecordWriter(file)
         writer.write(Event(file_version="brain.Event:2").SerializeToString())
         for step, point, span in _curve(points):
             tags = zip(("fid/low", "fid/value", "fid/high"), span, strict=True)
             summary = Summary(value=[Summary.Value(tag=tag, simple_value=x) for tag, x in tags])
-            writer.write(
-                Event(wall_time=point.time, step=step, summary=summary).SerializeToString()
-            )
+            event = Event(wall_time=point.time, step=step, summary=summary)
+            writer.write(event.SerializeToString())
 
 
-def _trouble(point: Point) -> str | None:
+def _problem(point: Point) -> str | None:
     return f"superseded: {point.superseded}" if point.superseded else point.error
 
 

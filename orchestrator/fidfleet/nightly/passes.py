@@ -1,7 +1,8 @@
 """One pass over a watch: score what is new, judge it, and tell."""
 
 import time
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 
 from fidfleet.config.specs import GeneratorSpec
 from fidfleet.metrics.registry import find_metrics
@@ -37,6 +38,12 @@ class Outcome:
     stale: str | None = None
     error: FidfleetError | None = None
 
+    def lines(self) -> list[str]:
+        """Describe everything but the error, in one sentence for each finding."""
+        waiting = (f"{location} is still being written." for location in self.waiting)
+        lines = [*map(describe_point, self.points), *waiting, *filter(None, [self.stale])]
+        return lines if lines or self.error else ["nothing new."]
+
 
 def run_pass(watch: Watch, retry: bool) -> Outcome:
     """Score a watch's new checkpoints, and with `retry` its failed ones. Errors are returned."""
@@ -57,15 +64,38 @@ def run_pass(watch: Watch, retry: bool) -> Outcome:
     return outcome
 
 
+def summarise(outcomes: Sequence[Outcome]) -> dict[str, object]:
+    """Combine the outcomes of several watches, as `nightly --once --json` prints them."""
+    points = [
+        {"watch": outcome.watch, **asdict(point), "regression": bool(point.worse_than)}
+        for outcome in outcomes
+        for point in outcome.points
+    ]
+    return {
+        "scored": [point for point in points if not point["error"]],
+        "failed": [point for point in points if point["error"]],
+        "waiting": [location for outcome in outcomes for location in outcome.waiting],
+        "stale": {outcome.watch: outcome.stale for outcome in outcomes if outcome.stale},
+        "errors": {outcome.watch: str(outcome.error) for outcome in outcomes if outcome.error},
+    }
+
+
+def exit_status(outcomes: Sequence[Outcome]) -> int:
+    """3 after a regression, or else the highest status of any error. A failed checkpoint is 1."""
+    points = [point for outcome in outcomes for point in outcome.points]
+    if any(point.worse_than for point in points):
+        return 3
+    statuses = [outcome.error.exit_status for outcome in outcomes if outcome.error]
+    return max([int(any(point.error for point in points)), *statuses])
+
+
 def describe_point(point: Point) -> str:
     if point.error:
         return f"{point.checkpoint} could not be scored. {point.error}"
     text = f"{point.checkpoint} has FID {point.fid}"
-    return (
-        f"{text}, which is {point.worse_by:.3f} worse than {point.worse_than}."
-        if point.worse_than
-        else f"{text}."
-    )
+    if point.worse_than:
+        return f"{text}, which is {point.worse_by:.3f} worse than {point.worse_than}."
+    return f"{text}."
 
 
 class _Pass:
@@ -75,10 +105,8 @@ class _Pass:
         assert isinstance(spec.samples, GeneratorSpec)
         if spec.run.broker:
             stager.workspace.check_broker()
-        self._protocols, self._metrics = (
-            pin_protocols(spec.measure, stager),
-            find_metrics(spec.measure.metrics),
-        )
+        self._protocols = pin_protocols(spec.measure, stager)
+        self._metrics = find_metrics(spec.measure.metrics)
         needs_images = any(metric.needs_reference_images for metric in self._metrics)
         self._reference = plan_reference(
             spec.reference, spec.measure, self._protocols[0], stager, needs_images
@@ -96,35 +124,34 @@ class _Pass:
             if retry or (point.job and stored_result(self._store, point.job)):
                 self._series.remove(self._points.pop(point.digest))
         candidates = find_checkpoints(config.checkpoints, config.marker)
-        seen = self._series.sightings()
+        seen = self._series.seen()
         # An interrupted pass leaves these. Training may have deleted their files since.
-        left = {stamp for stamp, sighting in seen.items() if sighting.digest not in self._points}
+        unfinished = {stamp for stamp, each in seen.items() if each.digest not in self._points}
         for candidate in candidates:
             if not candidate.complete or now - candidate.modified < config.settle_seconds:
                 self._outcome.waiting.append(candidate.location)
-            elif candidate.stamp in left or candidate.stamp not in seen:
-                left.discard(candidate.stamp)
-                if sighting := self._start(candidate):
-                    seen[candidate.stamp] = sighting
-        for stamp in left:
+            elif candidate.stamp in unfinished or candidate.stamp not in seen:
+                unfinished.discard(candidate.stamp)
+                if record := self._start(candidate):
+                    seen[candidate.stamp] = record
+        for stamp in unfinished:
             self._restart(seen[stamp])
         if self._planned:  # which may have found that some earlier scores are wrong
             self._points |= {p.digest: p for p in self._series.points() if p.superseded}
         # A fleet has been working on them all at once.
-        for sighting in sorted(seen.values(), key=lambda s: (s.step is None, s.step, s.modified)):
-            if sighting.digest in self._points:  # as latest.pt is, beside its numbered twin
-                self._number(self._points[sighting.digest], sighting)
+        for record in sorted(seen.values(), key=lambda s: (s.step is None, s.step, s.modified)):
+            if record.digest in self._points:  # as latest.pt is, beside its numbered copy
+                self._adopt_step(self._points[record.digest], record)
             else:
-                self._finish(sighting)
+                self._finish(record)
         self._notify(notifier, candidates)
 
     def _notify(self, notifier: WebhookNotifier, candidates: list[Candidate]) -> None:
         config, now = self._watch.config, time.time()
         for point in self._points.values():
             if point.error or point.worse_than:
-                notifier.send(
-                    [self._series.id, point.digest, bool(point.error)], describe_point(point)
-                )
+                identity = [self._series.id, point.digest, bool(point.error)]
+                notifier.send(identity, describe_point(point))
         times = [each.modified for each in candidates] or [p.time for p in self._points.values()]
         if not times:
             self._outcome.stale = f"nothing matches {config.checkpoints}."
@@ -151,38 +178,38 @@ class _Pass:
                 self._add(replace(point, error=str(error)))
         if job_id is None:
             return None
-        sighting = SeenCheckpoint(
+        record = SeenCheckpoint(
             digest, job_id, candidate.location, candidate.step, candidate.modified
         )
-        self._series.note(candidate.stamp, sighting)
-        return sighting
+        self._series.mark_seen(candidate.stamp, record)
+        return record
 
-    def _restart(self, sighting: SeenCheckpoint) -> None:
+    def _restart(self, record: SeenCheckpoint) -> None:
         """Under the watch's present settings, such as a queue that has been corrected."""
         with self._stager.nested() as stager:
             try:
-                start_job(find_job(self._store, sighting.job), stager)
+                start_job(find_job(self._store, record.job), stager)
             except BadInput as error:
-                self._add(replace(_point(sighting), error=str(error)))
+                self._add(replace(_point(record), error=str(error)))
 
-    def _number(self, point: Point, twin: SeenCheckpoint) -> None:
-        if point.step is None and twin.step is not None and not point.superseded:
+    def _adopt_step(self, point: Point, copy: SeenCheckpoint) -> None:
+        if point.step is None and copy.step is not None and not point.superseded:
             self._series.remove(point)
-            self._points[point.digest] = replace(point, checkpoint=twin.checkpoint, step=twin.step)
+            self._points[point.digest] = replace(point, checkpoint=copy.checkpoint, step=copy.step)
             self._series.add(self._points[point.digest])
 
-    def _finish(self, sighting: SeenCheckpoint) -> None:
-        point = _point(sighting)
+    def _finish(self, record: SeenCheckpoint) -> None:
+        point = _point(record)
         try:
-            result = wait_for(self._stager.workspace, sighting.job, self._stager.progress)
+            result = wait_for(self._stager.workspace, record.job, self._stager.progress)
         except NoUsableWorker:
             raise
         except JobFailed as error:
             self._add(replace(point, error=str(error)))
         else:
-            self._add(self._judged(replace(point, fid=result.metrics["fid"]), result))
+            self._add(self._flag_regression(replace(point, fid=result.metrics["fid"]), result))
 
-    def _judged(self, point: Point, result: Result) -> Point:
+    def _flag_regression(self, point: Point, result: Result) -> Point:
         """Only against earlier steps, since a checkpoint that arrives late should be worse."""
         earlier = [
             (other.fid.value, other.job, other.checkpoint)
@@ -208,8 +235,8 @@ class _Pass:
         return assemble_job(self._protocols, self._metrics, samples, self._reference, thumbnails)
 
 
-def _point(sighting: SeenCheckpoint) -> Point:
-    return Point(sighting.digest, sighting.checkpoint, sighting.step, time.time(), sighting.job)
+def _point(record: SeenCheckpoint) -> Point:
+    return Point(record.digest, record.checkpoint, record.step, time.time(), record.job)
 
 
 def _summary(outcome: Outcome) -> Pass:

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from fidfleet.results.stored import retired_result, stored_result
 from fidfleet_storage.backends.store import Store
-from fidfleet_storage.digest import make_id
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.prefetch import prefetch_map
@@ -25,7 +24,7 @@ class Series:
 
     def points(self) -> list[Point]:
         """In order of step, and then of time."""
-        points = prefetch_map(self._reviewed, self._read_all("points/", Point).values(), 8)
+        points = prefetch_map(self._refreshed, self._read_all("points/", Point).values(), 8)
         return sorted(points, key=lambda p: (p.step is None, p.step, p.time))
 
     def add(self, point: Point) -> None:
@@ -34,14 +33,14 @@ class Series:
     def remove(self, point: Point) -> None:
         self.store.delete(self._key(f"points/{point.digest}.json"))
 
-    def sightings(self) -> dict[str, SeenCheckpoint]:
+    def seen(self) -> dict[str, SeenCheckpoint]:
         """By stamp."""
         return self._read_all("seen/", SeenCheckpoint)
 
-    def note(self, stamp: str, sighting: SeenCheckpoint) -> None:
-        documents.write(self.store, self._key(f"seen/{stamp}.json"), sighting)
+    def mark_seen(self, stamp: str, checkpoint: SeenCheckpoint) -> None:
+        documents.write(self.store, self._key(f"seen/{stamp}.json"), checkpoint)
 
-    def _reviewed(self, point: Point) -> Point:
+    def _refreshed(self, point: Point) -> Point:
         """A score that is known to be wrong keeps its row, and loses its place on the curve."""
         if not (point.job and point.fid):
             return point
@@ -60,10 +59,6 @@ class Series:
 
     def _key(self, name: str) -> str:
         return f"{keys.SERIES}{self.watch}/{self.id}/{name}"
-
-
-def told_key(watch: str, news: object) -> str:
-    return f"{keys.SERIES}{watch}/told/{make_id(news)}.json"
 
 
 def series_ids(store: Store, watch: str) -> list[str]:

@@ -86,9 +86,7 @@ def _parse(table: dict[str, Any], number: int, overrides: Mapping[str, str]) -> 
 def store_of(name: str) -> str | None:
     """The store that a watch names for itself, if it is in this folder's file and does."""
     tables = read_settings_file().get("watch")
-    own = (
-        [t for t in tables if isinstance(t, dict) and t.get("name") == name]
-        if isinstance(tables, list)
-        else []
-    )
-    return own[0].get("store") if own else None
+    for table in tables if isinstance(tables, list) else ():
+        if isinstance(table, dict) and table.get("name") == name:
+            return table.get("store")
+    return None

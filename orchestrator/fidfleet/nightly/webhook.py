@@ -7,9 +7,9 @@ import logging
 import urllib.request
 from dataclasses import dataclass
 
-from fidfleet.nightly.series import told_key
 from fidfleet_storage.backends.store import Store
-from fidfleet_storage.formats import documents
+from fidfleet_storage.digest import make_id
+from fidfleet_storage.formats import documents, keys
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +20,9 @@ class WebhookNotifier:
     watch: str
     url: str | None  # a secret, which is never stored or logged
 
-    def send(self, news: object, text: str) -> None:
+    def send(self, identity: object, text: str) -> None:
         """`news` identifies it. If the post fails, the next pass tries again."""
-        key = told_key(self.watch, news)
+        key = f"{keys.SERIES}{self.watch}/told/{make_id(identity)}.json"
         if not self.store.exists(key) and self._post(f"{self.watch}: {text}"):
             documents.write(self.store, key, text)
 

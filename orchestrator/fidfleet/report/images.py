@@ -28,9 +28,8 @@ def make_report_images(
     pictures = {name: as_base64(figure) for name, figure in figures.items()}
     if Output("thumbnails") not in job.sample_outputs:
         reason = "The job was run with --no-thumbnails."
-        return ReportImages(
-            pictures, left_out | dict.fromkeys(("samples", "worst", "copies"), reason)
-        )
+        left_out |= dict.fromkeys(("samples", "worst", "copies"), reason)
+        return ReportImages(pictures, left_out)
 
     thumbnails, summary = inputs.samples.rows("thumbnails"), None
     copied = np.zeros(len(thumbnails), bool)
@@ -64,8 +63,7 @@ def _grid(tiles: np.ndarray, columns: int) -> str:
     height, width = tiles.shape[1] + 2, tiles.shape[2] + 2
     sheet = Image.new("RGB", (columns * width, -(-len(tiles) // columns) * height), "white")
     for index, tile in enumerate(tiles):
-        sheet.paste(
-            Image.fromarray(tile), (index % columns * width + 1, index // columns * height + 1)
-        )
+        row, column = divmod(index, columns)
+        sheet.paste(Image.fromarray(tile), (column * width + 1, row * height + 1))
     sheet.save(buffer := io.BytesIO(), "PNG")
     return base64.b64encode(buffer.getvalue()).decode()

@@ -17,11 +17,8 @@ if TYPE_CHECKING:
 
 
 def render(template: str, values: Mapping[str, object]) -> str:
-    return (
-        _environment()
-        .get_template(template)
-        .render({**values, "version": VERSION, "format_of": format_of})
-    )
+    page = _environment().get_template(template)
+    return page.render(values, version=VERSION, format_of=format_of)
 
 
 def as_base64(figure: "Figure") -> str:
@@ -32,12 +29,14 @@ def as_base64(figure: "Figure") -> str:
 def as_csv(rows: Iterable[Iterable[object]]) -> str:
     """For a spreadsheet: with no text that it would run as a formula."""
 
-    def inert(cell: object) -> object:
+    def escape_formula(cell: object) -> object:
         risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{cell}" if risky else cell
 
     text = io.StringIO()
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(inert, row) for row in rows)
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
+        map(escape_formula, row) for row in rows
+    )
     return text.getvalue()
 
 

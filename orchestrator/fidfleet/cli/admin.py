@@ -6,7 +6,7 @@ from typer import Exit, Option
 
 from fidfleet.cli import options as o
 from fidfleet.cli.commands import command_group
-from fidfleet.cli.output import print_json, print_paragraph, print_rows
+from fidfleet.cli.output import print_output
 
 
 def doctor(measure: o.Network, run: o.StoreBrokerAndDevice, as_json: o.Json = False) -> None:
@@ -15,14 +15,12 @@ def doctor(measure: o.Network, run: o.StoreBrokerAndDevice, as_json: o.Json = Fa
     Example:
       fidfleet doctor --store s3://bucket/fidfleet
     """
-    from fidfleet.admin.doctor import examine
+    from fidfleet.admin.doctor import run_checks
 
-    findings = examine(run, measure)
+    findings = run_checks(run, measure)
     healthy = all(finding.ok for finding in findings)
-    if as_json:
-        print_json({"ok": healthy, "checks": findings})
-    else:
-        print_rows(("ok" if each.ok else "FAILED", each.check, each.message) for each in findings)
+    rows = (("ok" if each.ok else "FAILED", each.check, each.message) for each in findings)
+    print_output(as_json, {"ok": healthy, "checks": findings}, rows)
     raise Exit(0 if healthy else 1)
 
 
@@ -50,17 +48,15 @@ def gc(
         for kind, found in garbage.by_kind.items()
     }
     total, unreadable = sum(each["bytes"] for each in sizes.values()), garbage.unreadable
-    if as_json:
-        print_json({"deleted": delete, "bytes": total, "kinds": sizes, "unreadable": unreadable})
-        return
-    print_rows(
+    summary = {"deleted": delete, "bytes": total, "kinds": sizes, "unreadable": unreadable}
+    rows = (
         (kind, f"{n['objects']:,} objects", f"{n['bytes'] / 1e6:,.1f} MB")
         for kind, n in sizes.items()
         if n["objects"]
     )
-    print(f"{'Freed' if delete else '--delete would free'} {total / 1e6:,.1f} MB.")
-    for reason in unreadable:
-        print_paragraph(f"Note: whatever this record might need is kept. {reason}")
+    freed = f"{'Freed' if delete else '--delete would free'} {total / 1e6:,.1f} MB."
+    notes = (f"Note: whatever this record might need is kept. {reason}" for reason in unreadable)
+    print_output(as_json, summary, rows, freed, notes)
 
 
 def fetch(measure: o.Network, run: o.Store, as_json: o.Json = False) -> None:
@@ -76,14 +72,12 @@ def fetch(measure: o.Network, run: o.Store, as_json: o.Json = False) -> None:
 
     with open_stager(run, check_broker=False) as stager:
         protocols = fetch_weights(measure, stager)
-    if as_json:
-        print_json({"store": stager.store.url, "protocols": protocols})
-        return
-    print_rows(
+    rows = (
         (each.name, each.weights_sha256, "" if each.standard_weights else "not the standard file")
         for each in protocols
     )
-    print(f"Workers on {stager.store.url} need not download these.")
+    done = f"Workers on {stager.store.url} need not download these."
+    print_output(as_json, {"store": stager.store.url, "protocols": protocols}, rows, done)
 
 
 weights_app = command_group("Prepare machines that have no internet.", [fetch])
