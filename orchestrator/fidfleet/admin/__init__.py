@@ -1,1 +1,1 @@
-"""Looking after a store: named references, health checks and garbage collection."""
+"""Store administration: named references, weights, health checks and garbage collection."""

@@ -19,6 +19,8 @@ from fidfleet_workers.networks.weights import find_weights
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check: what was found, or what is wrong and how to fix it."""
+
     check: str
     ok: bool
     message: str
@@ -28,7 +30,7 @@ def run_checks(settings: RunSpec, measure: MeasureSpec) -> list[Finding]:
     """Check the store, broker, workers, weights and device, as far as each can be reached."""
     workspace = Workspace(settings)
     findings = [_finding("store", _store, workspace)]
-    if findings[0].ok:  # the others find their way through it
+    if findings[0].ok:  # the broker, worker and weights checks all need the store
         findings.append(_finding("broker", _broker, workspace))
         if workspace.settings.broker and findings[-1].ok:
             findings.append(_finding("workers", _workers, workspace))

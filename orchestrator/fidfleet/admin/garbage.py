@@ -22,8 +22,16 @@ from fidfleet_storage.repositories.joblog import JobLog
 
 @dataclass
 class Garbage:
+    """The objects that can be deleted.
+
+    Attributes:
+        by_kind: The objects, under a description of their kind.
+        unreadable: Errors from records that could not be read. Features and inputs that such a
+            record might need are all kept.
+    """
+
     by_kind: dict[str, list[StoredObject]]
-    unreadable: list[str]  # why features and inputs are all being kept, if they are
+    unreadable: list[str]
 
 
 @dataclass
@@ -56,14 +64,14 @@ class _Needed:
 
 
 def collect(store: Store, older_than: float, delete: bool) -> Garbage:
-    """What is unneeded and at least `older_than` seconds old."""
+    """Find the unneeded objects older than `older_than` seconds, and with `delete` remove them."""
     if not delete:
         return _find(store, time.time() - older_than)
     with gc_lock(store) as lock, ThreadPoolExecutor(8) as pool:
         garbage = _find(store, time.time() - older_than)
 
         def remove(found: StoredObject) -> None:
-            lock.check()  # without the lock, a command may have begun that needs this again
+            lock.check()  # if the lock expired, a new command may be using this object
             store.delete(found.key)
 
         for objects in garbage.by_kind.values():  # manifests before their chunks
@@ -86,7 +94,7 @@ def _find(store: Store, before: float) -> Garbage:
         garbage["features and pictures"] = [
             o for name, o in old(keys.SHARDS) if name.partition("/")[0] not in needed.ids["shard"]
         ]
-    # An upload in progress counts on chunks that no manifest names yet.
+    # An upload in progress relies on chunks that no manifest lists yet.
     if not (needed.uploading or needed.unreadable):
         dropped = [
             o for name, o in old(keys.BUNDLES) if name.partition(".")[0] not in needed.ids["upload"]

@@ -9,7 +9,7 @@ from fidfleet_workers.networks.weights import find_weights
 
 
 def fetch_weights(measure: MeasureSpec, stager: InputStager) -> tuple[PinnedProtocol, ...]:
-    """Download and then upload the weights of each protocol in `measure`, and return those."""
+    """Download each protocol's weights, upload them to the store, and return the protocols."""
     protocols = pin_protocols(measure, stager)
     paths = [find_weights(protocol, stager.inputs) for protocol in protocols]
     files = [stager.attach(str(path)) for path in paths if path]

@@ -28,7 +28,7 @@ def gc(
     run: o.Store,
     delete: Annotated[bool, Option("--delete", help="Without it, nothing is deleted.")] = False,
     older_than: Annotated[
-        float, Option(metavar="DAYS", min=0, help="Keep all that newer jobs use.")
+        float, Option(metavar="DAYS", min=0, help="Keep what more recent jobs use.")
     ] = 30,
     as_json: o.Json = False,
 ) -> None:

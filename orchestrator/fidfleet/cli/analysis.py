@@ -15,7 +15,7 @@ def compare(
     job_a: Annotated[str, Argument(help="A finished job.")],
     job_b: Annotated[str, Argument(help="Another, with the same protocol, reference and count.")],
     run: o.Store,
-    metric: Annotated[str, Option(metavar="NAME", help="Any that has an error bar.")] = "fid",
+    metric: Annotated[str, Option(metavar="NAME", help="Any metric with an error bar.")] = "fid",
     as_json: o.Json = False,
 ) -> None:
     """Say whether one job's score is really better than another's.
@@ -44,7 +44,7 @@ def report(
     job: o.Job,
     run: o.StoreAndDevice,
     out: Annotated[Path, Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
-    features: Annotated[str, Option(metavar="LIST", help="Those of the pair plot.")] = "2,4,5",
+    features: Annotated[str, Option(metavar="LIST", help="Feature indices to plot.")] = "2,4,5",
     as_json: o.Json = False,
 ) -> None:
     """Write one self-contained page that explains a score.

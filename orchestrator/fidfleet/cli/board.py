@@ -1,4 +1,4 @@
-"""fidfleet board."""
+"""`fidfleet board`: creates, fills and publishes leaderboards."""
 
 import sys
 import time
@@ -32,18 +32,18 @@ def create(
     measure: Annotated[MeasureSpec, MEASURE],
     run: Annotated[RunSpec, RUN.only("store", "shard_size")],
     resolution: Annotated[
-        str | None, Option(metavar="SIZE", help="Of every entry, such as 256. Default: any.")
+        str | None, Option(metavar="SIZE", help="Required size, such as 256. Default: any.")
     ] = None,
     copy_limit: Annotated[
         float, Option(metavar="SHARE", min=0, max=1, help="Flag an entry with more near-copies.")
     ] = 0.02,
     allow_generator: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="What entries may give weights for. Default: the built-ins."),
+        Option(metavar="NAME", help="A generator that entries may use. Default: the built-ins."),
     ] = None,
     as_json: o.Json = False,
 ) -> None:
-    """Fix the rules of a new board. They cannot change later.
+    """Create a board. Its rules cannot change later.
 
     Example:
       fidfleet board create faces --reference celeba -n 50000 --resolution 64
@@ -190,7 +190,7 @@ def verify(
     name: Name,
     entry: EntryName,
     run: o.StoreAndDevice,
-    shards: Annotated[int, Option(metavar="N", min=1, help="How many to compute again.")] = 3,
+    shards: Annotated[int, Option(metavar="N", min=1, help="How many to recompute.")] = 3,
     as_json: o.Json = False,
 ) -> None:
     """Check an entry by recomputing some of it here.
@@ -220,6 +220,7 @@ def _open(name: str, run: RunSpec) -> "Board":
 def _show(
     board: "Board", entries: "list[Standing]", as_json: bool, refused: dict[str, str] | None = None
 ) -> None:
+    """Print the rules and entries. `refused` maps a name or a manifest line to its error."""
     from fidfleet.leaderboard import tables
 
     name, summary = board.rules.name, tables.describe_rules(board.rules)

@@ -15,6 +15,8 @@ Function = Callable[..., None]
 
 
 class _Command(TyperCommand):
+    """A command whose `--help` groups its options."""
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """List the parameters under the headings of their specs."""
         sections = defaultdict(list)

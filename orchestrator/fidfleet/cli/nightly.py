@@ -1,4 +1,4 @@
-"""fidfleet nightly."""
+"""`fidfleet nightly`: scores new checkpoints, and shows their history."""
 
 import signal
 import sys
@@ -39,7 +39,7 @@ def nightly(
     from fidfleet_workers.runtime.logs import log_as_json
 
     if once:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its lock is released
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it frees its lock
         raise Exit(_once(watch, {**inherited_overrides(), **overrides}, retry, as_json))
     if retry:
         raise BadInput("--retry needs --once.")
@@ -49,6 +49,7 @@ def nightly(
 
 
 def _once(only: str | None, overrides: dict[str, str], retry: bool, as_json: bool) -> int:
+    """Run one pass over each watch, print the outcomes and return the exit status."""
     from fidfleet.nightly.beat import schedule_of
     from fidfleet.nightly.passes import Outcome, exit_status, run_pass, summarise
     from fidfleet.nightly.watch import read_watches

@@ -65,5 +65,9 @@ def print_result(result: Result, as_json: bool = False) -> None:
     """Print a score with its provenance and notes."""
     from fidfleet.metrics.registry import format_of
 
-    rows = () if as_json else result.rows(format_of)  # format_of may import a plug-in
-    print_output(as_json, result, rows, paragraphs=(f"Note: {note}" for note in result.notes))
+    if as_json:
+        print_json(result)
+        return
+    print_rows(result.rows(format_of))
+    for note in result.notes:
+        print_paragraph(f"Note: {note}")

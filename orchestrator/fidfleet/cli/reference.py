@@ -1,4 +1,4 @@
-"""fidfleet reference."""
+"""`fidfleet reference`: manages named reference sets."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -77,7 +77,7 @@ def export(
     run: o.StoreBrokerAndDevice,
     as_json: o.Json = False,
 ) -> None:
-    """Write its statistics as an npz that pytorch-fid reads.
+    """Write a reference's statistics as an npz that pytorch-fid reads.
 
     Example:
       fidfleet reference export celeba --out celeba.npz --protocol pytorch-fid
@@ -112,7 +112,7 @@ def list_(run: o.Store, as_json: o.Json = False) -> None:
 
 
 def remove(name: Name, run: o.Store) -> None:
-    """Forget a name. Scores that were made against it stay.
+    """Remove a name. Scores that were made against it stay.
 
     Example:
       fidfleet reference remove celeba

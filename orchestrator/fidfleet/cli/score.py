@@ -28,7 +28,7 @@ def score(
         job = submit_spec(spec)
         print_output(as_json, {"job": job}, line=job)
         return
-    with redirect_stdout(sys.stderr):  # a generator's own prints must not spoil the result
+    with redirect_stdout(sys.stderr):  # keeps a generator's own prints out of the result
         result = score_spec(spec)
     print_result(result, as_json)
 

@@ -32,7 +32,7 @@ def worker(
         ),
     ] = None,
     exit_when_idle: Annotated[
-        bool, Option("--exit-when-idle", help="End once no job has been open for a while.")
+        bool, Option("--exit-when-idle", help="Exit once no job has been open for a while.")
     ] = False,
     idle_seconds: Annotated[
         float, Option(metavar="SECONDS", help="How long it must be idle.")

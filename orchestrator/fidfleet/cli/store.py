@@ -1,4 +1,4 @@
-"""fidfleet store."""
+"""`fidfleet store`: finds and repairs damaged records."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 
 _ADVICE = {
-    "repairable": "Its checksum still proves what it says. Run: fidfleet store repair",
-    "edited": "It can be read, but may not say what it did. Look at it, and if it is right, run: "
+    "repairable": "Its content still matches its checksum. Run: fidfleet store repair",
+    "edited": "It can be read, but may have been changed. Inspect it, and if it is right, run: "
     "fidfleet store repair KEY",
     "damaged": "Put it back from a backup, or run the command that stored it again. To go on "
     "without it: fidfleet store set-aside KEY",

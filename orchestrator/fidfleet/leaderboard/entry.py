@@ -50,13 +50,13 @@ class Entry:
     source: FileSpec | ModelSpec
 
     def locations(self) -> list[str]:
-        """The files, folders and URLs that it names."""
+        """List the files, folders and URLs that the entry names."""
         if isinstance(self.source, FileSpec):
             return [self.source.source]
         return list(filter(None, [self.source.checkpoint, *self.source.assets.values()]))
 
     def implicit_sources(self) -> tuple[str, ...]:
-        """What it may read if the operator typed it in, which is what it names."""
+        """List the locations that need no --allow-source when the operator typed them in."""
         return tuple(filter(None, map(implicitly_allowed, self.locations())))
 
 
@@ -64,7 +64,10 @@ ENTRY_KEYS = (*(each.name for each in fields(About)), *ENTRY.options)
 
 
 def parse_entry(values: Mapping[str, Any], name_of: NameOf) -> Entry:
-    """Check a manifest's row, or a command's options. `name_of` names a key in a message."""
+    """Parse a manifest's row, or a command's options.
+
+    `name_of` turns a key of `values` into its name in an error message.
+    """
     with validating(name_of):
         about = from_json(About, {k: v for k, v in values.items() if k not in ENTRY.options})
     if not isinstance(values.get("samples", ""), str):

@@ -1,4 +1,4 @@
-"""Many entries from one CSV or TOML file."""
+"""Reads a manifest, which is a CSV or TOML file that lists many entries."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ _WITH_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([.,' \u00a0\u202f\u2019]\d{3})+([.
 
 
 def read_manifest(path: Path) -> tuple[list[Entry], dict[str, BadInput]]:
-    """The entries, and by their place in the file, those that are malformed."""
+    """Return the valid entries, and the error of each malformed one by its place in the file."""
     rows = list(_toml_rows(path) if path.suffix.lower() == ".toml" else _csv_rows(path))
     if not 0 < len(rows) <= MAX_ENTRIES:
         raise BadInput(f"{path} has {len(rows):,} entries. It needs from 1 to {MAX_ENTRIES:,}.")
@@ -49,7 +49,7 @@ def _key_in(place: str, key: str) -> str:
 
 
 def _resolve_paths(manifest: Path, row: dict[str, Any]) -> dict[str, Any]:
-    """Paths are relative to the manifest."""
+    """Resolve a row's relative paths against the manifest's folder."""
 
     def resolve(value: object, may_be_a_hub_name: bool = False) -> object:
         if not isinstance(value, str) or "://" in value:
@@ -78,7 +78,7 @@ def _toml_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _csv_rows(path: Path) -> Iterator[tuple[str, dict[str, Any] | BadInput]]:
-    """The header is the first row with a `name` cell."""
+    """Yield each row's place, and its values or error. The header is the first row with `name`."""
     sheet = read_sheet(path, lambda cells: len(cells) > 1 and "name" in map(str.lower, cells))
     if sheet is None:
         raise BadInput(f"{path} has no header row. Start it with one such as: name,samples,team")
@@ -92,8 +92,8 @@ def _csv_rows(path: Path) -> Iterator[tuple[str, dict[str, Any] | BadInput]]:
 
 
 def _columns(path: Path, header: list[str]) -> tuple[list[str], list[str]]:
-    """The columns as `Entry` spells them, and those of them that it does not have."""
-    parts = (cell.partition(".") for cell in header)  # a key is the generator's own spelling
+    """Return the normalised column names, and those of them that are unknown and so ignored."""
+    parts = (cell.partition(".") for cell in header)  # keys after the dot keep their spelling
     columns = [re.sub("[ -]", "_", group.lower()) + dot + key for group, dot, key in parts]
     absent = [name for name in _AFFECT_SCORE if name not in columns]
     ignored = [c for c in columns if c and c not in _COLUMNS and not c.startswith(_GROUPS)]
@@ -125,7 +125,10 @@ def _row(
 
 
 def _option(column: str, cell: str, separator: str) -> Any:
-    """A spreadsheet that separates with semicolons writes 7,5 for 7.5, and 1.000 for 1000."""
+    """Parse the cell of a generator option, and refuse a number that is ambiguous.
+
+    A spreadsheet that separates with semicolons writes 7,5 for 7.5, and 1.000 for 1000.
+    """
     if _DECIMAL_COMMA.fullmatch(cell) and separator == ";" and not _WITH_THOUSANDS.fullmatch(cell):
         return float(cell.replace(",", "."))
     is_plain = separator == "," and re.fullmatch(r"-?\d+\.\d+", cell)

@@ -20,7 +20,13 @@ from fidfleet_workers.sources.preparation import parse_preparation
 
 @dataclass(frozen=True)
 class EntryLimits:
-    """What a board accepts. Each field is the option of `board create` with the same meaning."""
+    """What a board accepts.
+
+    Attributes:
+        resolution: The size of every image, such as "256" or "512x384". None accepts any size.
+        generators: Those that an entry may give weights for. Empty means the built-in ones.
+        copy_limit: The share of near-copies of reference images above which an entry is flagged.
+    """
 
     resolution: str | None
     generators: Sequence[str]
@@ -35,7 +41,7 @@ def create_board(
     limits: EntryLimits,
     stager: InputStager,
 ) -> Board:
-    """Fix a board's rules, and copy its reference and prompts into the store.
+    """Store a new board's rules, and copy its reference and prompts into the store.
 
     `sampling`, `reference` and `measure` are the parts of a score that all its entries share.
     """

@@ -29,14 +29,19 @@ _TYPES = {"html": "text/html", "json": "application/json", "csv": "text/csv", "m
 
 @dataclass(frozen=True)
 class Disclosure:
-    """What a site may show beyond the scores."""
+    """What a site may show beyond the scores.
+
+    Attributes:
+        reference_images: Pictures that show reference images, or could show copies of them.
+        sources: Paths, URLs and generator options, and the error messages that quote them.
+    """
 
     reference_images: bool = False
-    sources: bool = False  # paths and URLs, and the error messages that quote them
+    sources: bool = False
 
 
 def publish(board: Board, location: str, disclosure: Disclosure) -> int:
-    """Write the site over its earlier self, and return the number of files."""
+    """Write the site to a folder or S3 URL, over any earlier version. Return the file count."""
     target = open_store(location)
     if Path(target.url).is_file():
         raise BadInput(f"{location} is a file. Give --out a folder.")
@@ -53,7 +58,7 @@ def publish(board: Board, location: str, disclosure: Disclosure) -> int:
                 temporary.write_bytes(text.encode())
         written.add(name)
     for name in set(filter(_ENTRY_PAGE.fullmatch, earlier)) - written:
-        target.delete(name)  # of an entry that has been withdrawn
+        target.delete(name)  # its entry has been withdrawn
     return len(written)
 
 
@@ -113,7 +118,7 @@ def _report(board: Board, entry: Standing, disclosure: Disclosure) -> str:
 
 
 def _plot(entries: Sequence[Standing]) -> dict[str, object] | None:
-    """Positions percent the axis, in per cent."""
+    """Lay out the FID intervals and axis ticks, as percentages of the axis."""
     if not entries:
         return None
     fids = [entry.metrics["fid"] for entry in entries]

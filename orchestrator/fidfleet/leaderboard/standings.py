@@ -17,13 +17,25 @@ from fidfleet_storage.records.result import MetricValue
 from fidfleet_storage.repositories.joblog import JobLog
 
 State = Literal["scored", "unreadable", "superseded", "running", "failed", "withdrawn"]
-"""In the order in which they are shown."""
+"""The states of an entry, in display order."""
 
 _FROM_EVENT = ("name", "team", "link", "notes", "job", "source", "message")
 
 
 @dataclass(frozen=True)
 class Standing:
+    """An entry's current state, scores and rank.
+
+    Attributes:
+        submitted: The Unix time of its latest event.
+        source: Where its images or weights came from.
+        message: Why it failed, or was flagged or left unranked.
+        rank: Its position by FID, from 1. Only a scored entry with no flags has one.
+        rank_range: The first and last positions among the entries that it ties with.
+        tied_with: Those of its two neighbours whose difference from it is within sampling noise.
+        flags: Signs of misconduct, such as "copies". Other problems are not flags.
+    """
+
     name: str
     state: State
     team: str | None = None
@@ -34,14 +46,14 @@ class Standing:
     source: str | None = None
     message: str | None = None
     rank: int | None = None
-    rank_range: tuple[int, int] | None = None  # from the first to the last that it ties with
-    tied_with: tuple[str, ...] = ()  # of its two neighbours, those that it cannot be told from
+    rank_range: tuple[int, int] | None = None
+    tied_with: tuple[str, ...] = ()
     metrics: dict[str, MetricValue] = field(default_factory=dict)
-    flags: tuple[str, ...] = ()  # for suspected misconduct only
+    flags: tuple[str, ...] = ()
 
 
 def standings(board: Board) -> list[Standing]:
-    """The ranked entries in order, and then the others."""
+    """List every entry of a board: the ranked ones in order, and then the others."""
     with ThreadPoolExecutor(8) as pool:
         entries = list(pool.map(lambda key: _standing_at(board, key), board.latest_keys()))
     eligible = [entry for entry in entries if entry.state == "scored" and not entry.flags]
@@ -51,7 +63,7 @@ def standings(board: Board) -> list[Standing]:
 
 
 def rank(entries: list[Standing]) -> list[Standing]:
-    """Two entries tie when `compare`, unpaired, would call it a tie."""
+    """Sort scored entries by FID and mark ties, by the same test as an unpaired `compare`."""
     entries = sorted(entries, key=lambda entry: (entry.metrics["fid"].value, entry.submitted))
     values = np.array([entry.metrics["fid"].value for entry in entries])
     errors = np.array([entry.metrics["fid"].stderr or 0 for entry in entries])
@@ -72,7 +84,7 @@ def rank(entries: list[Standing]) -> list[Standing]:
 
 
 def _standing_at(board: Board, key: str) -> Standing:
-    """An entry whose latest event cannot be read is shown as such, and never as it was before."""
+    """Read one standing. An unreadable event is reported, never replaced by an older one."""
     try:
         return standing_of(board, board.event(key))
     except Unreadable as error:
@@ -85,7 +97,7 @@ def _standing_at(board: Board, key: str) -> Standing:
 
 
 def standing_of(board: Board, event: EntryEvent) -> Standing:
-    """An entry as its latest event leaves it, not yet ranked."""
+    """Work out an entry's standing, without a rank, from its latest event."""
     state = "running" if event.kind == "submitted" else event.kind
     shared = {name: getattr(event, name) for name in _FROM_EVENT}
     entry = Standing(state=state, submitted=event.time, **shared)

@@ -40,9 +40,17 @@ def submit_entries(
     recompute: bool,
     stager: InputStager,
 ) -> dict[str, BadInput]:
-    """Nothing is read for an entry from outside the `allowed` places.
+    """Start a job for each entry, and return the errors of refused entries by name.
 
-    One bad entry does not stop the rest. Returns the refusals, by the entry's name.
+    One bad entry does not stop the rest.
+
+    Args:
+        board: Its rules decide how the entries are scored.
+        entries: What to score.
+        allowed: The only locations that an entry's files may be read from.
+        wait: Whether to wait for the jobs to end.
+        recompute: Whether to compute again what the store already has.
+        stager: Hashes and uploads the inputs.
     """
     refusals, started = {}, []
     for entry in entries:
@@ -59,11 +67,12 @@ def submit_entries(
             if latest := log.latest_round(job_id):
                 log.record(latest, "failed", error.cause)
         except (JobFailed, Unreadable):
-            continue  # its standing says why
+            continue  # the entry's standing reports the cause
     return refusals
 
 
 def withdraw_entry(board: Board, name: str) -> None:
+    """Log the withdrawal of the entry called `name`, unless it is already withdrawn."""
     while True:
         number, latest = board.latest(name)
         if latest is None:
@@ -74,7 +83,7 @@ def withdraw_entry(board: Board, name: str) -> None:
 
 
 def _submit(board: Board, entry: Entry, recompute: bool, stager: InputStager) -> str:
-    """Returns the id of the entry's job."""
+    """Plan, log and start an entry's job, and return the job's id."""
     about, source = entry.about, entry.source
     if isinstance(source, FileSpec):
         origin = source.source
@@ -86,7 +95,7 @@ def _submit(board: Board, entry: Entry, recompute: bool, stager: InputStager) ->
     with _isolating_failure(board, event):
         job = _plan(board.rules, source, stager)
         stager.hold(job)
-        # In one process too, because `verify` reads the inputs again.
+        # Upload the inputs even without a fleet, because `board verify` reads them again.
         stager.stage()
         stager.copy_from_s3(job.samples)
     JobLog(board.store).record_job(job)
@@ -104,11 +113,11 @@ def _submit(board: Board, entry: Entry, recompute: bool, stager: InputStager) ->
 
 @contextmanager
 def _isolating_failure(board: Board, event: EntryEvent | None) -> Iterator[None]:
-    """Whatever goes wrong becomes this entry's refusal, and is logged as the failure of `event`."""
+    """Turn an error into a `BadInput` for this entry alone, and log `event`, if any, as failed."""
     try:
         yield
     except Unavailable:
-        raise  # an outage is no fault of the entry's, and the next would meet it too
+        raise  # an outage is not this entry's fault, and would fail the next one too
     except Exception as error:
         message = str(error) if isinstance(error, FidfleetError) else f"{describe(error)}."
         with suppress(Unreadable):
@@ -118,7 +127,7 @@ def _isolating_failure(board: Board, event: EntryEvent | None) -> Iterator[None]
 
 
 def _record(board: Board, event: EntryEvent) -> bool:
-    """Log an event, unless its name belongs to another job that stands."""
+    """Log an event. Return False if another scored, running or unreadable job has its name."""
     while True:
         number, latest = board.latest(event.name)
         if latest and replace(latest, time=event.time) == event:

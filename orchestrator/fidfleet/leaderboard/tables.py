@@ -1,4 +1,4 @@
-"""A board as a table, in which names stay text."""
+"""Formats a board as text, CSV and Markdown. Entrants' text is never treated as markup."""
 
 import re
 from collections.abc import Sequence
@@ -10,10 +10,12 @@ from fidfleet_storage.records.boards import Rules
 
 
 def other_metrics(rules: Rules) -> list[str]:
+    """List the metrics that get a column after FID."""
     return [name for name in rules.metrics if name not in ("fid", "duplicates")]
 
 
 def describe_rules(rules: Rules) -> str:
+    """Summarise a board's rules in one line."""
     facts = (
         f"{rules.n:,} samples{f' of {rules.resolution}' if rules.resolution else ''}",
         f"{rules.reference.count:,} reference images",
@@ -27,6 +29,7 @@ def describe_rules(rules: Rules) -> str:
 
 
 def remark(entry: Standing) -> str:
+    """Describe an entry's flags, its state if it has no rank, or its ties."""
     if entry.flags:
         return f"flagged: {', '.join(entry.flags)}"
     if entry.rank_range is None:
@@ -36,6 +39,7 @@ def remark(entry: Standing) -> str:
 
 
 def display_rows(rules: Rules, entries: Sequence[Standing]) -> list[list[str]]:
+    """Return a header and a row for each entry, with rounded numbers."""
     names = other_metrics(rules)
     formats = {name: format_of(name) or ".4g" for name in names}
     rows = [["Rank", "Name", "Team", "FID", "95% interval", *names, "Remark"]]
@@ -49,6 +53,7 @@ def display_rows(rules: Rules, entries: Sequence[Standing]) -> list[list[str]]:
 
 
 def csv_table(rules: Rules, entries: Sequence[Standing]) -> str:
+    """Format the entries as CSV, with numbers at full precision."""
     names = other_metrics(rules)
     header = ["rank", "name", "team", "link", "notes", "state", "flags", "best_rank", "worst_rank"]
     rows: list[list[object]] = [[*header, "fid", "fid_low", "fid_high", *names]]
@@ -62,6 +67,7 @@ def csv_table(rules: Rules, entries: Sequence[Standing]) -> str:
 
 
 def markdown_table(rules: Rules, entries: Sequence[Standing]) -> str:
+    """Format the board as a Markdown page, escaping names and teams."""
     header, *rows = display_rows(rules, entries)
     for row in rows:
         row[1:3] = (re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", text) for text in row[1:3])

@@ -1,4 +1,4 @@
-"""Checks an entry by doing part of its work fresh."""
+"""Checks an entry by recomputing part of it."""
 
 import random
 from contextlib import closing
@@ -27,8 +27,16 @@ CAVEAT = (
 
 @dataclass(frozen=True)
 class Check:
+    """One comparison of a stored value with its recomputed one.
+
+    Attributes:
+        what: The value that was compared.
+        error: The relative difference.
+        tolerance: The largest error that passes.
+    """
+
     what: str
-    error: float  # relative
+    error: float
     tolerance: float
     passed: bool
 
@@ -39,7 +47,10 @@ class Check:
 
 
 def verify_entry(board: Board, name: str, shards: int, stager: InputStager) -> list[Check]:
-    """The shards are drawn afresh each time, so that an entrant cannot know which."""
+    """Recompute the features of `shards` shards of the entry called `name`, and then its FID.
+
+    The shards are chosen at random on each call, so that an entrant cannot predict them.
+    """
     _, event = board.latest(name)
     if event is None or event.job is None:
         raise BadInput(

@@ -1,1 +1,1 @@
-"""What an operator sees and does: status, metrics, checks and clean-up."""
+"""Shows the fleet's state in the terminal, on a web page and as Prometheus metrics."""

@@ -1,4 +1,4 @@
-"""A snapshot as Prometheus metrics. No label holds a job, a shard or a worker."""
+"""Exports a snapshot to Prometheus. Jobs, shards and workers are too many to be labels."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,20 +11,23 @@ from prometheus_client.registry import Collector
 from fidfleet.monitor.snapshot import QueueRow, Snapshot
 from fidfleet_workers.fleet.state import DURATION_BUCKETS, Totals
 
-MOST_LABELS = 100  # queues, and watches
+MOST_LABELS = 100  # limits the number of queues, and separately of watches
 _RETRIES = ("crashed", "lost", "refused", "damaged")
 
 
 def exposition(now: Snapshot) -> bytes:
+    """Format a snapshot in Prometheus's text format."""
     return generate_latest(_Metrics(now))
 
 
 @dataclass(frozen=True)
 class _Metrics(Collector):
+    """Adapts one snapshot to the interface that `generate_latest` reads."""
+
     now: Snapshot
 
     def collect(self) -> Iterator[Metric]:
-        """What is unknown during an outage is left out, and not shown as zero."""
+        """Yield the metrics. One that is unknown during an outage is omitted, not set to zero."""
         now = self.now
         yield GaugeMetricFamily("fidfleet_store_up", "Whether the store answers.", now.store_up)
         if now.broker_up is not None:
@@ -35,7 +38,7 @@ class _Metrics(Collector):
             yield from self._from_broker(now.totals)
 
     def _queues(self) -> list[QueueRow]:
-        """The default queue is always there, so that an autoscaler reads zero and not nothing."""
+        """List the busiest queues. "default" is added, so that an idle fleet reports zero."""
         named = {"default": QueueRow("default", 0, 0, 0, 0)} | {q.name: q for q in self.now.queues}
         return sorted(named.values(), key=lambda queue: -queue.shards_pending)[:MOST_LABELS]
 

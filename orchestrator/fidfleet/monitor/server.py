@@ -23,7 +23,10 @@ _STALE_SECONDS = 25
 
 
 class Monitor(ThreadingHTTPServer):
-    """Requests never wait for the store or Redis, and any number of viewers cost the same."""
+    """An HTTP server that answers from a snapshot, which a background thread refreshes.
+
+    Requests therefore never wait for the store or Redis, and more viewers add no load to them.
+    """
 
     def __init__(self, host: str, port: int, observer: FleetObserver) -> None:
         try:
@@ -37,6 +40,7 @@ class Monitor(ThreadingHTTPServer):
         threading.Thread(target=self._refresh_forever, daemon=True).start()
 
     def snapshot(self) -> Snapshot:
+        """Return the latest snapshot, or one that reports an outage if it is too old."""
         self._has_snapshot.wait(5)
         if time.time() - self._latest.time > _STALE_SECONDS:
             problems = ["The store is not answering in time."]
@@ -47,17 +51,20 @@ class Monitor(ThreadingHTTPServer):
         while True:
             try:
                 self._latest = self._observer.snapshot()
-            except Exception:  # the page must outlive whatever it is there to report
+            except Exception:  # the page is needed most when something is broken
                 log.exception("Could not take a snapshot of the fleet")
             self._has_snapshot.set()
             time.sleep(_REFRESH_SECONDS)
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers one request from the server's latest snapshot."""
+
     server: Monitor
     timeout = 20
 
     def do_GET(self) -> None:
+        """Serve the page, /metrics, /status.json or /healthz."""
         now = self.server.snapshot()
         match urlsplit(self.path).path:
             case "/":
@@ -77,7 +84,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_error(404)
 
     def log_message(self, format: str, *args: object) -> None:
-        """A line for every scrape would bury everything else."""
+        """Log no requests, because a line for every scrape would hide the other messages."""
 
     def _respond(self, status: int, content_type: str, body: bytes) -> None:
         self.send_response(status)

@@ -22,15 +22,31 @@ _DISPATCH_SILENCE_SECONDS = 15
 
 @dataclass(frozen=True)
 class QueueRow:
+    """One queue's workers and backlog.
+
+    Attributes:
+        shards_pending: Unfinished shards according to the store, running ones included. It is not
+            the length of a Redis list.
+        oldest_wait: Seconds since its oldest open job was submitted.
+    """
+
     name: str
     workers: int
     jobs: int
-    shards_pending: int  # in the store, running ones included; not the length of a Redis list
-    oldest_wait: float  # seconds since its oldest open job was submitted
+    shards_pending: int
+    oldest_wait: float
 
 
 @dataclass(frozen=True)
 class WorkerRow:
+    """One live worker, and what it is running.
+
+    Attributes:
+        memory: Bytes in use on its device, on its running shard, or else on its last.
+        shard: The id of its running shard, "reduce", or None when it is idle.
+        images_per_second: On its running shard, or else on its last.
+    """
+
     name: str
     queues: tuple[str, ...]
     device: str
@@ -38,11 +54,19 @@ class WorkerRow:
     memory: int | None
     job: str | None
     shard: str | None
-    images_per_second: float | None  # on its running shard, or else on its last
+    images_per_second: float | None
 
 
 @dataclass(frozen=True)
 class JobRow:
+    """One open job's progress.
+
+    Attributes:
+        label: Describes its samples.
+        seconds_left: An estimate from the current rate of its workers, if it has any.
+        hindrance: Why it is blocked, unless it is only waiting behind other jobs.
+    """
+
     job: str
     label: str
     queue: str
@@ -55,27 +79,39 @@ class JobRow:
 
 @dataclass(frozen=True)
 class WatchRow:
+    """A nightly watch's latest pass, and the Unix time of its latest successful one."""
+
     last: Pass
     last_success: float | None
 
 
 @dataclass
 class Snapshot:
+    """The fleet's state at one moment.
+
+    Attributes:
+        broker_up: None when no broker is configured, or a store outage prevented the check.
+        problems: Sentences about what needs attention. Empty when the fleet is healthy.
+        failures: The most recent ones, newest first.
+        failure_counts: By kind, since the day before the observer started.
+        totals: The fleet's counters in Redis.
+    """
+
     time: float
     store_up: bool = True
-    broker_up: bool | None = None  # None when none is configured, or it could not be asked
+    broker_up: bool | None = None
     problems: list[str] = field(default_factory=list)
     queues: list[QueueRow] = field(default_factory=list)
     workers: list[WorkerRow] = field(default_factory=list)
     jobs: list[JobRow] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)  # newest first
-    failure_counts: dict[str, int] = field(default_factory=dict)  # by kind, since yesterday
+    failures: list[Failure] = field(default_factory=list)
+    failure_counts: dict[str, int] = field(default_factory=dict)
     nightly: list[WatchRow] = field(default_factory=list)
     totals: Totals | None = None
 
 
 class FleetObserver:
-    """Takes snapshots. It never raises for an outage, and keeps what it can between them."""
+    """Takes snapshots, and caches what it has read between them."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
@@ -86,10 +122,11 @@ class FleetObserver:
         self._counts: Counter[str] = Counter()
 
     def snapshot(self) -> Snapshot:
+        """Read the fleet's state. An outage is listed in `problems`, and never raised."""
         now, fleet = Snapshot(time.time()), None
         try:
             with _reporting_unreadable(now):
-                _ = self._workspace.store_id  # the broker's keys carry it
+                _ = self._workspace.store_id  # read first, because Redis keys are prefixed with it
             fleet = self._read_broker(now)
             self._read_store(now, fleet)
         except FidfleetError as error:
@@ -120,7 +157,7 @@ class FleetObserver:
                 view.refresh(fleet.busy if fleet else frozenset())
                 views[each] = view
             except Missing:
-                continue  # a dispatcher will end it
+                continue  # a dispatcher will close a job whose record is gone
             except Unreadable as error:
                 now.problems.append(unreadable_job(each.job, error))
         self._views = views
@@ -158,7 +195,10 @@ def _reporting_unreadable(now: Snapshot) -> Iterator[None]:
 
 
 def _lost_workers(holders: dict[str, str], fleet: Fleet, active: list[JobView]) -> list[str]:
-    """Once another worker has taken the shard, this is among the recent failures instead."""
+    """Describe each worker that disappeared while it held a shard that is still pending.
+
+    Once another worker has taken the shard, the loss is among the recent failures instead.
+    """
     alive = {worker.name for worker in fleet.workers}
     return [
         f"The worker {name} vanished during a shard. The next free worker will do it again."
@@ -203,7 +243,7 @@ def _queue_row(name: str, active: list[JobView], now: Snapshot) -> QueueRow:
         name=name,
         workers=sum(name in worker.queues for worker in now.workers),
         jobs=len(views),
-        # A job that has only its reduce left counts one, or an autoscaler would strand it.
+        # A job with only its reduce left counts as one, so that an autoscaler keeps a worker.
         shards_pending=len({task for view in views for task in view.pending or [view.job.id]}),
         oldest_wait=max((now.time - view.submission.time for view in views), default=0),
     )

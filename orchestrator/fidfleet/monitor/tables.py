@@ -9,7 +9,7 @@ _MOST_ROWS = 200
 
 
 def sections(now: Snapshot) -> dict[str, Table | str]:
-    """By title: rows under a header, or the reason that there are none."""
+    """Map the title of each section to its table, or to a sentence on why it is empty."""
     from_store = "None." if now.store_up else "Unknown while the store is down."
     from_broker = "None." if now.broker_up else "Unknown while the broker is down."
     if now.broker_up is None:
@@ -24,6 +24,7 @@ def sections(now: Snapshot) -> dict[str, Table | str]:
 
 
 def duration(seconds: float | None) -> str:
+    """Format a duration in the largest unit that it has at least two of."""
     if seconds is None:
         return "–"
     for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):

@@ -34,20 +34,22 @@ _OVERRIDES_VARIABLE = "FIDFLEET_SCHEDULER_OPTIONS"
 
 
 def inherited_overrides() -> dict[str, str]:
-    """The --store and --broker of the scheduler that started this process, if one did."""
+    """Return the --store and --broker of the scheduler that started this process, if any."""
     return dict(json.loads(os.environ.get(_OVERRIDES_VARIABLE, "{}")))
 
 
 def schedule_of(config: WatchConfig) -> Any:
+    """Parse a watch's cron expression or interval into a Celery schedule."""
     app = Celery(set_as_current=False)
-    app.conf.timezone = config.timezone  # an app has one zone, so each watch has an app
+    app.conf.timezone = config.timezone  # Celery has one time zone per app
     if isinstance(config.schedule, int):
         return schedules.schedule(config.schedule, app=app)
     try:
         minute, hour, day, month, weekday = config.schedule.split()
         if day != "*" and weekday != "*":
             raise ValueError("give a day of the month or of the week, and not both")
-        weekday = re.sub(r"(?<![\d/-])7\b", "0", re.sub(r"-7\b", "-6,0", weekday))  # Sunday too
+        # Cron accepts 7 for Sunday, but Celery accepts only 0.
+        weekday = re.sub(r"(?<![\d/-])7\b", "0", re.sub(r"-7\b", "-6,0", weekday))
         schedule = schedules.crontab(minute, hour, weekday, day, month, app=app)
         schedule.is_due(_NEVER)
     except (ValueError, RuntimeError, schedules.ParseException) as error:
@@ -59,13 +61,16 @@ def schedule_of(config: WatchConfig) -> Any:
 
 
 def run_on_schedule(watches: Sequence[Watch], overrides: Mapping[str, str]) -> None:
-    """`overrides` holds the command's own --store and --broker."""
+    """Start a pass over each watch whenever it is due, until interrupted.
+
+    `overrides` holds the command's own --store and --broker, which each pass inherits.
+    """
     entries, one_at_a_time = {}, False
     for watch in watches:
         name = watch.config.name
         workspace = Workspace.connect(watch.spec.run)
         one_at_a_time |= not workspace.settings.broker  # they would share this machine's GPU
-        # From the store, so that a night that was missed is due at once, on any machine.
+        # The last run comes from the store, so that a missed one is due at once, on any machine.
         _, success = last_passes(workspace.store).get(name, (None, None))
         last_run = datetime.fromtimestamp(success.time, UTC) if success else _NEVER
         entries[name] = dict(task=name, schedule=schedule_of(watch.config), last_run_at=last_run)
@@ -92,12 +97,15 @@ def run_on_schedule(watches: Sequence[Watch], overrides: Mapping[str, str]) -> N
 
 
 class _PassProcesses:
+    """Runs passes as child processes, at most one for each watch. `due` is an ordered set."""
+
     def __init__(self, environment: Mapping[str, str], one_at_a_time: bool) -> None:
         self._environment, self._one_at_a_time = environment, one_at_a_time
         self.due: dict[str, None] = {}
         self._running: dict[str, Popen[bytes]] = {}
 
     def start_due(self) -> None:
+        """Start the passes that are due and need not wait for another."""
         self._running = {name: p for name, p in self._running.items() if p.poll() is None}
         for name in list(self.due):
             if name not in self._running and not (self._one_at_a_time and self._running):
@@ -110,6 +118,7 @@ class _PassProcesses:
                 Thread(target=_log_output, args=(name, process.stdout), daemon=True).start()
 
     def close(self) -> None:
+        """Interrupt the running passes, and wait for them to exit."""
         for process in self._running.values():
             process.send_signal(signal.SIGINT)
         for process in self._running.values():

@@ -23,24 +23,39 @@ _ONE_WILDCARD = re.compile(r"([^*?\[]*[^*?\[\d]|)\*([-_.][^*?\[]*|)")
 _THOUSANDS_SEPARATOR = re.compile(r"[_,](?=\d{3}(?!\d))")
 _NO_STEP = re.compile(r"(?:fp|bf|float)\d\d|\d+x\d+|\d+px|(?<![a-z])v\d+|\.[a-z]\w*$")
 
-# Raising this has every checkpoint planned once more, which finds the scores that are superseded.
+# Increase this to have every checkpoint planned again, which detects superseded scores.
 _STAMP_REVISION = 2
 
 _Files = dict[str, tuple[float, object]]
-"""By name within the checkpoint ("" for a single file): the time, and what any write changes."""
+"""Maps each name in a checkpoint ("" for a single file) to its modification time, and to metadata
+that any write changes.
+"""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A file or folder that matches a watch's pattern.
+
+    Attributes:
+        step: The training step in its name, if there is one.
+        modified: The Unix time of its newest file.
+        stamp: A hash of its path and file metadata. It only avoids reading an unchanged file again,
+            since a checkpoint is identified by its bytes.
+        complete: False while a folder lacks its marker file.
+    """
+
     location: str
     step: int | None
     modified: float
-    stamp: str  # only spares reading a file again; a checkpoint's identity is its bytes
+    stamp: str
     complete: bool
 
 
 def find_checkpoints(pattern: str, marker: str | None) -> list[Candidate]:
-    """In order of step, and then of time."""
+    """List the checkpoints that match a local or S3 glob, by step and then by time.
+
+    `marker` names a file that training writes into a checkpoint folder when it is complete.
+    """
     pattern = pattern.rstrip("/")
     found = _on_s3(pattern) if pattern.startswith("s3://") else _on_disk(pattern)
     varying = next((i for i, part in enumerate(pattern.split("/")) if glob.has_magic(part)), None)
@@ -60,8 +75,10 @@ def find_checkpoints(pattern: str, marker: str | None) -> list[Candidate]:
 
 
 def step_of(name: str, pattern: str = "") -> int | None:
-    """What the file pattern's one * stands for, if that is a number; or else the number after
-    "step" or "iter"; or else the last whole number that is no size, precision or version.
+    """Read the training step from a checkpoint's name.
+
+    It is the number that the one * of the file pattern `pattern` matches; or else the number after
+    "step" or "iter"; or else the last whole number that is not a size, precision or version.
     """
     name = name.lower()
     found = (

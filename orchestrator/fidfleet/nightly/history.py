@@ -1,4 +1,4 @@
-"""A series, for people and for other tools."""
+"""Presents a watch's scores as a table, CSV, an HTML page or TensorBoard events."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ _BAND_WIDTH = 24
 
 
 def find_series(store: Store, watch: str, series: str | None) -> Series:
-    """The one of the watch's latest pass, unless another is named."""
+    """Open the series whose id is `series`, or by default that of the watch's latest pass."""
     passes = last_passes(store)
     if watch not in passes:
         raise unknown("watch in this store", watch, passes or ["(none has run)"])
@@ -29,11 +29,13 @@ def find_series(store: Store, watch: str, series: str | None) -> Series:
 
 
 def best_of(points: Sequence[Point]) -> Point | None:
+    """Return the point with the lowest FID, or None if none has a score."""
     scored = [point for point in points if point.fid]
     return min(scored, key=lambda point: point.fid.value if point.fid else 0, default=None)
 
 
 def display_rows(points: Sequence[Point], bands: bool) -> list[list[str]]:
+    """Return a header and a row for each point. `bands` adds the intervals, drawn as text."""
     best, spans = best_of(points), [_span(point) for point in points]
     least = min((span[0] for span in spans if span), default=0)
     most = max((span[2] for span in spans if span), default=0)
@@ -52,6 +54,7 @@ def display_rows(points: Sequence[Point], bands: bool) -> list[list[str]]:
 
 
 def csv_table(points: Sequence[Point]) -> str:
+    """Format the points as CSV, with numbers at full precision."""
     header = ["step", "fid_low", "fid", "fid_high", "checkpoint", "job", "worse_by", "error"]
     rows = (
         [p.step, *(_span(p) or [None] * 3), p.checkpoint, p.job, p.worse_by, _problem(p)]
@@ -61,6 +64,7 @@ def csv_table(points: Sequence[Point]) -> str:
 
 
 def page(watch: str, points: Sequence[Point]) -> str:
+    """Render an HTML page that plots FID against step."""
     from matplotlib.figure import Figure  # slow to import
 
     from fidfleet.report.figures import GENERATED, REAL, despine
@@ -87,7 +91,7 @@ def page(watch: str, points: Sequence[Point]) -> str:
 
 
 def write_tensorboard(folder: Path, points: Sequence[Point]) -> None:
-    """Replaces the events that an earlier call wrote there."""
+    """Write the scores as TensorBoard events, replacing those of an earlier call."""
     try:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.compat.proto.summary_pb2 import Summary
@@ -110,6 +114,7 @@ def _problem(point: Point) -> str | None:
 
 
 def _span(point: Point) -> tuple[float, float, float] | None:
+    """Return a point's FID as (low, value, high), if it has one."""
     fid = point.fid
     return (fid.interval[0], fid.value, fid.interval[1]) if fid and fid.interval else None
 
@@ -119,7 +124,7 @@ def _has_steps(points: Sequence[Point]) -> bool:
 
 
 def _curve(points: Sequence[Point]) -> list[tuple[int, Point, tuple[float, float, float]]]:
-    """Among numbered checkpoints, one without a step has no place on the axis."""
+    """Give each scored point its x position. If any has a step, those without one are omitted."""
     by_step = _has_steps(points)
     return [
         (point.step or 0 if by_step else place, point, span)

@@ -1,4 +1,4 @@
-"""One pass over a watch: score what is new, judge it, and tell."""
+"""One pass over a watch: scores new checkpoints, detects regressions and sends alerts."""
 
 import time
 from collections.abc import Sequence
@@ -31,9 +31,19 @@ from fidfleet_storage.repositories.passes import record_pass
 
 @dataclass
 class Outcome:
+    """What one pass over a watch did.
+
+    Attributes:
+        series: The id of the series that it added to.
+        points: The checkpoints that this pass scored, or failed to score.
+        waiting: The paths of checkpoints that are still being written.
+        stale: A warning that no checkpoint is recent, or that none exists.
+        error: What kept the pass from finishing.
+    """
+
     watch: str
     series: str | None = None
-    points: list[Point] = field(default_factory=list)  # those that this pass added
+    points: list[Point] = field(default_factory=list)
     waiting: list[str] = field(default_factory=list)
     stale: str | None = None
     error: FidfleetError | None = None
@@ -90,6 +100,7 @@ def exit_status(outcomes: Sequence[Outcome]) -> int:
 
 
 def describe_point(point: Point) -> str:
+    """Describe a checkpoint's score, regression or error."""
     if point.error:
         return f"{point.checkpoint} could not be scored. {point.error}"
     text = f"{point.checkpoint} has FID {point.fid}"
@@ -99,6 +110,8 @@ def describe_point(point: Point) -> str:
 
 
 class _Pass:
+    """The state of one pass, which runs under the watch's lock and fills in an `Outcome`."""
+
     def __init__(self, watch: Watch, stager: InputStager, outcome: Outcome) -> None:
         self._watch, self._stager, self._outcome = watch, stager, outcome
         self._store, spec = stager.store, watch.spec
@@ -112,20 +125,21 @@ class _Pass:
             spec.reference, spec.measure, self._protocols[0], stager, needs_images
         )
         self._template = plan_generator(spec.samples, spec.run.shard_size, stager)
-        # A job without a checkpoint: its id covers every setting that could change a score.
+        # The id of a job without a checkpoint covers every setting that could change a score.
         outcome.series = self._job(self._template).id[:12]
         self._series = Series(self._store, watch.config.name, outcome.series)
         self._points = {point.digest: point for point in self._series.points()}
         self._planned = False
 
     def run(self, notifier: WebhookNotifier, retry: bool) -> None:
+        """Start a job for each new checkpoint, record the results and send the alerts."""
         config, now = self._watch.config, time.time()
         for point in [point for point in self._points.values() if point.error]:
             if retry or (point.job and stored_result(self._store, point.job)):
                 self._series.remove(self._points.pop(point.digest))
         candidates = find_checkpoints(config.checkpoints, config.marker)
         seen = self._series.seen()
-        # An interrupted pass leaves these. Training may have deleted their files since.
+        # An interrupted pass started these jobs. Training may have deleted their files since.
         unfinished = {stamp for stamp, each in seen.items() if each.digest not in self._points}
         for candidate in candidates:
             if not candidate.complete or now - candidate.modified < config.settle_seconds:
@@ -136,11 +150,11 @@ class _Pass:
                     seen[candidate.stamp] = record
         for stamp in unfinished:
             self._restart(seen[stamp])
-        if self._planned:  # which may have found that some earlier scores are wrong
+        if self._planned:  # planning may have marked earlier scores as superseded
             self._points |= {p.digest: p for p in self._series.points() if p.superseded}
-        # A fleet has been working on them all at once.
+        # Collect the results in step order. A fleet has been running all the jobs in parallel.
         for record in sorted(seen.values(), key=lambda s: (s.step is None, s.step, s.modified)):
-            if record.digest in self._points:  # as latest.pt is, beside its numbered copy
+            if record.digest in self._points:  # such as latest.pt and its numbered copy
                 self._adopt_step(self._points[record.digest], record)
             else:
                 self._finish(record)
@@ -161,7 +175,8 @@ class _Pass:
             notifier.send(["stale", max(times, default=0)], self._outcome.stale)
 
     def _start(self, candidate: Candidate) -> SeenCheckpoint | None:
-        digest, job_id = candidate.stamp, None  # what stands for a file that cannot be read
+        """Hash a checkpoint and start its job if needed. Return None if it cannot be planned."""
+        digest, job_id = candidate.stamp, None  # the stamp identifies a file that cannot be read
         if digest in self._points:
             return None
         self._planned = True
@@ -170,7 +185,7 @@ class _Pass:
                 job = self._job(with_checkpoint(self._template, candidate.location, stager))
                 digest, job_id = job.samples.id, job.id
                 known = self._points.get(digest)
-                # Taking stock refuses a score that is known to be wrong, or sets it aside.
+                # `check_store` refuses a stored score that is known to be wrong, or retires it.
                 if not known or not (known.error or check_store(job, stager)[0]):
                     start_job(job, stager)
             except BadInput as error:
@@ -185,7 +200,7 @@ class _Pass:
         return record
 
     def _restart(self, record: SeenCheckpoint) -> None:
-        """Under the watch's present settings, such as a queue that has been corrected."""
+        """Resume a job with the watch's current settings, such as a corrected queue."""
         with self._stager.nested() as stager:
             try:
                 start_job(find_job(self._store, record.job), stager)
@@ -193,6 +208,7 @@ class _Pass:
                 self._add(replace(_point(record), error=str(error)))
 
     def _adopt_step(self, point: Point, copy: SeenCheckpoint) -> None:
+        """Give a point without a step the name and step of an identical, numbered checkpoint."""
         if point.step is None and copy.step is not None and not point.superseded:
             self._series.remove(point)
             self._points[point.digest] = replace(point, checkpoint=copy.checkpoint, step=copy.step)
@@ -210,7 +226,11 @@ class _Pass:
             self._add(self._flag_regression(replace(point, fid=result.metrics["fid"]), result))
 
     def _flag_regression(self, point: Point, result: Result) -> Point:
-        """Only against earlier steps, since a checkpoint that arrives late should be worse."""
+        """Mark a point that is significantly worse than the best one at or before its step.
+
+        Later steps are ignored, since an early checkpoint that arrives late is expected to be
+        worse.
+        """
         earlier = [
             (other.fid.value, other.job, other.checkpoint)
             for other in self._points.values()

@@ -1,4 +1,4 @@
-"""What the store remembers of watches."""
+"""Stores each watch's scores, and the checkpoints that it has already read."""
 
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
@@ -23,32 +23,35 @@ class Series:
     id: str
 
     def points(self) -> list[Point]:
-        """In order of step, and then of time."""
+        """Read every point, ordered by step and then by time."""
         points = prefetch_map(self._refreshed, self._read_all("points/", Point).values(), 8)
         return sorted(points, key=lambda p: (p.step is None, p.step, p.time))
 
     def add(self, point: Point) -> None:
+        """Store a point, unless its checkpoint already has one."""
         documents.write(self.store, self._key(f"points/{point.digest}.json"), point)
 
     def remove(self, point: Point) -> None:
+        """Delete a point."""
         self.store.delete(self._key(f"points/{point.digest}.json"))
 
     def seen(self) -> dict[str, SeenCheckpoint]:
-        """By stamp."""
+        """Return the checkpoints that have already been read, by `Candidate.stamp`."""
         return self._read_all("seen/", SeenCheckpoint)
 
     def mark_seen(self, stamp: str, checkpoint: SeenCheckpoint) -> None:
+        """Record what the file with this `Candidate.stamp` held, so that it is read once."""
         documents.write(self.store, self._key(f"seen/{stamp}.json"), checkpoint)
 
     def _refreshed(self, point: Point) -> Point:
-        """A score that is known to be wrong keeps its row, and loses its place on the curve."""
+        """Update a point from its stored result. A superseded one stays listed, without a FID."""
         if not (point.job and point.fid):
             return point
         result = stored_result(self.store, point.job) or retired_result(self.store, point.job)
         if result is None:
             return point
         if result.superseded is None:
-            return replace(point, fid=result.metrics["fid"])  # which --recompute may have changed
+            return replace(point, fid=result.metrics["fid"])  # --recompute may have changed it
         reason = f"{result.superseded.reason} Its FID was {result.fid:.3f}."
         return replace(point, fid=None, worse_than=None, worse_by=None, superseded=reason)
 
@@ -62,6 +65,7 @@ class Series:
 
 
 def series_ids(store: Store, watch: str) -> list[str]:
+    """List the ids of the series in which a watch has points."""
     prefix = f"{keys.SERIES}{watch}/"
     names = (key.removeprefix(prefix).split("/") for key in list_keys(store, prefix))
     return sorted({parts[0] for parts in names if parts[1] == "points"})

@@ -20,13 +20,23 @@ _SCORE_KEYS = _SCORE_OPTIONS.options.keys()
 
 
 class WatchConfig(BaseModel):
-    """The keys of a watch that are not those of `score`."""
+    """The keys of a watch that are not options of `score`.
+
+    Attributes:
+        checkpoints: A glob of local paths or S3 URLs.
+        schedule: Five cron fields, or a number of seconds.
+        marker: A file that appears in a checkpoint folder once it is complete.
+        settle_seconds: How long a checkpoint must be unchanged before it is read.
+        margin: The rise in FID that a regression must exceed.
+        stale_hours: Alert after this long without a new checkpoint. 0 turns that off.
+        webhook: A Slack-compatible URL for alerts.
+    """
 
     model_config = ConfigDict(frozen=True)
 
     name: str
     checkpoints: str
-    schedule: Annotated[int, Field(gt=0)] | str = "0 2 * * *"  # cron's five fields, or seconds
+    schedule: Annotated[int, Field(gt=0)] | str = "0 2 * * *"
     timezone: ZoneInfo = ZoneInfo("UTC")
     marker: str | None = None
     settle_seconds: NotNegative = 60
@@ -84,7 +94,7 @@ def _parse(table: dict[str, Any], number: int, overrides: Mapping[str, str]) -> 
 
 
 def store_of(name: str) -> str | None:
-    """The store that a watch names for itself, if it is in this folder's file and does."""
+    """Return the store that the watch called `name` sets in ./fidfleet.toml, if any."""
     tables = read_settings_file().get("watch")
     for table in tables if isinstance(tables, list) else ():
         if isinstance(table, dict) and table.get("name") == name:

@@ -1,4 +1,4 @@
-"""Tells a Slack-compatible webhook each piece of news once."""
+"""Posts alerts to a Slack-compatible webhook."""
 
 import html
 import http.client
@@ -16,19 +16,28 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WebhookNotifier:
+    """Sends each of a watch's alerts once, and records in the store which were sent.
+
+    Attributes:
+        url: The webhook, if there is one. It is a secret, and is never stored or logged.
+    """
+
     store: Store
     watch: str
-    url: str | None  # a secret, which is never stored or logged
+    url: str | None
 
     def send(self, identity: object, text: str) -> None:
-        """`news` identifies it. If the post fails, the next pass tries again."""
+        """Post `text`, unless an alert with the same `identity` (any JSON value) was sent.
+
+        If the post fails, the next pass retries it.
+        """
         key = f"{keys.SERIES}{self.watch}/told/{make_id(identity)}.json"
         if not self.store.exists(key) and self._post(f"{self.watch}: {text}"):
             documents.write(self.store, key, text)
 
     def _post(self, text: str) -> bool:
         if self.url is None:
-            return True  # so that a webhook that is added later gets no old news
+            return True  # counts as sent, so that a webhook added later gets no old alerts
         # Slack reads <…> as a link or a mention.
         body = json.dumps({"text": html.escape(text, quote=False), "mrkdwn": False}).encode()
         try:

@@ -20,16 +20,26 @@ _POINTS = 1000
 
 @dataclass(frozen=True, eq=False)
 class _PlottedSet:
+    """The real or the generated set, as the plots show it.
+
+    Attributes:
+        fitted: The Gaussian fitted to all its features.
+        points: A seeded subsample of its features, or None for stored statistics.
+    """
+
     name: str
     colour: str
     fitted: Factored
-    points: np.ndarray | None  # a seeded draw of the features; None for stored statistics
+    points: np.ndarray | None
 
 
 def draw_figures(
     inputs: MetricInputs, features: Sequence[int]
 ) -> tuple[dict[str, Figure], dict[str, str]]:
-    """The figures by name, and for each one that the stored data cannot give, the reason."""
+    """Return the figures by name, and the reason for each one that cannot be drawn.
+
+    `features` holds the indices of the 2 to 8 features that the pair plot shows.
+    """
     width = len(inputs.samples.factored.mean)
     in_range = all(0 <= feature < width for feature in features)
     if not (in_range and 2 <= len(set(features)) == len(features) <= 8):
@@ -50,6 +60,7 @@ def draw_figures(
 
 
 def despine(axes: Axes) -> Axes:
+    """Hide the top and right borders of `axes`, and return it."""
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
@@ -63,6 +74,7 @@ def _subsample(features: FeatureSet) -> np.ndarray | None:
 
 
 def _pairs(sets: Sequence[_PlottedSet], features: Sequence[int]) -> Figure:
+    """Plot each pair of features, with histograms on the diagonal."""
     figure = Figure((6.4, 5.6), layout="constrained")
     grid = figure.subplots(len(features), len(features), sharex="col")
     values = [each.points[:, features] for each in sets if each.points is not None]
@@ -85,6 +97,7 @@ def _pairs(sets: Sequence[_PlottedSet], features: Sequence[int]) -> Figure:
 
 
 def _components(sets: Sequence[_PlottedSet]) -> Figure:
+    """Plot the fitted Gaussians on the first two principal components of the real set."""
     real = sets[0].fitted
     variances, directions = np.linalg.eigh(real.factor @ real.factor.T)
     plane, shares = directions[:, [-1, -2]], variances[[-1, -2]] / (variances.sum() or 1)
@@ -108,6 +121,7 @@ def _components(sets: Sequence[_PlottedSet]) -> Figure:
 
 
 def _counts(points: dict[int, float]) -> Figure:
+    """Plot FID against sample count, with its extrapolation to infinitely many samples."""
     slope, limit = fit(points)
     figure = Figure((6.4, 4.2), layout="constrained")
     axes = despine(figure.subplots())

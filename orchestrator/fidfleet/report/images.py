@@ -24,6 +24,7 @@ _COLUMNS, _SHOWN = 8, 32
 def make_report_images(
     job: Job, inputs: MetricInputs, features: Sequence[int] = DEFAULT_FEATURES
 ) -> ReportImages:
+    """Draw a job's plots and thumbnail grids. `features` are the indices for the pair plot."""
     figures, left_out = draw_figures(inputs, features)
     pictures = {name: as_base64(figure) for name, figure in figures.items()}
     if Output("thumbnails") not in job.sample_outputs:

@@ -1,4 +1,4 @@
-"""Pages and tables for people, in which users' text stays text. A page loads nothing else."""
+"""Renders self-contained HTML pages and CSV tables, with users' text escaped."""
 
 import base64
 import csv
@@ -17,17 +17,19 @@ if TYPE_CHECKING:
 
 
 def render(template: str, values: Mapping[str, object]) -> str:
+    """Fill in the file called `template` in `templates/` with `values`."""
     page = _environment().get_template(template)
     return page.render(values, version=VERSION, format_of=format_of)
 
 
 def as_base64(figure: "Figure") -> str:
+    """Encode a figure as a PNG file in base64."""
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=130, metadata={"Software": None})
     return base64.b64encode(buffer.getvalue()).decode()
 
 
 def as_csv(rows: Iterable[Iterable[object]]) -> str:
-    """For a spreadsheet: with no text that it would run as a formula."""
+    """Format rows as CSV, escaping text that a spreadsheet would run as a formula."""
 
     def escape_formula(cell: object) -> object:
         risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
