@@ -1,4 +1,8 @@
-"""Score image generators by Fréchet Inception Distance, in one process or on a fleet."""
+"""Score image generators by Fréchet Inception Distance, in one process or on a fleet.
+
+To read the code, start at `api.score`. A request passes through `run.scoring`, `plan.job`,
+`run.jobs`, an executor (`run.local_executor` or `run.fleet_executor`) and `run.reduce`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -7,69 +11,54 @@ from fidfleet_storage import VERSION as __version__
 from fidfleet_storage.errors import BadInput, FidfleetError, JobFailed
 
 if TYPE_CHECKING:
-    from fidfleet.api import cancel, compare, features, figures, retry, score, status, submit, wait
-    from fidfleet.metrics.feature_set import FeatureSet, InMemoryFeatures
-    from fidfleet.metrics.frechet import frechet_distance
-    from fidfleet.metrics.metric import Metric, MetricInputs
-    from fidfleet.metrics.registry import find_metric
-    from fidfleet_storage.records.result import MetricValue, Result
-    from fidfleet_storage.records.sets import Sample
-    from fidfleet_workers.checkpoints import load_weights
-    from fidfleet_workers.generators.batch import Batch
-    from fidfleet_workers.networks.protocols import Protocol, Weights
-    from fidfleet_workers.shard.sample_output import SampleOutput
+    from fidfleet.api import cancel as cancel
+    from fidfleet.api import compare as compare
+    from fidfleet.api import features as features
+    from fidfleet.api import figures as figures
+    from fidfleet.api import retry as retry
+    from fidfleet.api import score as score
+    from fidfleet.api import status as status
+    from fidfleet.api import submit as submit
+    from fidfleet.api import wait as wait
+    from fidfleet.metrics.feature_set import FeatureSet as FeatureSet
+    from fidfleet.metrics.feature_set import InMemoryFeatures as InMemoryFeatures
+    from fidfleet.metrics.frechet import frechet_distance as frechet_distance
+    from fidfleet.metrics.metric import Metric as Metric
+    from fidfleet.metrics.metric import MetricInputs as MetricInputs
+    from fidfleet.metrics.registry import find_metric as find_metric
+    from fidfleet_storage.records.result import MetricValue as MetricValue
+    from fidfleet_storage.records.result import Result as Result
+    from fidfleet_storage.records.sets import Sample as Sample
+    from fidfleet_workers.checkpoints import load_weights as load_weights
+    from fidfleet_workers.generators.batch import Batch as Batch
+    from fidfleet_workers.networks.protocols import Protocol as Protocol
+    from fidfleet_workers.networks.protocols import Weights as Weights
+    from fidfleet_workers.shard.sample_output import SampleOutput as SampleOutput
 
-__all__ = [
-    "BadInput",
-    "Batch",
-    "FeatureSet",
-    "FidfleetError",
-    "InMemoryFeatures",
-    "JobFailed",
-    "Metric",
-    "MetricInputs",
-    "MetricValue",
-    "Protocol",
-    "Result",
-    "Sample",
-    "SampleOutput",
-    "Weights",
-    "__version__",
-    "cancel",
-    "compare",
-    "features",
-    "figures",
-    "find_metric",
-    "frechet_distance",
-    "load_weights",
-    "retry",
-    "score",
-    "status",
-    "submit",
-    "wait",
-]
-
-# Where each name lives, if not in `api`. They are imported on first use, so that `import fidfleet`
-# loads neither torch nor NumPy.
-_MODULES = {
-    "fidfleet.metrics.feature_set": ("FeatureSet", "InMemoryFeatures"),
-    "fidfleet.metrics.frechet": ("frechet_distance",),
-    "fidfleet.metrics.metric": ("Metric", "MetricInputs"),
-    "fidfleet.metrics.registry": ("find_metric",),
-    "fidfleet_storage.records.result": ("MetricValue", "Result"),
-    "fidfleet_storage.records.sets": ("Sample",),
-    "fidfleet_workers.checkpoints": ("load_weights",),
-    "fidfleet_workers.generators.batch": ("Batch",),
-    "fidfleet_workers.networks.protocols": ("Protocol", "Weights"),
-    "fidfleet_workers.shard.sample_output": ("SampleOutput",),
+# The public names, by the module that defines them. Each is imported on first use, so that
+# `import fidfleet` loads neither torch nor NumPy. Type checkers read the imports above instead,
+# where `x as x` marks a name as public, so a new name must be added in both places.
+_EXPORTS = {
+    "fidfleet.api": "cancel compare features figures retry score status submit wait",
+    "fidfleet.metrics.feature_set": "FeatureSet InMemoryFeatures",
+    "fidfleet.metrics.frechet": "frechet_distance",
+    "fidfleet.metrics.metric": "Metric MetricInputs",
+    "fidfleet.metrics.registry": "find_metric",
+    "fidfleet_storage.records.result": "MetricValue Result",
+    "fidfleet_storage.records.sets": "Sample",
+    "fidfleet_workers.checkpoints": "load_weights",
+    "fidfleet_workers.generators.batch": "Batch",
+    "fidfleet_workers.networks.protocols": "Protocol Weights",
+    "fidfleet_workers.shard.sample_output": "SampleOutput",
 }
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = ["BadInput", "FidfleetError", "JobFailed", "__version__", *_MODULE_OF]
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'fidfleet' has no attribute {name!r}")
-    module = next((module for module, names in _MODULES.items() if name in names), "fidfleet.api")
-    return getattr(import_module(module), name)
+    return getattr(import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

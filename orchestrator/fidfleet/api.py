@@ -1,4 +1,4 @@
-"""The functions that `fidfleet` offers to Python programs."""
+"""The Python API. Each function checks its arguments and calls into `run` or `results`."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +26,7 @@ StoreLocation = str | PathLike[str] | None
 
 
 def _with_score_options(function: F) -> F:
-    """List each option of `score` in a function's signature and docstring, for `help()`."""
+    """Add every option of `score` to a function's signature and docstring, for `help()`."""
     signature, lines = inspect.signature(function), []
     parameters = [signature.parameters["samples"]]
     for name, each in sorted(SCORE.options.items(), key=lambda item: item[0] != "samples"):
@@ -48,22 +48,22 @@ def score(samples: Any = None, **options: Any) -> Result:
     dicts. With a `broker`, the work runs on a fleet. Raises `BadInput` for a request that cannot
     succeed, and `JobFailed` if the job ends without a result.
     """
-    return score_spec(_parse({"samples": samples, **options}))
+    return score_spec(_parse_options({"samples": samples, **options}))
 
 
 @_with_score_options
 def submit(samples: Any = None, **options: Any) -> str:
     """Like `score`, but hand the job to a fleet and return its id once its inputs are uploaded."""
-    return submit_spec(_parse({"samples": samples, **options}))
+    return submit_spec(_parse_options({"samples": samples, **options}))
 
 
 def status(
     job: str | Result, *, store: StoreLocation = None, broker: str | None = None
 ) -> JobStatus:
-    """A job's `state`, `progress` and `message`, and its `result` once it is done.
+    """Return a job's `state`, `progress` and `message`, and its `result` once it is done.
 
     Args:
-        job: Its id, the first few characters of that, or its result.
+        job: The job's id, a unique prefix of the id, or its result.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
         broker: The fleet's Redis URL. With it, the message can say why a job is waiting.
     """
@@ -89,17 +89,17 @@ def cancel(job: str, *, store: StoreLocation = None) -> None:
     """Stop a job on a fleet. Its finished shards are kept.
 
     Args:
-        job: Its id, or the first few characters of that.
+        job: The job's id, or a unique prefix of the id.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
     """
     cancel_job(_connect(store), job)
 
 
 def retry(job: str, *, store: StoreLocation = None) -> None:
-    """Open a failed or cancelled job again, with its earlier attempts forgotten.
+    """Reopen a failed or cancelled job. Its earlier attempts no longer count against it.
 
     Args:
-        job: Its id, or the first few characters of that.
+        job: The job's id, or a unique prefix of the id.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
     """
     retry_job(_connect(store), job)
@@ -112,7 +112,7 @@ def compare(
 
     Args:
         a: A finished job's id or result.
-        b: Another, with the same protocol, reference and sample count.
+        b: Another finished job, with the same protocol, reference and sample count.
         metric: Any metric that both jobs have, and that has an error bar.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
     """
@@ -120,7 +120,7 @@ def compare(
 
 
 def features(job: str | Result, *, store: StoreLocation = None) -> tuple[np.ndarray, np.ndarray]:
-    """The stored (N, D) float32 features of a job's samples, and those of its reference.
+    """Load the (N, D) float32 features of a job's samples and of its reference, in that order.
 
     Args:
         job: A finished job's id or result.
@@ -140,7 +140,7 @@ def figures(
     store: StoreLocation = None,
     device: str | None = None,
 ) -> "dict[str, Figure]":
-    """The report's plots as matplotlib figures, by name: "pairs", "components" and "counts".
+    """Draw the report's plots as matplotlib figures, named "pairs", "components" and "counts".
 
     Args:
         job: A finished job's id or result.
@@ -155,7 +155,7 @@ def figures(
         return draw_figures(inputs, features)[0]
 
 
-def _parse(options: Mapping[str, object]) -> ScoreSpec:
+def _parse_options(options: Mapping[str, object]) -> ScoreSpec:
     for name in options.keys() - SCORE.options.keys():
         raise unknown("option", name, SCORE.options)
     return SCORE.parse(options, name_of=str)

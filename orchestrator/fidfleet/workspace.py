@@ -23,12 +23,17 @@ _OUTAGE_SECONDS = 30
 
 
 class Workspace:
-    """The services that a `RunSpec` names. Creating one contacts nothing, and `connect` does.
+    """Clients for the store, cache and broker that a `RunSpec` names.
+
+    The constructor contacts no server. Use `connect` to also check that the store is reachable.
 
     Attributes:
-        store: Raises at once during an outage. For status and for polling loops.
-        retrying_store: The same store, retried for 30 s, for work that an outage should not undo.
+        settings: The spec that it was made from.
+        store: The store, which raises at once during an outage. For status queries and polling
+            loops.
+        retrying_store: The same store, retried for 30 s, for work that an outage should not abort.
         log: The submissions and events of jobs on a fleet.
+        cache: This machine's disk cache.
         inputs: Where this machine finds uploaded inputs and network weights.
     """
 
@@ -45,18 +50,22 @@ class Workspace:
 
     @classmethod
     def connect(cls, settings: RunSpec) -> Self:
-        """Check that the store answers. If it fails from the start, that is most likely a typo."""
+        """Create a workspace, and check that its store is reachable.
+
+        A failure is not retried, because a store that fails from the start was most likely
+        mistyped.
+        """
         workspace = cls(settings)
         try:
             _ = workspace.store_id
         except Unavailable as error:
             raise WorkerUnusable(str(error)) from error
-        except Damaged as error:  # only a fleet needs the id
+        except Damaged as error:  # not fatal, since only a fleet needs the id
             log.warning("%s", error)
         return workspace
 
     def check_broker(self) -> None:
-        """Raise unless a broker is configured, and answers."""
+        """Raise an error unless a broker is configured and reachable."""
         try:
             self.broker.ping()
         except Unavailable as error:
@@ -69,7 +78,7 @@ class Workspace:
 
     @cached_property
     def broker(self) -> "Broker":
-        """The fleet's state in Redis."""
+        """The client for the fleet's state in Redis. Raises `BadInput` if no broker is set."""
         from fidfleet_workers.fleet.broker import Broker  # redis is slow to import
 
         if not self.settings.broker:
