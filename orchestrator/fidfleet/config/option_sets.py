@@ -1,30 +1,24 @@
-"""The public names of the options, and how those of `score` are shared out among its specs."""
+"""The sets of options that commands take, and how those of `score` are split among its specs."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from fidfleet.config import specs
 from fidfleet.config.options import OptionSet, combined, options_of
-from fidfleet.config.specs import (
-    FileSpec,
-    GeneratorSpec,
-    MeasureSpec,
-    ModelSpec,
-    OutputSpec,
-    RunSpec,
-    SamplingSpec,
-    ScoreSpec,
-)
 from fidfleet.config.validation import NameOf, as_option
 from fidfleet_storage.errors import BadInput
 
-T = TypeVar("T", MeasureSpec, RunSpec)
+T = TypeVar("T", specs.MeasureSpec, specs.RunSpec)
 
-_OF_SAMPLES = {"source": "samples", "count": "n"}
-_OF_REFERENCE = {"source": "reference", "mixed_sizes": "mixed_sizes"}
+# The fields of `FileSpec` whose public names are irregular.
+_SAMPLE_NAMES = {"source": "samples", "count": "n"}
+_REFERENCE_NAMES = {"source": "reference", "mixed_sizes": "mixed_sizes"}
 
 
 def _settings_of(spec: type[T], heading: str) -> OptionSet[T]:
+    """Like `options_of`, but the environment and fidfleet.toml supply what is not given."""
+
     def build(given: Mapping[str, Any], name_of: NameOf) -> T:
         from fidfleet.config.settings import load_settings  # pydantic is slow to import
 
@@ -33,19 +27,23 @@ def _settings_of(spec: type[T], heading: str) -> OptionSet[T]:
     return replace(options_of(spec, heading), build=build)
 
 
-SAMPLING = options_of(SamplingSpec, "Samples")
-SAMPLE_FILES = options_of(FileSpec, "Samples", lambda field: _OF_SAMPLES.get(field, field))
-MODEL = options_of(ModelSpec, "Generator")
+SAMPLING = options_of(specs.SamplingSpec, "Samples")
+SAMPLE_FILES = options_of(specs.FileSpec, "Samples", lambda field: _SAMPLE_NAMES.get(field, field))
+MODEL = options_of(specs.ModelSpec, "Generator")
 REFERENCE = options_of(
-    FileSpec, "Reference", lambda field: _OF_REFERENCE.get(field, f"reference_{field}")
+    specs.FileSpec, "Reference", lambda field: _REFERENCE_NAMES.get(field, f"reference_{field}")
 )
-MEASURE = _settings_of(MeasureSpec, "What to measure")
-RUN = _settings_of(RunSpec, "Where it runs")
-OUTPUTS = options_of(OutputSpec, "Outputs")
+MEASURE = _settings_of(specs.MeasureSpec, "What to measure")
+RUN = _settings_of(specs.RunSpec, "Where it runs")
+OUTPUTS = options_of(specs.OutputSpec, "Outputs")
 
 
-def parse_source(given: Mapping[str, Any], name_of: NameOf) -> FileSpec | ModelSpec:
-    """Where the samples come from. An option for the other kind of source is refused."""
+def parse_source(given: Mapping[str, Any], name_of: NameOf) -> specs.FileSpec | specs.ModelSpec:
+    """Parse where the samples come from: existing files, or a generator.
+
+    An option that belongs to the other kind of source is refused. `given` and `name_of` are as in
+    `OptionSet.parse`.
+    """
     if ("samples" in given) == ("generator" in given):
         raise _refusal("give either the samples or a generator, and not both", name_of)
     files, shared = SAMPLE_FILES.options.keys(), SAMPLING.options.keys() | MODEL.options.keys()
@@ -61,15 +59,15 @@ def parse_source(given: Mapping[str, Any], name_of: NameOf) -> FileSpec | ModelS
     return SAMPLE_FILES.parse(given, name_of)
 
 
-def _build_score(given: Mapping[str, Any], name_of: NameOf) -> ScoreSpec:
+def _build_score(given: Mapping[str, Any], name_of: NameOf) -> specs.ScoreSpec:
     if "reference" not in given:
         raise _refusal("give the real images with --reference", name_of)
     source = parse_source(given, name_of)
-    if isinstance(source, ModelSpec) and "n" not in given:
+    if isinstance(source, specs.ModelSpec) and "n" not in given:
         raise _refusal("say how many samples to generate, as in -n 50000", name_of)
-    return ScoreSpec(
-        GeneratorSpec(source, SAMPLING.parse(given, name_of))
-        if isinstance(source, ModelSpec)
+    return specs.ScoreSpec(
+        specs.GeneratorSpec(source, SAMPLING.parse(given, name_of))
+        if isinstance(source, specs.ModelSpec)
         else source,
         REFERENCE.parse(given, name_of),
         MEASURE.parse(given, name_of),
@@ -85,4 +83,4 @@ def _refusal(problem: str, name_of: NameOf) -> BadInput:
 SCORE = combined(_build_score, SAMPLING, SAMPLE_FILES, MODEL, REFERENCE, MEASURE, RUN, OUTPUTS)
 
 ENTRY = combined(parse_source, SAMPLE_FILES, MODEL).without(*SAMPLING.options, "code")
-"""What a board's entrant may choose. The rules fix the sampling, and no entry brings code."""
+"""What a board's entrant may choose. The board's rules set the sampling, and --code is barred."""

@@ -13,7 +13,8 @@ from fidfleet.config.validation import NameOf, as_option, validating
 from fidfleet_storage.formats.documents import from_json
 
 T = TypeVar("T")
-U = TypeVar("U")
+Builder = Callable[[Mapping[str, Any], NameOf], T]
+"""Builds a spec from the given options, by public name, and the `name_of` for error messages."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Option:
     """Marks a field of a spec as an option, as in `Annotated[int, Option("N", "How many.")]`.
 
     Attributes:
-        metavar: What stands for its value in `--help`. Empty for a flag, which takes no value.
+        metavar: The placeholder for its value in `--help`. Empty for a flag, which takes no value.
         help: Shown by `--help`, and in the docstrings of the Python functions.
         repeat: Whether the command line takes it several times.
         cli: False for an option that only Python offers.
@@ -46,36 +47,36 @@ class OptionField:
 
 @dataclass(frozen=True, eq=False)
 class OptionSet(Generic[T]):
-    """Some options by their public names, and the function that builds a spec from their values."""
+    """A group of options by public name, and the function that builds a spec from them."""
 
     options: Mapping[str, OptionField]
-    build: Callable[[Mapping[str, Any], NameOf], T]
+    build: Builder[T]
 
     def parse(self, values: Mapping[str, object], name_of: NameOf = as_option) -> T:
         """Check the values of these options, and return their spec.
 
         Args:
-            values: By public name. None means "not given". Other options' values are ignored.
+            values: The values by public name. None means "not given". Unknown names are ignored.
             name_of: Given an option's name, returns how an error message should refer to it.
         """
         given = {name: values[name] for name in self.options if values.get(name) is not None}
         return self.build(given, name_of)
 
     def only(self, *names: str) -> "OptionSet[T]":
-        """The same spec, offering only the named options. Its other fields keep their defaults."""
+        """Return a set with only the named options. The spec's other fields keep defaults."""
         return replace(self, options={name: self.options[name] for name in names})
 
     def without(self, *names: str) -> "OptionSet[T]":
-        """The same spec, offering all but the named options."""
+        """Return a set with all but the named options."""
         return self.only(*(name for name in self.options if name not in names))
 
     def unparsed(self) -> "OptionSet[Mapping[str, Any]]":
-        """The same options, giving just their values, for a caller that will add others to them."""
+        """Return a set whose `parse` gives the raw values, for a caller that adds to them."""
         return OptionSet(self.options, lambda given, name_of: given)
 
 
 def options_of(spec: type[T], heading: str, public_name: NameOf = str) -> OptionSet[T]:
-    """The options that a spec declares.
+    """Collect the options that a spec declares with `Option` annotations.
 
     Args:
         spec: A dataclass.
@@ -96,10 +97,8 @@ def options_of(spec: type[T], heading: str, public_name: NameOf = str) -> Option
     return OptionSet(options, build)
 
 
-def combined(
-    build: Callable[[Mapping[str, Any], NameOf], U], *parts: OptionSet[Any]
-) -> OptionSet[U]:
-    """All the options of `parts`, with one `build`. Where names repeat, the first part's wins."""
+def combined(build: Builder[T], *parts: OptionSet[Any]) -> OptionSet[T]:
+    """Merge `parts` into one set that uses `build`. If a name repeats, the first part's wins."""
     options: dict[str, OptionField] = {}
     for part in parts:
         options |= {name: each for name, each in part.options.items() if name not in options}

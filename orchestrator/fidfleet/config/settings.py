@@ -1,4 +1,4 @@
-"""Settings come from options, then from FIDFLEET_* variables, then from ./fidfleet.toml."""
+"""Loads settings. Options override FIDFLEET_* variables, which override ./fidfleet.toml."""
 
 import os
 from collections.abc import Mapping
@@ -28,6 +28,7 @@ class _Settings(BaseSettings, MeasureSpec, RunSpec):  # type: ignore[misc]
     def settings_customise_sources(  # type: ignore[override]
         cls, settings_cls: Any, init_settings: Any, env_settings: Any, **_: Any
     ) -> Any:
+        """Tell pydantic-settings which sources to read, from the highest priority down."""
         in_file = {name: value for name, value in read_settings_file().items() if name != "watch"}
         for name in in_file.keys() - SETTINGS:
             raise unknown(f"setting in {FILE}", name, [*SETTINGS, "watch"])
@@ -52,5 +53,5 @@ def load_settings(spec: type[T], given: Mapping[str, Any], name_of: NameOf) -> T
 
 
 def read_settings_file() -> dict[str, Any]:
-    """The contents of ./fidfleet.toml, which need not exist."""
+    """Read ./fidfleet.toml, or return an empty dict if there is none."""
     return read_toml(FILE) if FILE.exists() else {}

@@ -94,7 +94,12 @@ class GeneratorSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class MeasureSpec:
-    """What to measure. These are settings: the environment and fidfleet.toml can give them too."""
+    """What to measure. These are settings: the environment and fidfleet.toml can give them too.
+
+    Attributes:
+        protocol_named: Whether the request itself named `protocol`, as opposed to a setting or the
+            default.
+    """
 
     protocol: Annotated[
         v.Names,
@@ -116,12 +121,15 @@ class MeasureSpec:
         v.Names,
         Option("NAMES", "Such as kid,precision. `fidfleet metrics` lists all.", repeat=True),
     ] = ("fid",)
-    protocol_named: bool = False  # whether this very request gave `protocol`, and not a default
+    protocol_named: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec:
-    """Where and how to run. These are settings too, and those without `Option` are only that."""
+    """Where and how to run. The environment and fidfleet.toml can give these settings too.
+
+    The fields without an `Option` can be set only in those two places.
+    """
 
     store: Annotated[
         v.Location | None,
@@ -131,7 +139,7 @@ class RunSpec:
         field(default=None, repr=False)
     )
     device: Annotated[
-        Annotated[str, v.Convert(str)] | None,  # a torch.device will do
+        Annotated[str, v.Convert(str)] | None,  # also accepts a torch.device
         Option("DEVICE", "Such as cpu or cuda:1. Default: CUDA, if there is a GPU."),
     ] = None
     shard_size: Annotated[

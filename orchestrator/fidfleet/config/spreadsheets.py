@@ -1,4 +1,4 @@
-"""CSV and TSV files, as spreadsheets and scripts save them."""
+"""Reads CSV and TSV files as spreadsheets and scripts save them, with any usual separator."""
 
 import csv
 import io
@@ -9,19 +9,31 @@ from pathlib import Path
 from fidfleet.config.text_files import read_text
 from fidfleet_storage.errors import BadInput
 
-_TITLE_ROWS = 20  # that may stand above the header
+_TITLE_ROWS = 20  # how many lines to search for the header
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """A parsed table.
+
+    Attributes:
+        separator: The character between cells.
+        above: The non-empty cells of any title rows above the header.
+        header: The column names.
+        rows: The line number and cells of each non-empty row.
+    """
+
     separator: str
-    above: list[list[str]]  # the filled cells of any title rows
+    above: list[list[str]]
     header: list[str]
-    rows: list[tuple[int, list[str]]]  # each with its line number; none is empty
+    rows: list[tuple[int, list[str]]]
 
 
 def read_sheet(path: Path, is_header: Callable[[list[str]], bool]) -> Sheet | None:
-    """The rows under the first header, whichever separator the file uses. None if it has none."""
+    """Read the table under the first row that `is_header` accepts. None if there is none.
+
+    The separator is detected by trying each usual one on that row.
+    """
     text = read_text(path)
     top = text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
@@ -48,6 +60,6 @@ def _rows(
     except csv.Error as error:
         raise BadInput(
             f"{path} line {lines_before + reader.line_num} is not valid CSV: {error}. Put a cell "
-            "that holds a quotation mark in quotation marks, and write its own mark twice."
+            "that holds a quotation mark in quotation marks, and double the marks inside it."
         ) from error
     return [(line, cells) for line, cells in rows if any(cells)]

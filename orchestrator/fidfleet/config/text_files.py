@@ -11,7 +11,7 @@ def read_text(path: Path) -> str:
     """Read UTF-8, with or without a byte order mark. Any other encoding is refused."""
     try:
         text = path.read_text(encoding="utf-8-sig")
-        if "\0" not in text:  # UTF-16 without a mark decodes, but has these
+        if "\0" not in text:  # UTF-16 without a byte order mark decodes too, but holds NULs
             return text
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -1,4 +1,4 @@
-"""Types for the values that users give, and one message for whatever is wrong with them."""
+"""Validated types for the values of options, and readable errors for invalid values."""
 
 import json
 import math
@@ -53,7 +53,7 @@ def _split(value: Any) -> Any:
 
 
 def _pairs(value: Any, read: Callable[[str], Any] = str) -> Any:
-    """A dict from the command line's list of KEY=VALUE texts, with `read` applied to each value."""
+    """Parse the command line's KEY=VALUE texts into a dict, applying `read` to each value."""
     if not isinstance(value, list):
         return value
     parts = [str(text).partition("=") for text in value]
@@ -63,13 +63,13 @@ def _pairs(value: Any, read: Callable[[str], Any] = str) -> Any:
     return pairs
 
 
-def _json_only(values: dict[str, Any]) -> dict[str, Any]:
+def _check_json(values: dict[str, Any]) -> dict[str, Any]:
     if json.loads(json.dumps(values, default=lambda other: None)) != values:
         raise ValueError("each value must be text, a number, true, false, None, a list or a dict")
     return values
 
 
-def _rising(pair: tuple[float, float]) -> tuple[float, float]:
+def _check_range(pair: tuple[float, float]) -> tuple[float, float]:
     if not -math.inf < pair[0] < pair[1] < math.inf:
         raise ValueError("the low end must be below the high end and both finite, as in 0,1")
     return pair
@@ -84,21 +84,24 @@ Names = Annotated[
 Patterns = Annotated[
     tuple[Annotated[str, MinLen(1)], ...], Convert(lambda v: [v] if isinstance(v, str) else v)
 ]
-Range = Annotated[tuple[float, float], Convert(_split), Convert(_rising, after=True)]
+Range = Annotated[tuple[float, float], Convert(_split), Convert(_check_range, after=True)]
 Keywords = Annotated[
-    dict[str, Any], Convert(lambda v: _pairs(v, typed_value)), Convert(_json_only, after=True)
+    dict[str, Any], Convert(lambda v: _pairs(v, typed_value)), Convert(_check_json, after=True)
 ]
 Locations = Annotated[dict[str, Location], Convert(_pairs)]
 
 
 def as_option(name: str) -> str:
-    """How the command line spells an option."""
+    """Return an option's command-line spelling, such as --batch-size for batch_size."""
     return _FLAGS.get(name, f"--{name.replace('_', '-')}")
 
 
 @contextmanager
 def validating(name_of: NameOf) -> Iterator[None]:
-    """Raise pydantic's errors as one `BadInput`. It never quotes a value, which may be secret."""
+    """Turn pydantic's errors inside the block into one `BadInput`.
+
+    The message names each field through `name_of`. It never quotes a value, which may be secret.
+    """
     from pydantic import ValidationError
 
     try:

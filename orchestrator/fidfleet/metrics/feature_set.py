@@ -1,4 +1,4 @@
-"""What a metric can read about one set of images."""
+"""The interface through which a metric reads one set of images, and an in-memory version."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from fidfleet_storage.records.sets import Sample
 from fidfleet_workers.shard.sample_output import SampleOutput
 
 Layer = Literal["partial", "spatial"]
-"""Which features: "partial" is the protocol's usual ones, and "spatial" is the layer for sFID."""
+"""A layer of the network: "partial" is the protocol's usual features, and "spatial" is sFID's."""
 
 PerSample = Layer | Literal["thumbnails"] | SampleOutput
 """Anything that has a row for each image. Thumbnails are (32, 32, 3) uint8."""
@@ -57,13 +57,13 @@ class FeatureSet(ABC):
             yield block[chosen]
 
     def rows(self, of: PerSample) -> np.ndarray:
-        """All the rows of one per-sample output, in one array.
+        """Load all the rows of one per-sample output into one array.
 
         Args:
             of: An output that the metric has declared.
         """
         rows, start = np.empty(0), 0
-        for block in self.blocks(of):  # copied as they come, so that no row is held twice
+        for block in self.blocks(of):  # np.concatenate would need twice the memory
             if not start:
                 rows = np.empty((self.count, *block.shape[1:]), block.dtype)
             rows[start : start + len(block)] = block
@@ -76,7 +76,7 @@ class FeatureSet(ABC):
         return self.rows("partial")
 
     def gaussian(self, layer: Layer = "partial") -> Gaussian:
-        """The `mean` and unbiased `covariance` of the features, in float64.
+        """Return the `mean` and unbiased `covariance` of the features, in float64.
 
         Args:
             layer: "spatial" for the features of sFID.

@@ -15,20 +15,27 @@ from numpy.typing import ArrayLike
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.moments import Gaussian, is_covariance
 
-# Below this share of the total variance, the rounding of squared singular values would show.
+# Singular values found through their squares lose precision. That matters if the covariance term
+# is below this share of the total variance, and then a slower, exact SVD is used.
 _NEARLY_EQUAL = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
 class Factored:
-    """A Gaussian whose covariance is `factor @ factor.T`."""
+    """A Gaussian whose covariance is `factor @ factor.T`.
 
-    mean: np.ndarray  # (D,) float64
-    factor: np.ndarray  # (D, rank) float64
+    Attributes:
+        mean: Of shape (D,), in float64.
+        factor: Of shape (D, rank), in float64.
+    """
+
+    mean: np.ndarray
+    factor: np.ndarray
 
     @classmethod
     def of(cls, gaussian: Gaussian) -> Self:
-        # A symmetric matrix is its own transpose, which is in the order that LAPACK wants.
+        """Factor a Gaussian's covariance by pivoted Cholesky decomposition."""
+        # The transpose is the same symmetric matrix, in the column-major order that LAPACK uses.
         packed, pivots, rank, _ = scipy.linalg.lapack.dpstrf(gaussian.covariance.T)
         return cls(gaussian.mean, np.tril(packed.T[:, :rank])[np.argsort(pivots)])
 
@@ -40,22 +47,26 @@ class Factored:
 
 @dataclass(frozen=True)
 class Distance:
+    """A squared Fréchet distance, split into the parts due to the means and the covariances."""
+
     mean_term: float
     covariance_term: float
 
     @property
     def value(self) -> float:
+        """The whole distance, which FID reports."""
         return self.mean_term + self.covariance_term
 
 
 def distance(a: Factored, b: Factored) -> Distance:
+    """Compute the squared Fréchet distance between two factored Gaussians."""
     cross = a.factor.T @ b.factor
     gram = cross @ cross.T if len(cross) < cross.shape[1] else cross.T @ cross
     return distance_given(a, b, cross, scipy.linalg.eigvalsh(gram, check_finite=False))
 
 
 def distance_given(a: Factored, b: Factored, cross: np.ndarray, squares: np.ndarray) -> Distance:
-    """From `a.factor.T @ b.factor` and its squared singular values."""
+    """Like `distance`, given `cross = a.factor.T @ b.factor` and its squared singular values."""
     total = a.variance + b.variance
     covariance_term = total - 2 * np.sqrt(squares.clip(min=0)).sum()
     if covariance_term < _NEARLY_EQUAL * total:
@@ -64,7 +75,7 @@ def distance_given(a: Factored, b: Factored, cross: np.ndarray, squares: np.ndar
 
 
 def frechet_distance(mu1: ArrayLike, sigma1: ArrayLike, mu2: ArrayLike, sigma2: ArrayLike) -> float:
-    """The squared Fréchet distance between two normal distributions, as FID reports it.
+    """Compute the squared Fréchet distance between two normal distributions, as FID does.
 
     Args:
         mu1: The first mean, of shape (D,), or a scalar. Lists, arrays and tensors all work.
@@ -95,5 +106,5 @@ def _gaussian(number: str, mu: ArrayLike, sigma: ArrayLike) -> Gaussian:
 
 
 def _as_float64(values: Any) -> np.ndarray:
-    is_tensor = hasattr(values, "detach")  # known without importing torch
+    is_tensor = hasattr(values, "detach")  # detects a tensor without importing torch
     return np.asarray(values.detach().cpu().double() if is_tensor else values, dtype=np.float64)

@@ -1,10 +1,10 @@
-"""How much each sample moves FID, which gives its error bar.
+"""The influence function of FID: how much each sample moves it, which gives its error bar.
 
 With sample mean m and covariance S, and a fixed reference r and R = B Bᵀ, the influence of x is
 
     ψ(x) = 2 (m − r)ᵀ(x − m) + (x − m)ᵀ (I − T) (x − m),    T = B (Bᵀ S B)^(−1/2) Bᵀ
 
-and the standard error of FID is the deviation of ψ over √n.
+and the standard error of FID is the standard deviation of ψ divided by √n.
 """
 
 from dataclasses import dataclass
@@ -21,14 +21,23 @@ Z_95 = 1.959964
 
 @dataclass(frozen=True, eq=False)
 class Influence:
+    """The FID between two sets, and the terms of its influence function ψ.
+
+    Attributes:
+        distance: The FID.
+        mean: The samples' mean m, of shape (D,).
+        gap: m − r, of shape (D,).
+        root: A (D, K) matrix such that T = root @ root.T.
+    """
+
     distance: Distance
-    mean: np.ndarray  # (D,) of the samples
-    gap: np.ndarray  # (D,) m − r
-    root: np.ndarray  # (D, K), with T = root @ root.T
+    mean: np.ndarray
+    gap: np.ndarray
+    root: np.ndarray
 
     @classmethod
     def between(cls, samples: Factored, reference: Factored) -> Self:
-        """One eigenvalue problem gives both the distance and T."""
+        """Compute the distance and T together, from one eigendecomposition."""
         cross = samples.factor.T @ reference.factor
         wide = len(cross) < cross.shape[1]
         gram = cross @ cross.T if wide else cross.T @ cross
@@ -45,7 +54,7 @@ class Influence:
         )
 
     def of(self, features: np.ndarray) -> np.ndarray:
-        """ψ for each row. Float32 is ample for an error bar, and twice as fast."""
+        """Compute ψ for each row. Float32 is ample for an error bar, and twice as fast."""
         centred = features - self.mean.astype(np.float32)
         transported = centred @ self.root.astype(np.float32)
         linear = centred @ (2 * self.gap).astype(np.float32)
@@ -54,12 +63,12 @@ class Influence:
 
 
 def standard_error(influence: np.ndarray) -> float:
-    """The standard error of any metric, from each sample's influence on it."""
+    """Compute the standard error of any metric from each sample's influence on it."""
     return float(np.std(influence, ddof=1, dtype=float) / np.sqrt(len(influence)))
 
 
 def is_noise(difference: ArrayLike, stderr: ArrayLike) -> np.ndarray:
-    """Whether differences in FID are within their 95% intervals, or are mere rounding."""
+    """Whether each difference is within its 95% interval of zero, or is mere rounding."""
     return np.asarray(np.abs(difference) <= Z_95 * np.asarray(stderr) + 1e-9)
 
 

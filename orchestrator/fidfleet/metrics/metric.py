@@ -1,4 +1,4 @@
-"""How a metric is declared, and what it is given."""
+"""The classes that declare a metric and hold its inputs."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,7 @@ IN_MEMORY = 500_000
 
 @dataclass(frozen=True, eq=False)
 class MetricInputs:
-    """What a metric is a function of.
+    """The two feature sets that a metric is computed from, and the resources that it may use.
 
     Args:
         samples: The set that is being scored.
@@ -57,7 +57,7 @@ class Metric:
         needs_reference_images: Whether it reads rows of the reference, not only its Gaussian.
         needs_names: Whether it reads the names, labels or captions of the samples.
         min_images: The smallest set that it can be computed on.
-        max_images: The largest, if it holds a whole set in memory.
+        max_images: The largest such set, if it holds a whole set in memory.
         brings: The names of other metrics that are always reported with it.
     """
 
@@ -78,7 +78,7 @@ class Metric:
     brings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        format(0.0, self.format)  # a wrong spec should fail now, and not once a job has run
+        format(0.0, self.format)  # raises for a bad format spec now, not after a job has run
         if self.better not in ("lower", "higher"):
             raise ValueError('better must be "lower" or "higher"')
 
@@ -90,10 +90,8 @@ class Metric:
         """
         found = self.compute(inputs)
         result = found if isinstance(found, MetricValue) else MetricValue(found)
-        value, details = (
-            float(result.value),
-            {k: np.asarray(v).item() for k, v in result.details.items()},
-        )
+        value = float(result.value)
+        details = {name: np.asarray(each).item() for name, each in result.details.items()}
         if self.influence and result.stderr is None:
             stderr = standard_error(self.influence(inputs))
             result = MetricValue(value, stderr, (value - Z_95 * stderr, value + Z_95 * stderr))

@@ -1,4 +1,4 @@
-"""Nearest-neighbour searches in blocks, so that memory does not grow with the pairs."""
+"""Nearest-neighbour searches in blocks, so that the full distance matrix is never held."""
 
 from collections.abc import Iterator
 
@@ -7,15 +7,16 @@ import torch
 from fidfleet_workers.runtime.torch_settings import full_precision
 
 BLOCK = 2048
-_ROUNDING = 1e-5  # of a squared distance in float32, relative to the two squared lengths
+_ROUNDING = 1e-5  # float32 error of a squared distance, relative to the two squared norms
 
 
 def squared_distances(
     a: torch.Tensor, b: torch.Tensor, upper: bool = False
 ) -> Iterator[tuple[slice, slice, torch.Tensor]]:
-    """Blocks of rows of `a` against rows of `b`; with `upper`, only those from the diagonal on.
+    """Yield the squared distances between the rows of `a` and of `b`, one block at a time.
 
-    Equal rows come out at exactly zero.
+    Each block comes after the slices of `a` and `b` that it covers. With `upper`, blocks below the
+    diagonal are skipped. Equal rows have a distance of exactly zero.
     """
     lengths_a, lengths_b = (torch.linalg.vector_norm(rows, dim=1).square() for rows in (a, b))
     for i in range(0, len(a), BLOCK):
@@ -28,7 +29,7 @@ def squared_distances(
 
 
 def nearest_within(rows: torch.Tensor, k: int) -> torch.Tensor:
-    """(N, k) squared distances from each row to its nearest others, ascending."""
+    """Return the (N, k) squared distances from each row to its k nearest others, ascending."""
     best = rows.new_full((len(rows), k), torch.inf)
     for i, j, block in squared_distances(rows, rows, upper=True):
         if i == j:
@@ -40,7 +41,7 @@ def nearest_within(rows: torch.Tensor, k: int) -> torch.Tensor:
 
 
 def nearest_among(a: torch.Tensor, b: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each row of `a`: its k least squared distances into `b`, and the nearest's index."""
+    """Return each row of `a`'s k smallest squared distances to `b`, and the nearest's index."""
     best = a.new_full((len(a), k), torch.inf)
     nearest = torch.zeros(len(a), dtype=torch.int64, device=a.device)
     for i, j, block in squared_distances(a, b):

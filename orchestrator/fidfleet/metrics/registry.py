@@ -20,7 +20,7 @@ _ORDER = "fid fid-inf sfid is is-adm kid precision recall density coverage copie
 
 
 def metric_names() -> list[str]:
-    """The names of all the metrics on this machine."""
+    """List the names of all the metrics that are installed on this machine."""
     return sorted({*_built_in(), *entry_points(group=ENTRY_POINT_GROUP).names}, key=_position)
 
 
@@ -47,21 +47,23 @@ def find_metric(name: str) -> Metric:
 
 
 def find_metrics(names: Sequence[str]) -> list[Metric]:
-    """The metrics of a job that asks for `names`, in their fixed order. Every job reports FID."""
+    """Look up `names`, add FID and any metrics that they bring, and sort them as jobs do."""
     wanted = {"fid", *names, *(other for name in names for other in find_metric(name).brings)}
     return [find_metric(name) for name in sorted(wanted, key=_position)]
 
 
 def metrics_of(job: Job) -> list[Metric]:
-    """This machine's definitions of a job's metrics, provided that they are the same ones."""
+    """Look up a job's metrics on this machine.
+
+    Raises `WorkerUnusable` if one is missing, or differs from where the job was submitted.
+    """
     try:
         metrics = [find_metric(name) for name in job.metrics]
     except BadInput as error:
         raise WorkerUnusable(f"{error} Install the package that declares it here too.") from error
     declared = {o.record for m in metrics for o in m.outputs if isinstance(o, SampleOutput)}
-    if revisions_of(metrics) != job.revisions or declared != {
-        output for output in job.sample_outputs if output.declared
-    }:
+    planned = {output for output in job.sample_outputs if output.declared}
+    if revisions_of(metrics) != job.revisions or declared != planned:
         raise WorkerUnusable(
             f"One of the metrics {', '.join(job.metrics)} has another revision here than where the "
             "job was submitted. Install the same versions on both machines."
@@ -70,23 +72,23 @@ def metrics_of(job: Job) -> list[Metric]:
 
 
 def sample_outputs_of(job: Job) -> list[SampleOutput]:
-    """The definitions of the per-sample outputs that a job's metrics declare."""
+    """Return the definitions of the per-sample outputs that a job's metrics declare."""
     outputs = (o for metric in metrics_of(job) for o in metric.outputs)
     return list({o.record: o for o in outputs if isinstance(o, SampleOutput)}.values())
 
 
 def revisions_of(metrics: Sequence[Metric]) -> dict[str, int] | None:
-    """Their revisions as a job records them, which leaves out those that are still at 1."""
+    """Return the metrics' revisions by name as a job records them, omitting those still at 1."""
     return {metric.name: metric.revision for metric in metrics if metric.revision > 1} or None
 
 
 def is_built_in(metric: Metric) -> bool:
-    """False for a metric that comes from a plug-in."""
+    """Whether a metric ships with fidfleet, as opposed to coming from a plug-in."""
     return metric.name in _built_in()
 
 
 def format_of(name: str) -> str:
-    """A metric's format spec. A stored result is still shown if its plug-in has been removed."""
+    """Return a metric's format spec, or "" if its plug-in is gone, so that results still show."""
     try:
         return find_metric(name).format
     except BadInput:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @shared
 def search(inputs: MetricInputs) -> "Copies":
-    """Which samples are near-copies, judged by the thumbnails of both sets."""
+    """Find the samples that are near-copies, by comparing the thumbnails of both sets."""
     from fidfleet.metrics.copy_search import find_copies
 
     samples, reference = (each.rows("thumbnails") for each in (inputs.samples, inputs.reference))

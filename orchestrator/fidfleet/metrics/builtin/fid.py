@@ -9,7 +9,7 @@ from fidfleet_storage.records.result import MetricValue
 
 
 @shared
-def _solution(inputs: MetricInputs) -> Influence:
+def _influence(inputs: MetricInputs) -> Influence:
     samples, reference = inputs.samples.factored, inputs.reference.factored
     if len(samples.mean) != len(reference.mean):
         raise BadInput(
@@ -21,12 +21,12 @@ def _solution(inputs: MetricInputs) -> Influence:
 
 @shared
 def sample_influence(inputs: MetricInputs) -> np.ndarray:
-    """How much each sample raises FID, in order."""
-    return np.concatenate([_solution(inputs).of(block) for block in inputs.samples.blocks()])
+    """Return how much each sample raises FID, in the order of the samples."""
+    return np.concatenate([_influence(inputs).of(block) for block in inputs.samples.blocks()])
 
 
 def _compute(inputs: MetricInputs) -> MetricValue:
-    distance, stderr = _solution(inputs).distance, standard_error(sample_influence(inputs))
+    distance, stderr = _influence(inputs).distance, standard_error(sample_influence(inputs))
     interval = max(0.0, distance.value - Z_95 * stderr), distance.value + Z_95 * stderr
     terms = {"mean_term": distance.mean_term, "covariance_term": distance.covariance_term}
     return MetricValue(distance.value, stderr, interval, terms)

@@ -13,21 +13,20 @@ _POINTS = 15
 
 @shared
 def fid_by_count(inputs: MetricInputs) -> dict[int, float]:
-    """FID by sample count, on growing parts of a seeded shuffle of the samples."""
+    """Compute FID by sample count, on growing prefixes of a seeded shuffle of the samples."""
     features, total = inputs.samples.features, inputs.samples.count
     order, points = streams.shuffle(0, total), {}
     so_far: Moments | None = None
     for count in np.linspace(min(5000, total // 10), total, _POINTS).round().astype(int):
         more = Moments.of(features[order[so_far.count if so_far else 0 : count]])
         so_far = so_far.merge(more) if so_far else more
-        points[int(count)] = distance(
-            Factored.of(so_far.gaussian()), inputs.reference.factored
-        ).value
+        samples = Factored.of(so_far.gaussian())
+        points[int(count)] = distance(samples, inputs.reference.factored).value
     return points
 
 
 def fit(points: dict[int, float]) -> np.ndarray:
-    """The slope and intercept of FID against 1/count."""
+    """Fit a line to FID against 1/count, and return its slope and intercept."""
     return np.polyfit(1 / np.array(list(points)), list(points.values()), 1)
 
 

@@ -14,7 +14,7 @@ _ADM_BLOCK = 5000
 
 @shared
 def _scores(inputs: MetricInputs) -> dict[str, MetricValue]:
-    """Both versions by name. They differ only in how they split the samples."""
+    """Compute "is" and "is-adm" in one pass. They differ only in how they split the samples."""
     from fidfleet_workers.networks.inception import classifier
 
     if (weights := inputs.weights()) is None:
@@ -39,7 +39,7 @@ def _scores(inputs: MetricInputs) -> dict[str, MetricValue]:
 
 
 class _Splits:
-    """Sums for each split of the samples, which arrive in order."""
+    """Accumulates the class probabilities and entropies of each split, as samples stream by."""
 
     def __init__(self, split_of_sample: np.ndarray, classes: int) -> None:
         self._splits, self._sizes = split_of_sample, np.bincount(split_of_sample)
@@ -47,6 +47,7 @@ class _Splits:
         self._entropies = np.zeros(len(self._sizes))
 
     def add(self, probabilities: np.ndarray, entropies: np.ndarray) -> None:
+        """Add the next block of samples to the sums of their splits."""
         own, self._splits = np.split(self._splits, [len(entropies)])
         present = np.unique(own)
         members = own == present[:, None]
@@ -54,6 +55,7 @@ class _Splits:
         self._entropies[present] += members @ entropies
 
     def metric(self) -> MetricValue:
+        """Return the mean score over the splits, with its standard deviation."""
         used = self._sizes > 0
         sizes = self._sizes[used]
         marginals = self._probabilities[used] / sizes[:, None]

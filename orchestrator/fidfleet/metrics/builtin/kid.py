@@ -18,7 +18,7 @@ def _compute(inputs: MetricInputs) -> MetricValue:
         within = sum(k.sum() - k.trace() for k in (_kernel(x, x), _kernel(y, y)))
         values.append(within / (size * (size - 1)) - 2 * _kernel(x, y).mean())
     details: dict[str, float] = {"subset_size": size}
-    if len(values) > 1:  # one subset that is the whole set says nothing of the spread
+    if len(values) > 1:  # a single subset, which is the whole set, has no standard deviation
         details["deviation"] = float(np.std(values))
     return MetricValue(float(np.mean(values)), details=details)
 

@@ -19,7 +19,7 @@ def _compute(inputs: MetricInputs) -> MetricValue:
 
     sets, random = (inputs.samples, inputs.reference), torch.Generator().manual_seed(_SEED)
     count, width = min(each.count for each in sets), next(inputs.samples.blocks()).shape[1]
-    # The larger set is cut to the size of the smaller, before the directions are drawn.
+    # The larger set is subsampled to the size of the smaller, before the directions are drawn.
     kept = [np.full(each.count, each.count == count) for each in sets]
     for mask in (mask for mask in kept if len(mask) > count):
         mask[torch.randperm(len(mask), generator=random, device="cpu")[:count].numpy()] = True
@@ -32,10 +32,8 @@ def _compute(inputs: MetricInputs) -> MetricValue:
 
 
 def _sorted_projections(images: FeatureSet, kept: np.ndarray, directions: np.ndarray) -> np.ndarray:
-    """One ascending row for each direction. The features themselves are only streamed."""
-    projections = np.concatenate(
-        [directions @ rows.T for rows in images.blocks_where(kept)], axis=1
-    )
+    """Project the `kept` images onto each direction, streaming the features; sort each row."""
+    projections = np.hstack([directions @ rows.T for rows in images.blocks_where(kept)])
     projections.sort()
     return projections
 

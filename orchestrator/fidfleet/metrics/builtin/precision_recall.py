@@ -11,16 +11,15 @@ _PRECISION_K, _DENSITY_K = 3, 5
 
 @shared
 def overlap(inputs: MetricInputs) -> dict[str, float]:
-    """All four metrics by name, from one pass over the pairs of feature vectors."""
+    """Compute all four metrics, by name, in one pass over the pairs of feature vectors."""
     import torch
 
     from fidfleet.metrics.neighbours import nearest_within, squared_distances
     from fidfleet_workers.runtime.devices import limit_torch_threads, open_device
 
     device = open_device(inputs.device)
-    fake, real = (
-        torch.from_numpy(s.features).to(device) for s in (inputs.samples, inputs.reference)
-    )
+    fake = torch.from_numpy(inputs.samples.features).to(device)
+    real = torch.from_numpy(inputs.reference.features).to(device)
     with limit_torch_threads():
         fake_radii = nearest_within(fake, _PRECISION_K)[:, -1]
         real_radii = nearest_within(real, _DENSITY_K)
