@@ -30,33 +30,34 @@ DEFAULT_SHARD_SIZE = 1000
 
 
 def location_of(spec: FileSpec) -> str | None:
-    """The path or URL of a set, or None if it is an array in memory."""
+    """Return the path or URL of a set, or None if it is an array in memory."""
     return os.fspath(spec.source) if isinstance(spec.source, str | os.PathLike) else None
 
 
 def plan_files(
-    wanted: FileSpec, shard_size: int | None, stager: InputStager, with_names: bool = False
+    spec: FileSpec, shard_size: int | None, stager: InputStager, with_names: bool = False
 ) -> ImageSet:
-    """List and hash a set's images, and cut them into shards whose ids follow from their bytes.
+    """List and hash a set's images, and cut them into shards whose ids depend on their bytes.
 
     `with_names` also stores each image's name and label, for a metric that reads them.
     """
-    preparation = parse_preparation(wanted.prepare) if wanted.prepare else None
-    found = stager.lifetime.enter_context(closing(_index(wanted, stager)))
-    label = printable(location_of(wanted) or found.label)
-    entries, size = _subsample(found, wanted), shard_size or DEFAULT_SHARD_SIZE
+    preparation = parse_preparation(spec.prepare) if spec.prepare else None
+    found = stager.lifetime.enter_context(closing(_index(spec, stager)))
+    label = printable(location_of(spec) or found.label)
+    entries, size = _subsample(found, spec), shard_size or DEFAULT_SHARD_SIZE
     limits.check_shards(label, len(entries), size)
-    stated, headers = _range_of_files(label, entries, wanted.value_range), HeaderChecks()
-    whole, contents = hash_shards(found, entries, size, headers, stager)
+    stated, headers = _range_of_files(label, entries, spec.value_range), HeaderChecks()
+    set_digest, contents = hash_shards(found, entries, size, headers, stager)
     if stated and headers.deep_peak is None and not is_remote(entries):
         depth.check_range_of_8_bits(label, stated)
-        stated = None
+        stated = None  # it has no effect on 8-bit files, so it must not change their ids
 
     def identity(digest: str, is_cut_off: bool) -> str:
-        # Release 0.1.0 may have stored features of such a file, padded. They must not be used.
-        further = if_set("revision", decode.REVISION, 1) | if_set("cut_off", is_cut_off, False)
-        further |= if_set("value_range", stated)
-        return make_id(digest, preparation, *[further] * bool(further))
+        # Release 0.1.0 padded truncated files and stored their features. A shard with such a file
+        # gets a new id, so that those features are never reused.
+        optional = if_set("revision", decode.REVISION, 1) | if_set("cut_off", is_cut_off, False)
+        optional |= if_set("value_range", stated)
+        return make_id(digest, preparation, optional) if optional else make_id(digest, preparation)
 
     shards = [
         Shard(identity(content, is_cut_off), start, min(size, len(entries) - start), content)
@@ -65,8 +66,9 @@ def plan_files(
     if with_names:
         shards = [_with_names(shard, entries, stager) for shard in shards]
     splits = split_folders(entry.member.name for entry in entries)
+    note = f"The folders {', '.join(splits)} look like splits, and were scored together."
     images = ImageSet(
-        id=identity(whole, bool(headers.cut_off)),
+        id=identity(set_digest, bool(headers.cut_off)),
         label=label,
         kind="s3" if is_remote(entries) else "files",
         shards=tuple(shards),
@@ -74,17 +76,16 @@ def plan_files(
         left_out=found.left_out,
         drawn_from=len(found.entries) if len(entries) < len(found.entries) else None,
         value_range=stated,
-        mixed_sizes=wanted.mixed_sizes,
-        notes=(f"The folders {', '.join(splits)} look like splits, and were scored together.",)
-        * bool(splits),
+        mixed_sizes=spec.mixed_sizes,
+        notes=(note,) if splits else (),
     )
-    if (reason := headers.fault_in_first_release()) and (
-        headers.cut_off or stated != depth.FULL_RANGE
-    ):
-        former_id = make_id(whole, preparation)  # as release 0.1.0 called the same files
+    # These two steps mark the wrong scores that release 0.1.0 may have stored for the same files.
+    reason = headers.fault_in_first_release()
+    if reason and (headers.cut_off or stated != depth.FULL_RANGE):
+        former_id = make_id(set_digest, preparation)  # the set's id in release 0.1.0
         supersede(stager.store, former_id, "refused", reason)
-    if wanted.column and found.left_out and entries[0].holder.options == ReadOptions():
-        _supersede_unchosen(wanted, images, stager)
+    if spec.column and found.left_out and entries[0].holder.options == ReadOptions():
+        _supersede_if_column_ignored(spec, images, stager)
     if not stated:
         depth.check_uses_range(label, headers.deep_peak or 0)
     return images
@@ -92,11 +93,10 @@ def plan_files(
 
 def _with_names(shard: Shard, entries: Sequence[Entry], stager: InputStager) -> Shard:
     """Store a shard's names. They become part of its id, since its outputs can depend on them."""
+    numbered = enumerate(entries[shard.start : shard.start + shard.count], shard.start)
     samples = tuple(
         Sample(index, join(holder.name, member.name), _folder_of(member.name))
-        for index, (holder, member) in enumerate(
-            entries[shard.start : shard.start + shard.count], shard.start
-        )
+        for index, (holder, member) in numbered
     )
     shard = replace(shard, id=make_id(shard.id, samples))
     documents.write_or_restore(stager.store, keys.sample_list(shard.id), SampleList(samples))
@@ -110,7 +110,7 @@ def _folder_of(name: str) -> str | None:
 def _range_of_files(
     label: str, entries: Sequence[Entry], stated: tuple[float, float] | None
 ) -> tuple[float, float] | None:
-    """The stated range, if decoding is to apply it. An array applies its own as it is read."""
+    """Return the `stated` range if the decoder must apply it. Array readers apply it earlier."""
     kinds = {entry.holder.is_array for entry in entries} if stated else set()
     if len(kinds) > 1:
         raise BadInput(
@@ -120,30 +120,32 @@ def _range_of_files(
     return stated if kinds == {False} else None
 
 
-def _supersede_unchosen(wanted: FileSpec, images: ImageSet, stager: InputStager) -> None:
-    """Release 0.1.0 scored every image of a WebDataset's samples, whatever --column said."""
+def _supersede_if_column_ignored(spec: FileSpec, images: ImageSet, stager: InputStager) -> None:
+    """Supersede the scores that release 0.1.0 stored for a WebDataset read with --column.
+
+    That release ignored the option, and scored every image of each sample.
+    """
     store = stager.store
-    if wanted.exclude or store.exists(keys.inspected(images.id)):
+    if spec.exclude or store.exists(keys.inspected(images.id)):
         return
-    everything = FileSpec(source=wanted.source, column=EVERY_COLUMN)
-    with suppress(BadInput), stager.nested(stager.allowed) as own:
-        found = own.lifetime.enter_context(closing(_index(everything, own)))
+    everything = FileSpec(source=spec.source, column=EVERY_COLUMN)
+    with suppress(BadInput), stager.nested(stager.allowed) as nested:
+        found = nested.lifetime.enter_context(closing(_index(everything, nested)))
         if len(found.entries) > (images.drawn_from or images.count):
-            whole, _ = hash_shards(
-                found, _subsample(found, wanted), DEFAULT_SHARD_SIZE, HeaderChecks(), own
-            )
+            entries = _subsample(found, spec)
+            set_digest, _ = hash_shards(found, entries, DEFAULT_SHARD_SIZE, HeaderChecks(), nested)
             reason = "Every image of each sample was scored, such as its mask."
-            supersede(store, make_id(whole, images.preparation), "misread", reason)
+            supersede(store, make_id(set_digest, images.preparation), "misread", reason)
     documents.write(store, keys.inspected(images.id), "Its other columns have been looked at.")
 
 
-def _index(wanted: FileSpec, stager: InputStager) -> ImageIndex:
-    options = ReadOptions(wanted.column, wanted.layout, wanted.value_range, wanted.exclude)
-    if (location := location_of(wanted)) is not None:
+def _index(spec: FileSpec, stager: InputStager) -> ImageIndex:
+    options = ReadOptions(spec.column, spec.layout, spec.value_range, spec.exclude)
+    if (location := location_of(spec)) is not None:
         return index_images(location, options, stager.scratch, stager.allowed)
-    values = wanted.source
+    values = spec.source
     try:
-        if hasattr(values, "detach"):  # a tensor, known without importing torch
+        if hasattr(values, "detach"):  # detects a tensor without importing torch
             values = values.detach().cpu()
             values = values.float() if values.is_floating_point() else values
         array = np.asarray(values)
@@ -151,13 +153,13 @@ def _index(wanted: FileSpec, stager: InputStager) -> ImageIndex:
         array = np.empty(0, object)
     if array.dtype == object:
         raise BadInput(
-            f"A {type(wanted.source).__name__} is not a set of images. "
+            f"A {type(spec.source).__name__} is not a set of images. "
             "Give a path, or one array or tensor of images of equal size."
         )
     return index_array("array", array, options)
 
 
-def _subsample(found: ImageIndex, wanted: FileSpec) -> Sequence[Entry]:
+def _subsample(found: ImageIndex, spec: FileSpec) -> Sequence[Entry]:
     total = len(found.entries)
     if total < 2:
         others = f" ({found.left_out:,} other files were left out)" if found.left_out else ""
@@ -165,10 +167,10 @@ def _subsample(found: ImageIndex, wanted: FileSpec) -> Sequence[Entry]:
             f"{found.label} has {'one image' if total else 'no images'}{others}, and a score "
             "needs at least two. Check the path."
         )
-    if wanted.count is None:
+    if spec.count is None:
         return found.entries
-    if wanted.count > total:
+    if spec.count > total:
         raise BadInput(
-            f"{found.label} has {total:,} images, fewer than the {wanted.count:,} asked for."
+            f"{found.label} has {total:,} images, fewer than the {spec.count:,} asked for."
         )
-    return [found.entries[i] for i in streams.subsample(wanted.seed, total, wanted.count)]
+    return [found.entries[i] for i in streams.subsample(spec.seed, total, spec.count)]

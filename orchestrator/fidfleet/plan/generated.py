@@ -1,4 +1,4 @@
-"""Plans a set that workers will generate."""
+"""Plans a set of images that a generator will produce."""
 
 import json
 import os
@@ -13,14 +13,7 @@ from fidfleet.plan.stager import InputStager
 from fidfleet.results.superseding import LINES_AS_PROMPTS, supersede
 from fidfleet_storage.digest import make_id, sha256
 from fidfleet_storage.errors import BadInput, unknown
-from fidfleet_storage.records.sets import (
-    Attachment,
-    Generator,
-    HubModel,
-    ImageSet,
-    Preparation,
-    Shard,
-)
+from fidfleet_storage.records.sets import Attachment, Generator, HubModel, ImageSet, Shard
 from fidfleet_workers.generators.diffusion import hub, planning
 from fidfleet_workers.generators.registry import BUILT_IN, kind_of
 from fidfleet_workers.generators.source_code import reachable_code
@@ -34,7 +27,10 @@ _SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
 
 
 def plan_generator(spec: GeneratorSpec, shard_size: int | None, stager: InputStager) -> ImageSet:
-    """Plan everything but the checkpoint, which `with_checkpoint` adds. A watch adds many."""
+    """Plan a generated set, except for its checkpoint, which `with_checkpoint` then adds.
+
+    The two steps are separate because a nightly watch scores many checkpoints with the same plan.
+    """
     model, sampling, n = spec.model, spec.sampling, spec.sampling.n
     kind = kind_of(model.generator)
     size = shard_size or kind.shard_size
@@ -57,13 +53,17 @@ def plan_generator(spec: GeneratorSpec, shard_size: int | None, stager: InputSta
         value_range=model.value_range or kind.value_range,
         revision=kind.revision,
     )
-    images = _cut(generator, model.generator, n, size, preparation)
-    unused = f"Only the first {n:,} of the {listed:,} prompts were used."
-    return replace(images, notes=(unused,) * (listed > n))
+    notes = (f"Only the first {n:,} of the {listed:,} prompts were used.",) if listed > n else ()
+    shards = tuple(Shard("", start, min(size, n - start)) for start in range(0, n, size))
+    without_ids = ImageSet("", model.generator, "generated", shards, None, preparation, notes=notes)
+    return _with_generator(without_ids, generator)
 
 
 def with_checkpoint(images: ImageSet, location: str | None, stager: InputStager) -> ImageSet:
-    """Complete what `plan_generator` began, and refuse all that shows without loading weights."""
+    """Add the checkpoint at `location` to a set from `plan_generator`.
+
+    Raises `BadInput` for every problem that can be detected without loading the weights.
+    """
     generator = images.generator
     assert generator
     is_diffusers = generator.name == "diffusers"
@@ -75,6 +75,8 @@ def with_checkpoint(images: ImageSet, location: str | None, stager: InputStager)
         )
         generator = replace(generator, checkpoint=checkpoint)
         images = replace(images, label=printable(f"{images.label} {location}"))
+    # Mark the wrong scores that release 0.1.0 may have stored for this request. `former` is the
+    # generator as that release planned it.
     store, former = stager.store, generator
     if generator.prompts and (lines := stager.prompt_lines.get(generator.prompts.sha256)):
         former = replace(generator, prompts=lines)
@@ -90,33 +92,27 @@ def with_checkpoint(images: ImageSet, location: str | None, stager: InputStager)
 
 
 def _with_generator(images: ImageSet, generator: Generator) -> ImageSet:
-    size = images.shards[0].count
-    varied = _cut(generator, images.label, images.count, size, images.preparation)
-    return replace(varied, notes=images.notes)
+    """Set the generator of a set, and derive the ids of the set and its shards from it."""
+    base = make_id(generator, images.preparation)
+    shards = tuple(Shard(make_id(base, s.start, s.count), s.start, s.count) for s in images.shards)
+    return replace(images, id=make_id(base, images.count), shards=shards, generator=generator)
 
 
 def with_prompts(images: ImageSet, prompts: Attachment | None) -> ImageSet:
+    """Return a generated set with its prompts replaced, such as by a board's own."""
     assert images.generator
     return _with_generator(images, replace(images.generator, prompts=prompts))
 
 
-def _cut(
-    generator: Generator, label: str, n: int, size: int, preparation: Preparation | None
-) -> ImageSet:
-    identity = make_id(generator, preparation)
-    spans = [(start, min(size, n - start)) for start in range(0, n, size)]
-    shards = tuple(Shard(make_id(identity, *span), *span) for span in spans)
-    return ImageSet(make_id(identity, n), label, "generated", shards, generator, preparation)
-
-
 def attach_prompts(sampling: SamplingSpec, stager: InputStager) -> tuple[Attachment | None, int]:
-    """The prompts as a JSON list, and their number."""
+    """Read any prompts file and attach it as a JSON list. Also returns the number of prompts."""
     if sampling.prompts is None:
         return None, 0
     path = Path(sampling.prompts).expanduser()
     prompts = read_prompts(path, sampling.prompts_column)
     attached = stager.attach_json("prompts.json", prompts)
-    with suppress(BadInput):  # it is not text
+    # Release 0.1.0 took the file's raw lines as the prompts. Remember their hash if they differ.
+    with suppress(BadInput):  # a binary file, such as Parquet, has no lines
         if (lines := lines_of(path)) != prompts:
             digest = sha256(json.dumps(lines).encode())
             stager.prompt_lines[attached.sha256] = replace(attached, sha256=digest)
@@ -140,7 +136,7 @@ def _check_built_in(spec: GeneratorSpec) -> None:
 
 
 def _hash_code(model: ModelSpec, stager: InputStager) -> tuple[dict[str, str], Attachment | None]:
-    """The hashes of the user's modules that workers must have, and any source to ship to them."""
+    """Hash the user's modules that workers must have, and attach the --code folder if given."""
     module, _, function = model.generator.partition(":")
     if not function:
         raise unknown("generator", model.generator, [*BUILT_IN, "MODULE:FUNCTION"])
@@ -155,10 +151,10 @@ def _hash_code(model: ModelSpec, stager: InputStager) -> tuple[dict[str, str], A
         )
     if model.code is None:
         return code.hashes(), None
-    environments = tuple(f"{path.parent.name}/" for path in root.glob("*/pyvenv.cfg"))
+    virtualenvs = tuple(f"{path.parent.name}/" for path in root.glob("*/pyvenv.cfg"))
     return code.hashes(outside=root), stager.attach(
         str(root),
-        lambda file: file.endswith(_SOURCE_SUFFIXES) and not file.startswith(environments),
+        lambda file: file.endswith(_SOURCE_SUFFIXES) and not file.startswith(virtualenvs),
     )
 
 
@@ -170,15 +166,15 @@ def _attach_asset(model: ModelSpec, name: str, stager: InputStager) -> Attachmen
 
 
 def _attach_model(location: str, stager: InputStager) -> Attachment | HubModel:
-    """For diffusers. An outsider does not get the use of the operator's hub token."""
+    """Attach a diffusers model. A board's entry gets the operator's hub token only if allowed."""
     if is_hub_name(location):
-        return hub.resolve(
-            location, stager.allowed is None or stager.allowed.allows(HUB + location)
-        )
+        use_token = stager.allowed is None or stager.allowed.allows(HUB + location)
+        return hub.resolve(location, use_token)
     return stager.attach_copy(location, planning.should_copy)
 
 
 def is_hub_name(location: str) -> bool:
+    """Whether `location` names a model on the Hugging Face Hub, and not a local path."""
     # A mistyped path inside an existing folder must not fetch a stranger's model of that name.
     return bool(_HUB_NAME.fullmatch(location)) and not os.path.exists(location.partition("/")[0])
 

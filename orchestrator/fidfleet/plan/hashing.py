@@ -1,4 +1,4 @@
-"""Gives each shard of existing images a digest, by which it can be read again."""
+"""Hashes a set's images shard by shard. A shard's digest is the key for reading it later."""
 
 import hashlib
 from collections.abc import Sequence
@@ -22,7 +22,21 @@ def hash_shards(
     headers: HeaderChecks,
     stager: InputStager,
 ) -> tuple[str, list[tuple[str, bool]]]:
-    """The digest of all the entries; and each shard's, with whether it has a cut-off file."""
+    """Hash a set's images, and register each shard so that its images can be read later.
+
+    Local files are hashed by their bytes. Objects on S3 are hashed by their URL and ETag, unread.
+
+    Args:
+        found: The index of the whole set.
+        entries: The images to use from it, in order.
+        size: The number of images in a shard.
+        headers: Accumulates the results of checking each local file.
+        stager: Is told how to read each local shard.
+
+    Returns:
+        The digest of the whole set, and for each shard its digest and whether it has a truncated
+        file.
+    """
     remote, whole, contents = is_remote(entries), hashlib.sha256(), []
     with stager.progress.stage(f"Reading {found.label}", len(entries)):
         for start in range(0, len(entries), size):
@@ -40,6 +54,7 @@ def hash_shards(
 
 
 def is_remote(entries: Sequence[Entry]) -> bool:
+    """Whether all the images are on S3, where workers can read them directly."""
     return all(entry.holder.remote for entry in entries)
 
 
@@ -52,6 +67,7 @@ def _hashes(found: ImageIndex, entries: Sequence[Entry], headers: HeaderChecks) 
 
 
 def _read_again(found: ImageIndex, entries: Sequence[Entry], content: str) -> Files:
+    """Yield a shard's files, and then raise `BadInput` if they have changed since hashing."""
     hashes = []
     for file in found.read(entries):
         hashes.append(hashlib.sha256(file.data).digest())
@@ -68,21 +84,12 @@ def _remote_hash(entry: Entry) -> bytes:
 
 
 def _store_listing(stager: InputStager, content: str, entries: Sequence[Entry]) -> None:
+    """Store where on S3 the images of the shard with the digest `content` are."""
     parts = []
     for holder, run in groupby(entries, lambda entry: entry.holder):
         assert holder.remote
         remote, options = holder.remote, holder.options
         members = tuple(entry.member for entry in run)
-        parts.append(
-            RemotePart(
-                remote.url,
-                remote.etag,
-                remote.size,
-                members,
-                options.column,
-                options.layout,
-                options.value_range,
-            )
-        )
-    store = stager.store
-    documents.write_or_restore(store, keys.listing(content), Listing(tuple(parts)))
+        read_options = options.column, options.layout, options.value_range
+        parts.append(RemotePart(remote.url, remote.etag, remote.size, members, *read_options))
+    documents.write_or_restore(stager.store, keys.listing(content), Listing(tuple(parts)))

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def plan_reference(
-    wanted: FileSpec,
+    spec: FileSpec,
     measure: MeasureSpec,
     protocol: PinnedProtocol,
     stager: InputStager,
@@ -31,26 +31,26 @@ def plan_reference(
     """Look the reference up by name, or import it as statistics, or else plan it as images.
 
     Args:
-        wanted: What the user gave as the reference.
-        measure: Says whether the user named the protocol, which a statistics file may not.
-        protocol: The one that any statistics must belong to.
-        stager: Collects the images.
+        spec: What the user gave as the reference.
+        measure: Says whether the user named the protocol, which a statistics file may omit.
+        protocol: The protocol that any statistics must have been computed with.
+        stager: Collects the reference's local files.
         needs_images: For a file with both statistics and images, whether to plan the images too.
     """
-    shard_size, location = stager.workspace.settings.shard_size, location_of(wanted)
+    shard_size, location = stager.workspace.settings.shard_size, location_of(spec)
     if location is None:
-        return plan_files(wanted, shard_size, stager)
+        return plan_files(spec, shard_size, stager)
     if named := find_reference(stager.workspace.store, location):
-        _check_unchanged(wanted, f"{location} is a named reference", has_images=False)
+        _check_unchanged(spec, f"{location} is a named reference", has_images=False)
         if os.path.exists(location):
             log.warning(
                 "Using the reference named %s. For the path, write ./%s", location, location
             )
-        return replace(named, mixed_sizes=named.mixed_sizes or wanted.mixed_sizes)
+        return replace(named, mixed_sizes=named.mixed_sizes or spec.mixed_sizes)
     stored = read_statistics_file(location)
     if stored is None:
-        return plan_files(wanted, shard_size, stager)
-    _check_unchanged(wanted, f"{location} holds finished statistics", stored.has_images)
+        return plan_files(spec, shard_size, stager)
+    _check_unchanged(spec, f"{location} holds finished statistics", stored.has_images)
     if stored.protocol_id not in (None, protocol.id):
         raise BadInput(
             f"{location} was made with one protocol ({stored.protocol}), and cannot be combined "
@@ -62,26 +62,26 @@ def plan_reference(
             f"{location} holds statistics, and does not say which protocol made them. Name it with "
             "--protocol: pytorch-fid for that tool's files, tensorflow for those of ADM or TTUR."
         )
-    statistics = _import(location, stored, protocol, stager)
+    statistics = _import_statistics(location, stored, protocol, stager)
     if stored.has_images and needs_images:
-        images = plan_files(wanted, shard_size, stager)
+        images = plan_files(spec, shard_size, stager)
         return replace(images, id=make_id(statistics.id), statistics=statistics)
     return ImageSet(make_id(statistics.id), printable(location), "files", (), statistics=statistics)
 
 
-def _check_unchanged(wanted: FileSpec, reason: str, has_images: bool) -> None:
+def _check_unchanged(spec: FileSpec, reason: str, has_images: bool) -> None:
     """Refuse the options that would change a reference whose features are already fixed."""
-    options = vars(wanted).keys() - {"source", "seed", "mixed_sizes"}
+    options = vars(spec).keys() - {"source", "seed", "mixed_sizes"}
     for name in ("count", "prepare") if has_images else sorted(options):
-        if getattr(wanted, name):
+        if getattr(spec, name):
             raise BadInput(f"{reason}, so it takes no {as_option(f'reference_{name}')}.")
 
 
-def _import(
+def _import_statistics(
     location: str, stored: StatisticsFile, protocol: PinnedProtocol, stager: InputStager
 ) -> Statistics:
     width, declared = len(stored.gaussians["partial"].mean), protocol_of(protocol)
-    # Other weights may be a narrower model of the same family; the reducer checks those.
+    # Custom weights may be a narrower model of the same family, so the reduce checks their width.
     if width != declared.features and (protocol.standard_weights or declared.inception):
         raise BadInput(
             f"{location} has statistics of {width} features, and protocol {protocol.name!r} "

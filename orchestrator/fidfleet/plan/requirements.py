@@ -34,12 +34,12 @@ def check_reference(
 
 def check_count(metrics: Sequence[Metric], label: str, count: int) -> None:
     """Raise `BadInput` unless every metric can be computed on a set of `count` images."""
-    for metric in (metric for metric in metrics if not metric.takes(count)):
-        few = count < metric.min_images
-        limit = (
-            f"needs at least {metric.min_images}" if few else f"takes at most {metric.max_images:,}"
-        )
-        raise _refusal(metric, f"{limit} images, and {label} has {count:,}")
+    actual = f"images, and {label} has {count:,}"
+    for metric in metrics:
+        if count < metric.min_images:
+            raise _refusal(metric, f"needs at least {metric.min_images} {actual}")
+        if not metric.takes(count):
+            raise _refusal(metric, f"takes at most {metric.max_images:,} {actual}")
 
 
 def _refusal(metric: Metric, problem: str) -> BadInput:

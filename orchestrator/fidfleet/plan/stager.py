@@ -34,12 +34,12 @@ class InputStager:
 
     Attributes:
         workspace: The store, cache and broker.
-        progress: Shows how far hashing and scoring have come.
+        progress: Shows the progress of hashing and scoring.
         lifetime: Holds open archives, scratch files and gc holds until the command ends.
         local: By digest, a function that reads each attached input.
-        allowed: Where a board's entry may read from. None allows any place.
-        prompt_lines: By the digest of a table of captions, what release 0.1.0 read from the same
-            file, which was its bare lines. It finds the results that this made wrong.
+        allowed: The locations that a board's entry may read from. None allows all.
+        prompt_lines: Maps the digest of parsed prompts to the attachment that release 0.1.0 made
+            from the same file's raw lines. It serves only to find that release's wrong scores.
     """
 
     workspace: Workspace
@@ -51,6 +51,7 @@ class InputStager:
 
     @cached_property
     def scratch(self) -> Path:
+        """A temporary folder, which is deleted when `lifetime` closes."""
         return self.lifetime.enter_context(self.workspace.cache.scratch())
 
     @property
@@ -60,7 +61,7 @@ class InputStager:
 
     @property
     def inputs(self) -> Inputs:
-        """Where this process finds the job's inputs: on its own disk, and else in the store."""
+        """Where this process finds the job's inputs: on its own disk first, then in the store."""
         return replace(self.workspace.inputs, local=self.local)
 
     def attach(self, location: str, keep: Callable[[str], bool] = lambda name: True) -> Attachment:
@@ -70,25 +71,29 @@ class InputStager:
     def attach_copy(
         self, location: str, keep: Callable[[str], bool] = lambda name: True
     ) -> Attachment:
-        """Also copy it into the cache at once, since training may overwrite it at any time."""
+        """Like `attach`, but copy it into the cache now, since training may overwrite it."""
         original = self._hash(location, keep)
         copy = self.workspace.cache.attachment(original.record, original.files)
         paths = {name: copy / name if original.record.folder else copy for name in original.paths}
         return self._add(replace(original, paths=paths))
 
     def attach_json(self, name: str, value: object) -> Attachment:
+        """Attach `value` as a JSON file called `name`."""
         path = self._new_path(name)
         path.write_text(json.dumps(value))
         return self._add(attach_file(path))
 
     @contextmanager
     def nested(self, allowed: AllowedSources | None = None) -> Iterator["InputStager"]:
-        """A stager for one job of several. It has this one's inputs, and frees its own."""
+        """Yield a stager for one job of several, which may read only from `allowed`.
+
+        It inherits this stager's inputs, and releases those that it adds when the block ends.
+        """
         with ExitStack() as lifetime:
             yield replace(self, lifetime=lifetime, local=dict(self.local), allowed=allowed)
 
     def hold(self, job: Job | None) -> None:
-        """Keep gc from a job's objects, or with None from all uploads, until `lifetime` closes."""
+        """Protect a job's objects, or with None all uploads, from gc until `lifetime` closes."""
         self.lifetime.enter_context(hold(self.store, job))
 
     def stage(self) -> None:
@@ -98,7 +103,7 @@ class InputStager:
             write_bundle(self.store, digest, files())
 
     def copy_from_s3(self, images: ImageSet) -> None:
-        """Put a set that is on S3 into the store, so that its owner may change or delete it."""
+        """Copy a set from S3 into the store, so that its owner may change or delete it."""
         self.hold(None)
         for shard in images.shards if images.kind == "s3" else ():
             assert shard.content
@@ -110,18 +115,15 @@ class InputStager:
         single, files = found.single, found.files
         if found.by_pattern:
             raise BadInput(f"{location} is a pattern. Give one file or folder.")
-        name = names.printable(
-            Path(location).resolve().name if single is None else Path(location).name
-        )
         if single is not None:
-            return attach_file(self._local_copy(single, name))
-        # A distributed checkpoint of torch's keeps its index in a hidden file.
+            return attach_file(self._local_copy(single, names.printable(Path(location).name)))
+        # Hidden files are skipped, except the index of a torch distributed checkpoint.
         indexes = {f"{n[: n.rfind('/') + 1]}.metadata" for n in files if n.endswith(".distcp")}
         kept = sorted(n for n in files if (n in indexes or not names.is_hidden(n)) and keep(n))
         if not kept:
             raise BadInput(f"{location} holds no files that can be used. Check the path.")
         paths = {inner: self._local_copy(files[inner], "file") for inner in kept}
-        return attach_folder(name or "folder", paths)
+        return attach_folder(names.printable(Path(location).resolve().name) or "folder", paths)
 
     def _add(self, attachment: LocalAttachment) -> Attachment:
         self.local[attachment.record.sha256] = attachment.files
@@ -145,7 +147,10 @@ class InputStager:
 def open_stager(
     settings: RunSpec, progress: bool = True, check_broker: bool = True
 ) -> Iterator[InputStager]:
-    """Connect to the store and any broker, so that a typo shows before a large set is hashed."""
+    """Yield a stager that is connected to the store and, with `check_broker`, to any broker.
+
+    Connecting first reveals a mistyped address before a large set has been hashed.
+    """
     workspace = Workspace.connect(settings)
     if check_broker and settings.broker:
         workspace.check_broker()
