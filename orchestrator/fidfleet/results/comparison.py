@@ -20,7 +20,7 @@ Verdict = Literal["a", "b", "tie"]
 
 @dataclass(frozen=True)
 class Side:
-    """One of two compared jobs. `score` is the metric that was compared, which may be `fid`."""
+    """One of two compared jobs, with its FID and its `score` on the compared metric."""
 
     job: str
     label: str
@@ -33,7 +33,11 @@ class Comparison:
     """The outcome of `compare`.
 
     Attributes:
+        metric: The name of the metric that was compared.
+        a: The first job.
+        b: The second job.
         difference: a's score minus b's.
+        stderr: The standard error of that difference.
         interval: The 95% interval of that difference.
         paired: Whether the jobs shared their noise, which makes the interval narrower.
         verdict: The better job, or "tie".
@@ -52,14 +56,14 @@ class Comparison:
 
 
 def verdict(difference: float, stderr: float) -> Verdict:
-    """Which job wins, given a's score minus b's, for a metric on which lower is better."""
+    """Decide which job wins, given a's score minus b's on a metric where lower is better."""
     if is_noise(difference, stderr):
         return "tie"
     return "a" if difference < 0 else "b"
 
 
 def compare_jobs(workspace: Workspace, name_a: str, name_b: str, name: str = "fid") -> Comparison:
-    """Compare two finished jobs, given by id, on the metric called `name`."""
+    """Compare two finished jobs, each given by id or id prefix, on the metric called `name`."""
     metric, device = find_metric(name), workspace.settings.device
     job_a, a, inputs_a = finished_job(workspace.inputs, name_a, device)
     job_b, b, inputs_b = finished_job(workspace.inputs, name_b, device)
@@ -72,35 +76,35 @@ def compare_jobs(workspace: Workspace, name_a: str, name_b: str, name: str = "fi
             )
         if each.metrics[name].stderr is None:
             raise BadInput(f"The metric {name} has no error bar, so no test is possible. Use fid.")
-    if obstacles := list(_obstacles(a, b)):
+    if problems := list(_incompatibilities(a, b)):
         raise BadInput(
-            f"Jobs {a.job} and {b.job} cannot be compared: {'; '.join(obstacles)}. "
+            f"Jobs {a.job} and {b.job} cannot be compared: {'; '.join(problems)}. "
             "Score both in the same way."
         )
+    score_a, score_b = a.metrics[name], b.metrics[name]
     first, second, influence = a.samples.generator, b.samples.generator, metric.influence
     paired = bool(influence and first and second and first.seed == second.seed)
-    if paired and influence:  # what the shared noise does to both scores cancels
+    if paired and influence:  # subtracting sample by sample cancels the effect of the shared noise
         with outputs_required(f"{a.job} or {b.job}"):
-            stderr = standard_error(
-                np.subtract(influence(inputs_a), influence(inputs_b), dtype=float)
-            )
+            differences = np.subtract(influence(inputs_a), influence(inputs_b), dtype=float)
+        stderr = standard_error(differences)
     else:
-        stderr = math.hypot(a.metrics[name].stderr or 0, b.metrics[name].stderr or 0)
-    difference = a.metrics[name].value - b.metrics[name].value
+        stderr = math.hypot(score_a.stderr or 0, score_b.stderr or 0)
+    difference = score_a.value - score_b.value
     return Comparison(
         metric=name,
-        a=Side(a.job, a.samples.label, a.metrics["fid"], a.metrics[name]),
-        b=Side(b.job, b.samples.label, b.metrics["fid"], b.metrics[name]),
+        a=Side(a.job, a.samples.label, a.metrics["fid"], score_a),
+        b=Side(b.job, b.samples.label, b.metrics["fid"], score_b),
         difference=difference,
         stderr=stderr,
         interval=(difference - Z_95 * stderr, difference + Z_95 * stderr),
         paired=paired,
         verdict=verdict(difference if metric.better == "lower" else -difference, stderr),
-        notes=tuple(_remarks(a, b)),
+        notes=tuple(f"{each}, and that alone can move the score." for each in _confounders(a, b)),
     )
 
 
-def _obstacles(a: Result, b: Result) -> Iterator[str]:
+def _incompatibilities(a: Result, b: Result) -> Iterator[str]:
     if a.protocol.id != b.protocol.id:
         yield f"the protocol differs ({a.protocol} against {b.protocol})"
     if a.reference.id != b.reference.id:
@@ -109,14 +113,11 @@ def _obstacles(a: Result, b: Result) -> Iterator[str]:
         yield f"the sample count differs ({a.samples.count:,} against {b.samples.count:,})"
 
 
-def _remarks(a: Result, b: Result) -> Iterator[str]:
+def _confounders(a: Result, b: Result) -> Iterator[str]:
     first, second = a.samples.generator, b.samples.generator
     if first and second and first.prompts != second.prompts:
-        yield "The prompts differ, and that alone can move the score."
+        yield "The prompts differ"
     if first and second and (first.classes, first.labels) != (second.classes, second.labels):
-        yield "The labels differ, and that alone can move the score."
+        yield "The labels differ"
     if a.samples.resolution != b.samples.resolution:
-        yield (
-            f"The resolution differs ({a.samples.resolution} against {b.samples.resolution}), "
-            "and that alone can move the score."
-        )
+        yield f"The resolution differs ({a.samples.resolution} against {b.samples.resolution})"

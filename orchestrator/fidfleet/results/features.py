@@ -27,24 +27,27 @@ _PREFETCH = 2
 
 
 def output_record(of: PerSample, protocol: PinnedProtocol) -> Output:
-    """The stored output that holds what a metric asks for. Only features depend on `protocol`."""
+    """Return the stored output that holds the data `of`. Only features depend on `protocol`."""
     if isinstance(of, SampleOutput):
         return of.record
     return Output(of, None if of == "thumbnails" else protocol.id)
 
 
 class StoredFeatures(FeatureSet):
-    """One set under one protocol. Its methods raise `Missing` if a shard's output has been lost.
+    """The stored features of one set under one protocol.
+
+    Its methods raise `Missing` if a shard's output has been lost.
 
     Args:
-        inputs: Has the store, and the set's prompts.
+        inputs: Provides the store, and the set's prompts.
         images: The set, as it was planned.
-        protocol: The one whose features to read.
-        is_reference: Many jobs share a reference, so its factored covariance is stored too.
+        protocol: The protocol whose features to read.
+        is_reference: Whether to cache the factored covariance in the store, which pays off for a
+            reference because many jobs share it.
 
     Attributes:
-        planned: If set, the outputs that the job has. A metric that asks for another is refused.
-        provenances: By layer, what the workers saw in each shard. Filled in as a Gaussian is read.
+        planned: If set, the outputs that the job computed. Reading any other raises `BadInput`.
+        provenances: By layer, the provenance of each shard. Filled in when a Gaussian is read.
     """
 
     def __init__(
@@ -57,7 +60,7 @@ class StoredFeatures(FeatureSet):
         self.planned: Sequence[Output] | None = None
 
     def stream(self, output: Output) -> Iterator[StoredOutput]:
-        """One output of exactly the planned shards, in order, prefetching the next few."""
+        """Yield one output of each planned shard, in order, prefetching the next few."""
         if self.planned is not None and output not in self.planned:
             raise BadInput(
                 f"A metric reads more of {self.label} than it declares. List that in its "
@@ -81,7 +84,7 @@ class StoredFeatures(FeatureSet):
         )
 
     def gaussian(self, layer: Layer = "partial") -> Gaussian:
-        """From the imported statistics, or else merged from the moments that workers stored."""
+        """Return the imported statistics, or else merge the moments of the set's shards."""
         if self.images.statistics:
             try:
                 return read_statistics(self.inputs.store, self.images.statistics.id, layer)
@@ -112,6 +115,6 @@ class StoredFeatures(FeatureSet):
 def metric_inputs(
     samples: StoredFeatures, reference: StoredFeatures, device: str | None
 ) -> MetricInputs:
-    """What metrics are given for two stored sets. Nothing is read until they ask for it."""
+    """Bundle two stored sets as the input of metrics. Nothing is read until a metric asks."""
     weights = partial(find_weights, samples.protocol, samples.inputs)
     return MetricInputs(samples, reference, device, weights)

@@ -16,7 +16,7 @@ from fidfleet_workers.sources.inputs import Inputs
 
 
 def find_job_id(store: Store, name: str) -> str:
-    """The full id for `name`, which is an id or a prefix that only one job has."""
+    """Return the full id of the job whose id is `name`, or uniquely starts with it."""
     found = store.keys(keys.JOBS + name) if re.fullmatch("[0-9a-f]{4,}", name) else []
     ids = sorted({job for key in found if key == keys.job(job := key.split("/")[2])})
     if len(ids) != 1:
@@ -33,7 +33,10 @@ def find_job(store: Store, name: str) -> Job:
 def finished_job(
     inputs: Inputs, name: str, device: str | None = None
 ) -> tuple[Job, Result, MetricInputs]:
-    """A job, its result, and its feature sets under its first protocol, which are read lazily."""
+    """Return a finished job, its result, and its feature sets under its first protocol.
+
+    `name` is the job's id or a prefix of it. The features are read only when they are used.
+    """
     job = find_job(inputs.store, name)
     result = stored_result(inputs.store, job.id)
     if result is None:
@@ -45,11 +48,11 @@ def finished_job(
 
 @contextmanager
 def outputs_required(job: str) -> Iterator[None]:
-    """If the block finds that a finished job's features are gone, say how to get them back."""
+    """Turn `Missing` inside the block into an error that says how to restore the features."""
     try:
         yield
     except Missing as error:
         raise BadInput(
-            f"The features of job {job} are no longer whole in the store ({error}) "
+            f"The features of job {job} are damaged or missing in the store ({error}) "
             "Run its score command again, which computes what is missing."
         ) from error

@@ -1,8 +1,9 @@
-"""Faults that show only in a whole set, and not in any one of its shards."""
+"""Checks for faults that show only in a whole set, and not in any one of its shards."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from fidfleet_storage.errors import BadInput, FidfleetError
 from fidfleet_storage.records.result import Provenance
@@ -15,7 +16,10 @@ _NAMES_SHOWN = 10
 
 
 def check_set(images: ImageSet, provenances: Sequence[Provenance], inputs: Inputs) -> None:
-    """Given what was seen in each of its shards, in order."""
+    """Raise `BadInput` if a set has the wrong pixel range, or a few outsized images.
+
+    `provenances` has one entry for each of the set's shards, in order.
+    """
     if images.statistics:
         return
     if generator := images.generator:
@@ -28,17 +32,18 @@ def check_set(images: ImageSet, provenances: Sequence[Provenance], inputs: Input
                 generator.name, generator.value_range, *far_outside(images, provenances)
             )
         return
-    if images.value_range and all(each.deep_peak is None for each in provenances):
-        depth.check_range_of_8_bits(images.label, images.value_range)
     if not images.value_range:
         depth.check_uses_range(images.label, max(each.deep_peak or 0 for each in provenances))
+    elif all(each.deep_peak is None for each in provenances):
+        depth.check_range_of_8_bits(images.label, images.value_range)
     if not images.mixed_sizes and (odd := odd_sizes(resolutions(provenances))):
         shards = zip(images.shards, provenances, strict=True)
-        holding = [shard for shard, each in shards if not odd.keys().isdisjoint(each.resolutions)]
-        raise odd_files_error(images, odd, holding, inputs)
+        affected = [shard for shard, each in shards if not odd.keys().isdisjoint(each.resolutions)]
+        raise odd_files_error(images, odd, affected, inputs)
 
 
 def resolutions(provenances: Sequence[Provenance]) -> Counter[str]:
+    """Count the images of each "WIDTHxHEIGHT" over the given shards."""
     counts: Counter[str] = Counter()
     for each in provenances:
         counts.update(each.resolutions)
@@ -46,7 +51,7 @@ def resolutions(provenances: Sequence[Provenance]) -> Counter[str]:
 
 
 def far_outside(images: ImageSet, provenances: Sequence[Provenance]) -> tuple[float, float]:
-    """The shares of a generator's values that were far below its stated range, and far above."""
+    """Return the shares of a generator's values far below, and far above, its stated range."""
     below = above = 0.0
     for shard, each in zip(images.shards, provenances, strict=True):
         if each.far_outside:
@@ -56,11 +61,15 @@ def far_outside(images: ImageSet, provenances: Sequence[Provenance]) -> tuple[fl
 
 
 def odd_sizes(counts: Mapping[str, int]) -> dict[str, int]:
-    """In a set of one size, the few images that could each hold two of the others."""
+    """Find the outsized images, such as contact sheets, in a set that otherwise has one size.
+
+    `counts` and the result both map "WIDTHxHEIGHT" to a number of images. An image is outsized if
+    it has at least twice the usual area. The result is empty if the set really has mixed sizes.
+    """
     total, usual = sum(counts.values()), max(counts, key=counts.__getitem__, default="")
     others = {size: count for size, count in counts.items() if size != usual}
-    few = max(1, min(total // 10, 10), min(total // 100, 100))
-    if "other" in counts or total < 5 or sum(others.values()) > few:
+    max_outliers = max(1, min(total // 10, 10), min(total // 100, 100))
+    if "other" in counts or total < 5 or sum(others.values()) > max_outliers:
         return {}
     return {size: count for size, count in others.items() if _area(size) >= 2 * _area(usual)}
 
@@ -68,14 +77,15 @@ def odd_sizes(counts: Mapping[str, int]) -> dict[str, int]:
 def odd_files_error(
     images: ImageSet, odd: Mapping[str, int], shards: Sequence[Shard], inputs: Inputs
 ) -> BadInput:
-    """Reads the headers in `shards` again, since a shard's outputs hold no names."""
-    found: list[str] = []
-    with suppress(FidfleetError):  # the sizes alone will do
-        for name in _files_of_size(images, odd, shards, inputs):
+    """Build the error that names a set's outsized files, whose sizes `odd_sizes` gave as `odd`.
+
+    It reads the image headers in `shards` again, because a shard's outputs hold no file names.
+    """
+    found, total = list[str](), sum(odd.values())
+    with suppress(FidfleetError):  # if the files cannot be read, the message lists just the sizes
+        for name in islice(_files_of_size(images, odd, shards, inputs), min(_NAMES_SHOWN, total)):
             found.append(name)
-            if len(found) == min(_NAMES_SHOWN, sum(odd.values())):
-                break
-    more = ", and others" * (0 < len(found) < sum(odd.values()))
+    more = ", and others" if 0 < len(found) < total else ""
     return BadInput(
         f"Nearly all the images of {images.label} have one size, but not: {', '.join(found or odd)}"
         f"{more}. If those are contact sheets or plots, leave them out with --exclude PATTERN (or "

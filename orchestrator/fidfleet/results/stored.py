@@ -1,4 +1,4 @@
-"""A job's stored result, and those that it had before it was computed again."""
+"""Reads a job's stored result, and archives it when the job is computed again."""
 
 import time
 from dataclasses import replace
@@ -12,7 +12,7 @@ from fidfleet_storage.records.result import Result, Superseded
 
 
 def stored_result(store: Store, job_id: str) -> Result | None:
-    """With `superseded` filled in if it is known to be wrong."""
+    """Return a job's result, if it has one, with `superseded` set if it is known to be wrong."""
     try:
         result = documents.read(store, keys.result(job_id), Result)
     except Missing:
@@ -21,14 +21,14 @@ def stored_result(store: Store, job_id: str) -> Result | None:
 
 
 def retire_result(store: Store, result: Result, reason: str) -> None:
-    """Make room for a new result of the same job, and keep this one."""
+    """Archive a result, marked as superseded for `reason`, so that a new one can be stored."""
     key = f"{keys.earlier_results(result.job)}{time.time_ns()}.json"
     documents.write(store, key, replace(result, superseded=Superseded(reason)))
     store.delete(keys.result(result.job))
-    store.delete(keys.exhibits(result.job))  # the next reduce draws them anew
+    store.delete(keys.exhibits(result.job))  # the next reduce draws the report's pictures again
 
 
 def retired_result(store: Store, job_id: str) -> Result | None:
-    """The latest of them."""
+    """Return a job's most recently archived result, or None."""
     earlier = list_keys(store, keys.earlier_results(job_id))
     return documents.read(store, earlier[-1], Result) if earlier else None

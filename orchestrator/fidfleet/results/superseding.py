@@ -1,8 +1,11 @@
-"""Tells which stored results are wrong. They stay in the store, and say why.
+"""Decides which stored results are superseded, which means known to be wrong or out of date.
 
-A fault belongs to a set, and so to every result that was made from that set before the fault was
-recorded. Planning records the sets that release 0.1.0 read wrongly. Some faults also show in what
-the store itself holds.
+Apart from --recompute, this module exists only because release 0.1.0 stored some wrong scores. Such
+a result stays in the store, and is shown with the reason.
+
+A fault is recorded against a set of images, and supersedes every result that was computed from that
+set beforehand. Planning records the sets that release 0.1.0 misread. Other faults can be detected
+from the stored result or from the job's uploaded inputs.
 """
 
 import json
@@ -26,32 +29,37 @@ LINES_AS_PROMPTS = "The lines of a JSON file or a table were taken for its capti
 
 
 FaultKind = Literal[
-    "misread",  # release 0.1.0 took another request for this set
+    "misread",  # release 0.1.0 scored other images than the request meant
     "refused",  # release 0.1.0 scored this set, which is now refused
     "recomputed",  # its features were deleted by --recompute, whichever release made them
 ]
 
 
 def supersede(store: Store, set_id: str, kind: FaultKind, reason: str) -> None:
+    """Record a fault against a set, which supersedes the results computed from it so far."""
+    # A set can be recomputed many times. The other kinds are recorded only once.
     name = uuid.uuid4().hex if kind == "recomputed" else "0"
     documents.write(store, f"{keys.faults(set_id)}{kind}-{name}.json", Superseded(reason))
 
 
 def recorded_faults(store: Store, *set_ids: str) -> list[str]:
-    """Their keys."""
+    """Return the store keys of the faults that are recorded against the given sets."""
     return [key for each in dict.fromkeys(set_ids) for key in list_keys(store, keys.faults(each))]
 
 
 def recorded_refusal(store: Store, set_id: str) -> str | None:
+    """Return why a set that release 0.1.0 scored is now refused, or None if it is not."""
     found = list_keys(store, f"{keys.faults(set_id)}refused-")
     return documents.read(store, found[0], Superseded).reason if found else None
 
 
 def uses_first_release(result: Result) -> bool:
+    """Whether release 0.1.0 computed any of the features behind a result."""
     return FIRST_RELEASE in result.versions.get("fidfleet", ())
 
 
 def why_superseded(store: Store, result: Result) -> Superseded | None:
+    """Return the reason that a stored result is superseded, or None if it is still valid."""
     samples, is_old = result.samples, uses_first_release(result)
     for key in recorded_faults(store, samples.id, result.reference.id):
         if key not in result.faults_seen and (is_old or "/recomputed-" in key):
@@ -60,18 +68,14 @@ def why_superseded(store: Store, result: Result) -> Superseded | None:
         return None
     if not (samples.generator or samples.mixed_sizes) and odd_sizes(samples.resolutions):
         return Superseded("A few images of another size, such as contact sheets, were scored too.")
-    is_new = any(key.startswith(keys.faults(samples.id)) for key in result.faults_seen)
-    if (
-        samples.generator
-        and not is_new
-        and (reason := _fault_in_uploads(store, samples.id, samples.generator))
-    ):
-        return Superseded(reason)
-    return None
+    if any(key.startswith(keys.faults(samples.id)) for key in result.faults_seen):
+        return None  # it was computed after the fault in its samples was recorded
+    reason = samples.generator and _fault_in_uploads(store, samples.id, samples.generator)
+    return Superseded(reason) if reason else None
 
 
 def superseded_message(result: Result) -> str:
-    """Why a superseded result is refused, and what to do about it."""
+    """Return the error message for a superseded result: the reason, and what to do."""
     assert result.superseded
     return (
         f"The result of job {result.job} is superseded. {result.superseded.reason} "
@@ -80,12 +84,18 @@ def superseded_message(result: Result) -> str:
 
 
 def has_json_as_prompts(store: Store, prompts: Attachment) -> bool:
-    """Raises `Missing` unless the prompts have been uploaded."""
+    """Whether uploaded prompts are really the lines of a JSON file, as release 0.1.0 read it.
+
+    Raises `Missing` if the prompts were never uploaded.
+    """
     return holds_json(json.loads(StoredFolder(store, prompts).read("")))
 
 
 def _fault_in_uploads(store: Store, set_id: str, generator: Generator) -> str | None:
-    """Boards and fleets keep a job's inputs. The answer is stored, since reading them is slow."""
+    """Look in a generator's uploaded inputs for a fault of release 0.1.0, and describe it.
+
+    Only jobs on a board or a fleet have uploads. Reading them is slow, so the outcome is stored.
+    """
     is_diffusers = generator.name == "diffusers" and generator.revision == 1
     if not (is_diffusers or generator.prompts) or store.exists(keys.inspected(set_id)):
         return None
@@ -99,12 +109,11 @@ def _fault_in_uploads(store: Store, set_id: str, generator: Generator) -> str | 
                 for name, asset in generator.assets.items()
                 if isinstance(asset, Attachment)
             }
-            reason = correction(
-                StoredFolder(store, generator.checkpoint), assets, generator.options
-            )
+            checkpoint = StoredFolder(store, generator.checkpoint)
+            reason = correction(checkpoint, assets, generator.options)
     except (Missing, Unreadable):
         return None
-    with suppress(FidfleetError):  # a reader may have no right to write
+    with suppress(FidfleetError):  # the caller may have read-only access to the store
         if reason:
             supersede(store, set_id, "misread", reason)
         else:

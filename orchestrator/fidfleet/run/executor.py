@@ -1,4 +1,4 @@
-"""The interface between a planned job and whatever computes it."""
+"""The interface for computing a planned job, whether in this process or on a fleet."""
 
 from typing import Protocol
 
@@ -7,17 +7,21 @@ from fidfleet_storage.records.result import Result
 
 
 class Executor(Protocol):
-    """Computes the `pending` shards of a job, given by their ids, and then reduces the job.
+    """Computes a job's missing shards, and then reduces the job to a result.
 
-    Every executor computes with `ShardRunner`, stores with `BackgroundWriter` and reduces with
-    `reduce_job`. They differ only in which process does so, and in where events are logged.
+    In `start` and `run`, `pending` lists the ids of the shards to compute. Every executor computes
+    with `ShardRunner`, stores with `BackgroundWriter` and reduces with `reduce_job`. They differ
+    only in which process does so, and in where events are logged.
     """
 
     def check(self, job: Job) -> None:
-        """Raise if it is already clear that the job cannot run here, before anything is deleted."""
+        """Raise an error if the job clearly cannot run. Called before --recompute deletes data."""
 
     def start(self, job: Job, pending: list[str]) -> None:
-        """Return once the job no longer needs the caller's files. It may not have finished."""
+        """Start the job, and return once it no longer needs the caller's files, done or not."""
 
     def run(self, job: Job, pending: list[str]) -> Result:
-        """Return the result, counting the shards that this call computed, or raise `JobFailed`."""
+        """Run the job to its end and return its result, or raise `JobFailed`.
+
+        The result's `shards` says how many shards this call computed and reused.
+        """

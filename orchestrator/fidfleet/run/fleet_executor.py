@@ -11,12 +11,12 @@ from fidfleet_storage.repositories.joblog import JobLog
 
 @dataclass(frozen=True)
 class FleetExecutor:
-    """Uploads a job's inputs and opens it in the store. Any dispatcher then drives it."""
+    """Uploads a job's inputs and submits it through the store, where dispatchers pick it up."""
 
     stager: InputStager
 
     def check(self, job: Job) -> None:
-        """Only the workers can tell whether they can run it."""
+        """Do nothing, since only the workers can tell whether they can run the job."""
 
     def start(self, job: Job, pending: list[str]) -> None:
         self._submit(job, pending)

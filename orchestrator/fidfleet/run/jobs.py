@@ -1,4 +1,4 @@
-"""Runs a planned job: takes what the store has, and gives the rest to an executor."""
+"""Runs a planned job: reuses what the store has, and passes the rest to an executor."""
 
 from dataclasses import replace
 
@@ -14,11 +14,12 @@ from fidfleet_storage.repositories.joblog import JobLog
 
 
 def run_job(job: Job, stager: InputStager, recompute: bool = False) -> Result:
-    """Compute whatever the store lacks, and return the result.
+    """Compute whatever the store lacks for a job, and return the job's result.
 
-    With `recompute`, what the store has of the samples is first deleted.
+    `stager` holds the inputs that planning collected. With `recompute`, the stored outputs of the
+    samples are deleted first.
     """
-    result, pending = _outstanding(job, stager, recompute)
+    result, pending = _work_left(job, stager, recompute)
     try:
         if pending or result is None:
             result = _executor(stager).run(job, pending)
@@ -27,15 +28,14 @@ def run_job(job: Job, stager: InputStager, recompute: bool = False) -> Result:
     except KeyboardInterrupt:
         stager.progress.note("Finished shards are kept, and the same command resumes.")
         raise
-    samples = _as_named_now(result.samples, job.samples)
-    return replace(
-        result, samples=samples, reference=_as_named_now(result.reference, job.reference)
-    )
+    samples = _relabel(result.samples, job.samples)
+    reference = _relabel(result.reference, job.reference)
+    return replace(result, samples=samples, reference=reference)
 
 
 def start_job(job: Job, stager: InputStager, recompute: bool = False) -> None:
     """Like `run_job`, but return as soon as the job's input files are free to change."""
-    result, pending = _outstanding(job, stager, recompute)
+    result, pending = _work_left(job, stager, recompute)
     if pending or result is None:
         _executor(stager).start(job, pending)
 
@@ -44,19 +44,23 @@ def _executor(stager: InputStager) -> Executor:
     return FleetExecutor(stager) if stager.workspace.settings.broker else LocalExecutor(stager)
 
 
-def _outstanding(job: Job, stager: InputStager, recompute: bool) -> tuple[Result | None, list[str]]:
+def _work_left(job: Job, stager: InputStager, recompute: bool) -> tuple[Result | None, list[str]]:
+    """Return the reusable result, if there is one, and the ids of the shards to compute."""
     result, pending = check_store(job, stager)
     if recompute:
         _executor(stager).check(job)
         discard_samples(job.samples, stager.store)
         result, pending = check_store(job, stager)
     if result:
-        JobLog(stager.store).record_job(job)  # in case its record has been damaged
+        JobLog(stager.store).record_job(job)  # restores the job's record if it is damaged
     return result, pending
 
 
-def _as_named_now(summary: SetSummary, images: ImageSet) -> SetSummary:
-    """Describe a set as this request gave it. The stored result may know it by another path."""
+def _relabel(summary: SetSummary, images: ImageSet) -> SetSummary:
+    """Describe a set as this request gave it.
+
+    Ids depend on content, so the stored result may come from the same images under another path.
+    """
     return replace(
         summary,
         label=images.label,

@@ -1,6 +1,5 @@
 """Runs a job in the calling process."""
 
-from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LocalExecutor:
-    """Computes one shard after another, reading the inputs where they are, with no upload."""
+    """Computes shards one at a time, reading the inputs in place instead of uploading them."""
 
     stager: InputStager
 
@@ -38,17 +37,17 @@ class LocalExecutor:
     def run(self, job: Job, pending: list[str]) -> Result:
         JobLog(self.stager.store).record_job(job)
         work, computed, events = job.work(), set[str](), list[Event]()
-        while True:
+        inputs, device = self.stager.inputs, self.stager.workspace.settings.device
+        while True:  # repeats only if the reduce finds damaged or deleted shards
             if pending:
                 self._compute(job, [work[shard] for shard in pending])
                 computed.update(pending)
             counts = ShardCounts(len(computed), len(work) - len(computed))
-            outcome = reduce_job(
-                job, counts, self.stager.inputs, self.stager.workspace.settings.device
-            )
+            outcome = reduce_job(job, counts, inputs, device)
             if isinstance(outcome, Result):
                 return outcome
-            events, pending = [*events, *outcome], [e.task for e in outcome if e.task in work]
+            events += outcome
+            pending = [event.task for event in outcome if event.task in work]
             if failure := policy.failure(job, events):
                 raise JobFailed(f"{failure.message} Check the disk of {self.stager.store.url}.")
             self.stager.progress.note(f"Computing {len(pending)} damaged or deleted shards again.")
@@ -60,6 +59,7 @@ class LocalExecutor:
         return ShardRunner(settings.device, self.stager.inputs, CodePolicy(), settings.cuda_graphs)
 
     def _compute(self, job: Job, pending: list[ShardWork]) -> None:
+        """Compute the `pending` shards, storing each in the background while the next one runs."""
         store, progress = self.stager.store, self.stager.progress
         total = sum(each.shard.count for each in job.work().values())
         done = total - sum(each.shard.count for each in pending)
@@ -67,10 +67,10 @@ class LocalExecutor:
         reference = [each for each in pending if each.images is not job.samples]
         runner, writer, declared = self._runner(), BackgroundWriter(), sample_outputs_of(job)
 
-        def compute(part: Sequence[ShardWork]) -> None:
+        def compute(shards: list[ShardWork]) -> None:
             nonlocal done
             try:
-                for each in part:
+                for each in shards:
                     computed = runner.compute(
                         replace(each, outputs=missing_outputs(store, each) or each.outputs),
                         job.protocols,
@@ -87,17 +87,19 @@ class LocalExecutor:
             if not (samples and job.samples.generator):
                 compute(samples + reference)
                 return
-            # Sampling costs the most, so whatever else can fail does so first, the quickest first.
+            # Sampling is the expensive part, so every other step that can fail runs before it,
+            # from the quickest to the slowest.
             _load_models(job, runner)
             compute(reference)
-            if not job.exhibits:
-                with suppress(Missing):  # the reduce will have it computed again
+            if not job.exhibits:  # as in the reduce, a board's reference is not checked
+                with suppress(Missing):  # the reduce will report the lost shard
                     inputs, protocol = self.stager.inputs, job.protocols[0]
                     check_stored(StoredFeatures(inputs, job.reference, protocol, is_reference=True))
             compute(samples)
 
 
 def _load_models(job: Job, runner: "ShardRunner") -> None:
+    """Load the feature networks and any generator, so that a bad one fails early."""
     runner.prepare(job.protocols)
     if job.samples.generator:
         runner.try_generator(job.samples.generator)

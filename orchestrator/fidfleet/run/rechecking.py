@@ -1,4 +1,9 @@
-"""Makes the checks that release 0.1.0 did not, before anything that it computed is used again."""
+"""Checks data that release 0.1.0 stored, before it is reused.
+
+This module exists only because release 0.1.0 lacked several input checks, and so stored some wrong
+scores. It makes those checks after the fact. `results.superseding` records the faults that it
+finds.
+"""
 
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -23,14 +28,19 @@ from fidfleet_workers.sources.value_range import MIN_SAMPLES_TO_CHECK, WrongRang
 
 
 def check_stored_reference(reference: ImageSet, stager: InputStager) -> None:
-    """A named reference, or a board's, was not planned just now. Look at its stored copy once."""
+    """Raise `BadInput` if release 0.1.0 misread a named reference or a board's reference.
+
+    Such a reference comes from the store, so this request has not checked its files. Their stored
+    copy is inspected once, and the outcome is recorded.
+    """
     store, inputs = stager.store, stager.inputs
     if reference.statistics or reference.value_range or reference.shards[0].content in stager.local:
         return
     if reference.kind == "files" and not store.exists(keys.inspected(reference.id)):
         headers = HeaderChecks()
-        with suppress(BadInput):  # its features may do without the copy
-            # A small range shows in the first shard. Only then are the others worth reading.
+        with suppress(BadInput):  # the copy may be gone, while its features are still usable
+            # 16-bit files with too small a range already show in the first shard, so the other
+            # shards are read only for as long as the fault persists.
             for shard in reference.shards:
                 for file in inputs.images(reference, shard):
                     headers.check(file)
@@ -47,36 +57,45 @@ def check_stored_reference(reference: ImageSet, stager: InputStager) -> None:
 
 
 def recheck(job: Job, result: Result | None, stager: InputStager) -> Result | None:
-    """Make the checks that the first release did not, where it computed the samples."""
+    """Apply the checks that release 0.1.0 lacked to a job's stored samples and `result`.
+
+    Raises `BadInput` if the request is now refused. Otherwise returns `result`, marked as
+    superseded if its outputs turn out to have come from different samples.
+    """
     store, samples = stager.store, job.samples
     sides = [(samples, result.samples), (job.reference, result.reference)] if result else []
-    for images, summary in sides[: 1 if job.exhibits else 2]:
+    for images, summary in sides[: 1 if job.exhibits else 2]:  # skips a board's reference
         if not (images.generator or images.mixed_sizes) and (odd := odd_sizes(summary.resolutions)):
             raise odd_files_error(images, odd, images.shards, stager.inputs)
     if samples.generator is None:
         return result
     first = read_provenance(store, samples.shards[0].id, job.sample_outputs[0])
-    # After gc, a result is all that is left of its shards.
+    # If garbage collection has deleted the shards, only the result can show who made them.
+    # The caller passes a result only if it involves release 0.1.0.
     if not (first.versions["fidfleet"] == FIRST_RELEASE if first else result):
         return result
     if not store.exists(keys.rechecked(samples.id)):
-        _load_again(samples, first, stager)
-    if first and first.noise_batch_size and _discard_other_pixels(job, store) and result:
+        _recheck_generator(samples, first, stager)
+    if first and first.noise_batch_size and _discard_mismatched_outputs(job, store) and result:
         return replace(result, superseded=Superseded("Its outputs came from different samples."))
     return result
 
 
-def _load_again(samples: ImageSet, first: Provenance | None, stager: InputStager) -> None:
-    """Load the generator once. Draw a few samples only if a stated range is in doubt."""
+def _recheck_generator(samples: ImageSet, first: Provenance | None, stager: InputStager) -> None:
+    """Load the generator with today's checks of its weights, once for each set.
+
+    A few samples are drawn only if its stated value range is in doubt. `first` is the provenance of
+    the set's first shard.
+    """
     store, generator = stager.store, samples.generator
     assert generator
-    doubtful_range = _may_pass_stated_range(generator, first)
-    if not (doubtful_range or _loads_weights(generator)):
+    check_range = _may_exceed_stated_range(generator, first)
+    if not (check_range or _loads_weights(generator)):
         return
     from fidfleet_workers.checkpoints import WeightsRefused, WeightsUnreadable
     from fidfleet_workers.shard.runner import ShardRunner  # torch is slow to import
 
-    count = min(samples.count, MIN_SAMPLES_TO_CHECK) if doubtful_range else 0
+    count = min(samples.count, MIN_SAMPLES_TO_CHECK) if check_range else 0
     try:
         runner = ShardRunner(stager.workspace.settings.device, stager.inputs, CodePolicy())
         with closing(runner):
@@ -92,16 +111,19 @@ def _load_again(samples: ImageSet, first: Provenance | None, stager: InputStager
         documents.write(store, keys.rechecked(samples.id), "Its generator still loads.")
 
 
-def _may_pass_stated_range(generator: Generator, seen: Provenance | None) -> bool:
-    if generator.name in BUILT_IN or not generator.value_range or (seen and not seen.float_range):
+def _may_exceed_stated_range(generator: Generator, first: Provenance | None) -> bool:
+    """Whether the first shard's provenance fails to rule out values far outside the range."""
+    if generator.name in BUILT_IN or not generator.value_range:
         return False
+    if first is None:
+        return True
     low, high = outlier_bounds(*generator.value_range)
-    return not (
-        seen and seen.float_range and low <= seen.float_range[0] <= seen.float_range[1] <= high
-    )
+    observed = first.float_range
+    return observed is not None and not low <= observed[0] <= observed[1] <= high
 
 
 def _loads_weights(generator: Generator) -> bool:
+    """Whether the generator may load weights through fidfleet, whose checks are now stricter."""
     if generator.name in BUILT_IN:
         return generator.name == "dcgan"
     if generator.snapshot:
@@ -110,18 +132,21 @@ def _loads_weights(generator: Generator) -> bool:
     return any(b"load_weights" in source.text for source in sources.values())
 
 
-def _discard_other_pixels(job: Job, store: Store) -> bool:
-    """Delete outputs that were added later, at a batch size that gave other samples.
+def _discard_mismatched_outputs(job: Job, store: Store) -> bool:
+    """Delete outputs that were added later, at a batch size that gave different samples.
 
-    Returns whether any of them were features. Saved images do not say, and so are all deleted.
+    A generator that uses a global random state makes different samples at each batch size. Saved
+    images do not record their batch size, so all of them are deleted. Returns whether any features
+    were deleted.
     """
     partial, *others = (output for output in job.sample_outputs if output != Output("thumbnails"))
     found = False
     for shard in job.samples.shards if others else ():
-        first = read_provenance(store, shard.id, partial)
-        for output in others if first else ():
+        if (first := read_provenance(store, shard.id, partial)) is None:
+            continue
+        for output in others:
             later = read_provenance(store, shard.id, output)
-            if first and not (later and later.noise_batch_size == first.noise_batch_size):
+            if later is None or later.noise_batch_size != first.noise_batch_size:
                 store.delete(keys.output(shard.id, output))
                 found |= later is not None
     return found

@@ -16,14 +16,16 @@ from fidfleet_storage.repositories.repair import fault_of
 
 
 def check_store(job: Job, stager: InputStager) -> tuple[Result | None, list[str]]:
-    """The result, if one can be used, and the ids of the shards that are still to be computed.
+    """Return the job's reusable result, if any, and the ids of the shards that are missing.
 
-    A job with a result may still lack shards, after gc or damage. Asking again restores them.
-    Raises if the store holds a result for this request that would now be refused.
+    A job with a result may still lack shards, after garbage collection or damage, and running it
+    again restores them. A damaged or superseded result is moved aside. Raises `BadInput` if the
+    store holds a result of release 0.1.0 for a request that is now refused.
     """
     stager.hold(job)
     store = stager.store
-    for key in (keys.result(job.id), *[keys.exhibits(job.id)] * job.exhibits):
+    result_key, pictures_key = keys.result(job.id), keys.exhibits(job.id)
+    for key in (result_key, pictures_key) if job.exhibits else (result_key,):
         if (found := fault_of(store, key)) and found.state != "unsupported":
             stager.progress.note(f"{key} is damaged. It is set aside, and computed again.")
             documents.set_aside(store, key)
@@ -33,7 +35,7 @@ def check_store(job: Job, stager: InputStager) -> tuple[Result | None, list[str]
         result = recheck(job, result, stager)
     if result and result.superseded:
         retire_result(store, result, result.superseded.reason)
-    elif result and job.exhibits and not store.exists(keys.exhibits(job.id)):
+    elif result and job.exhibits and not store.exists(pictures_key):
         retire_result(store, result, "It was computed again, to draw its lost pictures.")
     else:
         usable = result
@@ -41,7 +43,7 @@ def check_store(job: Job, stager: InputStager) -> tuple[Result | None, list[str]
 
 
 def discard_samples(samples: ImageSet, store: Store) -> None:
-    """For --recompute: delete what was computed from a set, and supersede its results."""
+    """Delete everything computed from a set, and supersede its results, for --recompute."""
     for output in stored_outputs(store, samples.shards[0].id):
         if output.protocol:
             store.delete(factor_key(samples, output.protocol))

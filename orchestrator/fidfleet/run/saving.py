@@ -19,7 +19,11 @@ from fidfleet_workers.sources.inputs import Inputs
 
 
 def check_destination(location: str) -> None:
-    """Before any work. Earlier samples are never overwritten, nor mixed with new ones."""
+    """Raise `BadInput` unless `location` is a new path or an empty folder, local and writable.
+
+    It is called before any work, so that earlier samples are never overwritten or mixed with new
+    ones.
+    """
     path = Path(location).expanduser()
     if "://" in location or not os.access(path.absolute().parent, os.W_OK):
         raise BadInput(
@@ -32,15 +36,16 @@ def check_destination(location: str) -> None:
 
 
 def save_samples(inputs: Inputs, job: Job, location: str) -> None:
-    """As an npz in ADM's layout, or else as a folder of PNG files."""
+    """Write a job's samples as an .npz file in ADM's layout, or else as a folder of PNG files."""
     path = Path(location).expanduser()
     stored = StoredFeatures(inputs, job.samples, job.protocols[0]).stream(Output("images"))
     blocks = (each.rows for each in stored)
+    write = _write_npz if path.suffix.lower() == ".npz" else _write_pngs
     try:
-        with replacing(path) as draft:
-            (_write_npz if path.suffix.lower() == ".npz" else _write_pngs)(draft, job, blocks)
+        with replacing(path) as temporary:
+            write(temporary, job, blocks)
     except Missing as error:
-        raise JobFailed(f"{error} Run the command again to generate those samples anew.") from error
+        raise JobFailed(f"{error} Run the command again to regenerate those samples.") from error
 
 
 def _write_pngs(folder: Path, job: Job, blocks: Iterator[np.ndarray]) -> None:

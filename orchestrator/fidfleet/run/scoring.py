@@ -1,4 +1,4 @@
-"""From a request to a result, or to an open job. The command and Python both start here."""
+"""The entry points for scoring, which the command line and the Python API share."""
 
 from fidfleet.config.specs import ScoreSpec
 from fidfleet.plan.job import plan_job
@@ -10,7 +10,7 @@ from fidfleet_storage.records.result import Result
 
 
 def score_spec(spec: ScoreSpec) -> Result:
-    """Plan a job, run it here or on the fleet, and wait for its result."""
+    """Plan a job, run it in this process or on the fleet, and return its result."""
     if destination := spec.outputs.save_samples:
         saving.check_destination(destination)
     with open_stager(spec.run, spec.outputs.progress) as stager:
@@ -22,7 +22,7 @@ def score_spec(spec: ScoreSpec) -> Result:
 
 
 def submit_spec(spec: ScoreSpec) -> str:
-    """Plan a job and hand it to the fleet. Returns its id once its inputs are in the store."""
+    """Plan a job, submit it to the fleet, and return its id once its inputs are uploaded."""
     if spec.outputs.save_samples:
         raise BadInput(
             "--save-samples writes its files when the job ends, so it cannot be detached."

@@ -1,6 +1,7 @@
-"""Looking at, cancelling and retrying a job that is in the store."""
+"""Reports on, waits for, cancels and retries a job that is in the store."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -23,6 +24,8 @@ State = Literal["running", "done", "superseded", "failed", "cancelled", "local"]
 
 @dataclass(frozen=True)
 class JobProgress:
+    """How many of a job's shards and images are done, over both of its sets."""
+
     shards_done: int
     shards_total: int
     images_done: int
@@ -31,7 +34,16 @@ class JobProgress:
 
 @dataclass(frozen=True)
 class JobStatus:
-    """A job is "local" when it was begun in one process, and has not finished."""
+    """The state of a job at one moment.
+
+    Attributes:
+        job: The job's id.
+        state: "local" means that it was started without a fleet and has not finished, and
+            "superseded" that its result is known to be wrong.
+        progress: How much of it is done.
+        message: Why it is in this state or why it is waiting, if that is known.
+        result: Set if it is done or superseded.
+    """
 
     job: str
     state: State
@@ -41,10 +53,11 @@ class JobStatus:
 
 
 def job_status(workspace: Workspace, name: str) -> JobStatus:
+    """Return the status of the job whose id is, or starts with, `name`."""
     job_id = find_job_id(workspace.store, name)
     try:
         return _status(workspace, documents.read(workspace.store, keys.job(job_id), Job))
-    except Unreadable as error:
+    except Unreadable as error:  # the job's log may still tell its state
         latest = workspace.log.latest_round(job_id)
         if latest is None or workspace.store.exists(keys.result(job_id)):
             raise
@@ -52,18 +65,18 @@ def job_status(workspace: Workspace, name: str) -> JobStatus:
         if workspace.log.is_open(latest):
             return JobStatus(job_id, "running", unknown, unreadable_job(job_id, error))
         if ending := workspace.log.ending(latest):
-            return JobStatus(job_id, _ended(ending), unknown, ending.message)
+            return JobStatus(job_id, _state_after(ending), unknown, ending.message)
         raise
 
 
-def _ended(ending: Event) -> State:
+def _state_after(ending: Event) -> State:
     return "cancelled" if ending.kind == "cancelled" else "failed"
 
 
 def _status(workspace: Workspace, job: Job) -> JobStatus:
     work = job.work()
 
-    def progress(pending: list[str]) -> JobProgress:
+    def progress(pending: Collection[str]) -> JobProgress:
         images = sum(each.shard.count for each in work.values())
         left = sum(work[shard].shard.count for shard in pending)
         return JobProgress(len(work) - len(pending), len(work), images - left, images)
@@ -77,16 +90,16 @@ def _status(workspace: Workspace, job: Job) -> JobStatus:
         return JobStatus(job.id, "done", progress([]), result=result)
     if latest is None:
         message = "It is running in one process, or was stopped. The same command resumes it."
-        return JobStatus(
-            job.id, "local", progress(list(unfinished(workspace.store, work))), message
-        )
+        pending = list(unfinished(workspace.store, work))
+        return JobStatus(job.id, "local", progress(pending), message)
     view = JobView(workspace.log, latest)
     if ending := view.ending:
-        return JobStatus(job.id, _ended(ending), progress(list(view.pending)), ending.message)
-    return JobStatus(job.id, "running", progress(list(view.pending)), _hindrance(workspace, view))
+        return JobStatus(job.id, _state_after(ending), progress(view.pending), ending.message)
+    return JobStatus(job.id, "running", progress(view.pending), _waiting_reason(workspace, view))
 
 
 def wait_for(workspace: Workspace, job: str, progress: Progress) -> Result:
+    """Wait for the job with the full id `job`, and return its result or raise `JobFailed`."""
     from fidfleet.dispatch.follow import follow  # Celery is slow to import
 
     if result := stored_result(workspace.retrying_store, job):
@@ -100,13 +113,13 @@ def wait_for(workspace: Workspace, job: str, progress: Progress) -> Result:
 
 
 def cancel_job(workspace: Workspace, name: str) -> None:
-    """Finished shards are kept. Running ones stop within seconds."""
+    """Cancel a job by id or id prefix. Finished shards are kept; running ones stop in seconds."""
     job, latest = _unfinished_round(workspace, name, "cancel")
     workspace.log.record(latest, "cancelled", f"To go on with it: fidfleet retry {job}")
 
 
 def retry_job(workspace: Workspace, name: str) -> Round:
-    """Open a new round, with no attempts or refusals counted against it."""
+    """Open a new round of a job, by id or id prefix, with no attempts or refusals counted."""
     job, latest = _unfinished_round(workspace, name, "retry")
     work, earlier = find_job(workspace.store, job).work(), workspace.log.submission(latest)
     reused = len(work) - sum(1 for _ in unfinished(workspace.store, work))
@@ -126,7 +139,7 @@ def _unfinished_round(workspace: Workspace, name: str, action: str) -> tuple[str
     return job, latest
 
 
-def _hindrance(workspace: Workspace, view: JobView) -> str | None:
+def _waiting_reason(workspace: Workspace, view: JobView) -> str | None:
     if not workspace.settings.broker:
         return None
     try:
