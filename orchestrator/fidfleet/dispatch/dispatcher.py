@@ -1,4 +1,7 @@
-"""The loop that drives every open job. Any number may run; they take turns through Redis."""
+"""The loop that sends the tasks of every open job to workers.
+
+Any number of dispatchers may run. They elect a leader through Redis, and only the leader sends.
+"""
 
 import logging
 import math
@@ -22,22 +25,23 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.2
 OUTAGE_PAUSE_SECONDS = 1.0
 _LIST_SECONDS = 1.0  # between listings of the open jobs
-_REREAD_SECONDS = 5.0  # between tries at a job that cannot be read
-_RECHECK_SECONDS = 30.0  # between looks at a job to which nothing seems to be happening
+_REREAD_SECONDS = 5.0  # between attempts to read an unreadable job
+_RECHECK_SECONDS = 30.0  # between refreshes of a job that shows no activity
 
 
 class Dispatcher:
+    """Applies the scheduling policy to the open jobs, once for each call of `tick`."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._log, self._broker = workspace.log, workspace.broker
         self._app = celery_app(self._broker.url)
         self._name = uuid.uuid4().hex
         self._views: dict[Round, JobView] = {}
-        self._checked: dict[Round, float] = {}
-        self._unreadable: dict[Round, float] = {}  # each with the time of the last try
-        self._listed = -_LIST_SECONDS
+        self._unreadable: dict[Round, float] = {}  # the time of the last attempt to read each
+        self._listed_at = -_LIST_SECONDS
 
     def tick(self) -> Fleet:
-        """Send what should be sent, if it is this dispatcher's turn. Returns the fleet it saw."""
+        """Send the tasks that are due, if this is the leader, and return the fleet's state."""
         if not self._broker.elect_leader(self._name, self._broker.lease_seconds / 3):
             self._views.clear()
             return self._broker.fleet()
@@ -52,49 +56,52 @@ class Dispatcher:
         return fleet
 
     def resign(self) -> None:
+        """Give up the leadership, so that another dispatcher can take over at once."""
         with suppress(Unavailable):
             self._broker.elect_leader(self._name, 0)
 
     def close(self) -> None:
+        """Resign, and close the connection to Celery."""
         self.resign()
         self._app.close()
 
     def run_for_ever(self) -> NoReturn:
-        trouble = None
+        """Call `tick` until interrupted. An outage is logged once, and retried."""
+        last_error = None
         while True:
             try:
                 self.tick()
-                trouble = None
+                last_error = None
             except (Unavailable, WorkerUnusable) as error:
-                if str(error) != trouble:
-                    log.warning("%s", trouble := str(error))
-            time.sleep(OUTAGE_PAUSE_SECONDS if trouble else TICK_SECONDS)
+                if str(error) != last_error:
+                    log.warning("%s", error)
+                last_error = str(error)
+            time.sleep(OUTAGE_PAUSE_SECONDS if last_error else TICK_SECONDS)
 
     def _list_jobs(self) -> None:
-        if time.monotonic() - self._listed < _LIST_SECONDS:
+        if time.monotonic() - self._listed_at < _LIST_SECONDS:
             return
         rounds = self._log.open_rounds()
-        latest = {each.job: each for each in rounds}  # they come sorted
+        latest = {each.job: each for each in rounds}  # sorted, so the last round of a job wins
         self._views = {each: view for each, view in self._views.items() if each in rounds}
-        self._checked = {each: self._checked.get(each, time.monotonic()) for each in rounds}
         for each in rounds:
             if each != latest[each.job]:
                 self._close(each)
-            elif each not in self._views and self._is_due(each):
+            elif each not in self._views and self._may_read(each):
                 try:
                     self._views[each] = JobView(self._log, each)
                 except Missing as error:
                     self._log.record(each, "failed", f"{error} Submit the job again.")
                 except Unreadable as error:
-                    self._leave_waiting(each, error)
+                    self._skip_unreadable(each, error)
         self._unreadable = {each: at for each, at in self._unreadable.items() if each in rounds}
-        self._listed = time.monotonic()
+        self._listed_at = time.monotonic()
 
-    def _is_due(self, of: Round) -> bool:
+    def _may_read(self, of: Round) -> bool:
         return time.monotonic() - self._unreadable.get(of, -math.inf) > _REREAD_SECONDS
 
-    def _leave_waiting(self, of: Round, error: Unreadable) -> None:
-        """It stays open, for a newer dispatcher or until its record is repaired."""
+    def _skip_unreadable(self, of: Round, error: Unreadable) -> None:
+        """Skip a job but leave it open, for a newer dispatcher or until it is repaired."""
         if of not in self._unreadable:
             with bound_contextvars(job=of.job):
                 log.warning("%s", unreadable_job(of.job, error))
@@ -102,19 +109,16 @@ class Dispatcher:
         self._views.pop(of, None)
 
     def _dispatch(self, fleet: Fleet) -> None:
+        # Enough pending tasks of each job to skip the busy ones and still fill every queue.
         horizon = len(fleet.busy) + 2 * len(fleet.workers) + 1
         states = []
         for each, view in list(self._views.items()):
-            if (
-                view.has_news(fleet.busy)
-                or time.monotonic() - self._checked[each] > _RECHECK_SECONDS
-            ):
-                try:
+            try:
+                if view.needs_refresh(fleet.busy, _RECHECK_SECONDS):
                     view.refresh(fleet.busy)
-                except Unreadable as error:
-                    self._leave_waiting(each, error)
-                    continue
-                self._checked[each] = time.monotonic()
+            except Unreadable as error:
+                self._skip_unreadable(each, error)
+                continue
             state = view.state(horizon)
             if view.finished or view.ending:
                 self._close(each)
@@ -127,7 +131,8 @@ class Dispatcher:
                 states.append(state)
         for worker, task in policy.assign(states, fleet, time.time()):
             view = self._views[task.round]
-            view.sent(task.id)
+            view.mark_sent(task.id)
+            # If an idle worker is taking the task over, remove it from the queue where it waits.
             for other in fleet.workers if task.id in fleet.busy else ():
                 if any(waiting.id == task.id for waiting in other.inbox):
                     self._broker.withdraw(other.name, task.id)

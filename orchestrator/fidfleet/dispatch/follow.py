@@ -1,4 +1,4 @@
-"""Waits for one job on a fleet, dispatching meanwhile if no orchestrator does."""
+"""Waits for one job on a fleet, and acts as a dispatcher meanwhile if there is no other."""
 
 import time
 from contextlib import closing
@@ -19,18 +19,19 @@ _REFRESH_SECONDS = 2.0
 
 
 def follow(workspace: Workspace, of: Round, progress: Progress) -> Result:
-    """Outages are waited out. Raises `JobFailed` if the job ends without a result."""
+    """Wait for the round `of` of a job, and return the result.
+
+    An outage of the store or the broker is retried indefinitely. Raises `JobFailed` if the job ends
+    without a result, or if every worker refuses it.
+    """
     view = JobView(JobLog(workspace.retrying_store), of)
     progress.note(f"Job {of.job}")
-    done = view.images_done({})
+    total, done = view.total_images, view.images_done({})
     follower = _Follower(workspace, view, progress)
-    with (
-        closing(Dispatcher(workspace)) as dispatcher,
-        progress.stage("Scoring", view.total_images, done),
-    ):
+    with closing(Dispatcher(workspace)) as dispatcher, progress.stage("Scoring", total, done):
         while True:
             try:
-                if result := follower.look(dispatcher.tick()):
+                if result := follower.poll(dispatcher.tick()):
                     return result
                 time.sleep(TICK_SECONDS)
             except Unavailable as error:
@@ -38,38 +39,40 @@ def follow(workspace: Workspace, of: Round, progress: Progress) -> Result:
                 time.sleep(OUTAGE_PAUSE_SECONDS)
 
 
-def ending_message(job: str, ending: Event) -> str:
+def _ending_message(job: str, ending: Event) -> str:
     if ending.kind == "cancelled":
         return f"Job {job} was cancelled. To go on with it: fidfleet retry {job}"
     return f"Job {job} failed{f' on {ending.worker}' if ending.worker else ''}. {ending.message}"
 
 
 class _Follower:
+    """Polls one job, and moves to its newer round if the job is submitted again."""
+
     def __init__(self, workspace: Workspace, view: JobView, progress: Progress) -> None:
         self._log, self._view, self._progress = workspace.log, view, progress
-        self._grace = workspace.settings.lease_seconds
-        self._refreshed = self._moved = time.monotonic()
+        self._grace_seconds = workspace.settings.lease_seconds
+        self._progressed_at = time.monotonic()
         self._done = 0
 
-    def look(self, fleet: Fleet) -> Result | None:
+    def poll(self, fleet: Fleet) -> Result | None:
+        """Return the result if the job is done. Otherwise show its progress, and return None."""
         view, job = self._view, self._view.round.job
-        if view.has_news(fleet.busy) or time.monotonic() - self._refreshed > _REFRESH_SECONDS:
+        if view.needs_refresh(fleet.busy, _REFRESH_SECONDS):
             was_open = self._log.is_open(view.round)
             view.refresh(fleet.busy)
-            self._refreshed = time.monotonic()
             if not (was_open or view.finished or view.ending):
-                self._move_on()
+                self._switch_round()
         if view.finished:
             try:
                 return documents.read(self._log.store, keys.result(job), Result)
             except Missing:
-                self._move_on()
+                self._switch_round()
         if view.ending:
-            raise JobFailed(ending_message(job, view.ending))
-        self._show(fleet)
+            raise JobFailed(_ending_message(job, view.ending))
+        self._report_progress(fleet)
         return None
 
-    def _move_on(self) -> None:
+    def _switch_round(self) -> None:
         """Follow the round that replaced this one, or open one if the result has been lost."""
         job = self._view.round.job
         latest = self._log.latest_round(job)
@@ -77,13 +80,14 @@ class _Follower:
             latest = self._log.open(job, self._view.submission)
         self._view = JobView(self._log, latest)
 
-    def _show(self, fleet: Fleet) -> None:
+    def _report_progress(self, fleet: Fleet) -> None:
         view, state = self._view, self._view.state(1)
         done = view.images_done(fleet.leases)
         if done != self._done or not policy.refusal_by_all(state, fleet, time.time()):
-            self._done, self._moved = done, time.monotonic()
-        hindrance = policy.blocking_reason(state, fleet, time.time())
-        if time.monotonic() - self._moved > self._grace:  # time for a starting worker to appear
-            raise NoUsableWorker(view.round.job, str(hindrance))
+            self._done, self._progressed_at = done, time.monotonic()
+        reason = policy.blocking_reason(state, fleet, time.time())
+        # Every worker has refused the job. The grace period lets one that is starting appear.
+        if time.monotonic() - self._progressed_at > self._grace_seconds:
+            raise NoUsableWorker(view.round.job, str(reason))
         self._progress.advance_to(done)
-        self._progress.note(hindrance)
+        self._progress.note(reason)

@@ -19,27 +19,37 @@ MAX_LOSSES = 100
 MAX_REPAIRS = 5
 
 _OLD_RELEASES = (FIRST_RELEASE, "0.2.0")  # their workers cannot read our task messages
-_DEPTH = 2  # tasks at one worker: the next is at hand the moment the running one ends
-_FIRST_PAUSE, _LONGEST_PAUSE = 30, 3600  # seconds before a worker that refused is asked again
-_AGEING_SECONDS = 3600
+_DEPTH = 2  # tasks per worker: one running and one prefetched, so that it never waits
+_FIRST_BACKOFF, _MAX_BACKOFF = 30, 3600  # seconds of backoff after a worker refuses a job
+_AGEING_SECONDS = 3600  # after waiting this long, a job counts as half its size
 
 
 @dataclass(frozen=True)
 class JobState:
+    """What the policy needs to know about one open job.
+
+    Attributes:
+        round: Which submission of the job this is.
+        submission: Its queue, priority and time of submission.
+        pending: The ids of its first few unfinished tasks, in order.
+        remaining_images: The number of images in all its unfinished shards.
+        events: The round's events, oldest first.
+    """
+
     round: Round
     submission: Submission
-    pending: tuple[str, ...]  # the first unfinished tasks, in order
+    pending: tuple[str, ...]
     remaining_images: int
-    events: tuple[Event, ...] = ()  # oldest first
+    events: tuple[Event, ...] = ()
 
     @cached_property
     def crashes(self) -> Counter[tuple[str | None, str | None]]:
-        """By task and worker."""
+        """The number of crashes for each pair of task and worker."""
         return Counter((e.task, e.worker) for e in self.events if e.kind == "crashed")
 
     @cached_property
     def refusals(self) -> dict[str | None, list[Event]]:
-        """By worker."""
+        """Each worker's refusals of this job, oldest first."""
         refusals: dict[str | None, list[Event]] = {}
         for event in self.events:
             if event.kind == "refused":
@@ -48,47 +58,49 @@ class JobState:
 
 
 def assign(jobs: Sequence[JobState], fleet: Fleet, now: float) -> list[tuple[str, Task]]:
-    """The tasks to send now, each with its worker's name."""
-    line = {worker.name: list(worker.tasks) for worker in fleet.workers}
-    shares = Counter(tasks[-1].round.job for tasks in line.values() if tasks)
-    able = {job.round: {w.name for w in fleet.workers if _can_serve(w, job, now)} for job in jobs}
+    """Choose the tasks to send now, and return them as pairs of a worker's name and a task."""
+    queues = {worker.name: list(worker.tasks) for worker in fleet.workers}
+    # The number of workers on each job, going by the last task in each queue.
+    shares = Counter(tasks[-1].round.job for tasks in queues.values() if tasks)
+    capable = {j.round: {w.name for w in fleet.workers if _can_serve(w, j, now)} for j in jobs}
     # An idle worker may take over what is waiting behind another's running task.
-    stuck = {task.id for worker in fleet.workers if worker.running for task in worker.inbox}
-    stuck -= {task.id for worker in fleet.workers if not worker.running for task in worker.inbox}
-    stuck -= fleet.leases.keys()
+    stealable = {task.id for w in fleet.workers if w.running for task in w.inbox}
+    stealable -= {task.id for w in fleet.workers if not w.running for task in w.inbox}
+    stealable -= fleet.leases.keys()
     taken, sends = set(fleet.busy), []
 
     def choose(worker: str, allowed: set[str]) -> Task | None:
-        serving = line[worker][-1].round.job if line[worker] else None
+        serving = queues[worker][-1].round.job if queues[worker] else None
 
         def order(job: JobState) -> tuple[int, int, float]:
-            # Equal shares of the workers; then the job nearest its end, which keeps a worker
-            # on one model and lets a small job pass. Age shrinks a job, so that none starves.
+            # After priority, prefer the job with the fewest other workers. Then prefer the one with
+            # the least left to do, which keeps a worker on one model and lets small jobs go first.
+            # A job counts as smaller the longer it has waited, so that none starves.
             others = shares[job.round.job] - (job.round.job == serving)
             age = max(0.0, now - job.submission.time) / _AGEING_SECONDS
             return -job.submission.priority, others, job.remaining_images / (1 + age)
 
-        for job in sorted((job for job in jobs if worker in able[job.round]), key=order):
+        for job in sorted((job for job in jobs if worker in capable[job.round]), key=order):
             for task in job.pending:
                 free = task not in taken or task in allowed
-                if free and _is_best_placed(worker, task, job, able[job.round]):
+                if free and _has_fewest_crashes(worker, task, job, capable[job.round]):
                     return Task(job.round, task)
         return None
 
     for depth in range(_DEPTH):
-        for worker in (name for name, tasks in line.items() if len(tasks) == depth):
-            if task := choose(worker, set() if depth else stuck):
-                shares.subtract(earlier.round.job for earlier in line[worker][-1:])
+        for worker in (name for name, tasks in queues.items() if len(tasks) == depth):
+            if task := choose(worker, set() if depth else stealable):
+                shares.subtract(earlier.round.job for earlier in queues[worker][-1:])
                 shares[task.round.job] += 1
-                line[worker].append(task)
+                queues[worker].append(task)
                 taken.add(task.id)
-                stuck.discard(task.id)
+                stealable.discard(task.id)
                 sends.append((worker, task))
     return sends
 
 
 def failure(job: Job, events: Sequence[Event]) -> Event | None:
-    """The event that ends a job, if one of its tasks has used up its retries. Else None.
+    """Return the event that fails a job if one of its tasks has used up its retries, or None.
 
     `events` are those of one round, oldest first. Every executor gives up by this rule.
     """
@@ -103,21 +115,21 @@ def failure(job: Job, events: Sequence[Event]) -> Event | None:
 
 
 def refusal_by_all(job: JobState, fleet: Fleet, now: float) -> Event | None:
-    """The latest refusal, if every worker on the job's queue is pausing after one."""
-    workers = [worker for worker in fleet.workers if _listens(worker, job)]
+    """Return the latest refusal if every worker on the job's queue is backing off, or None."""
+    workers = [worker for worker in fleet.workers if _subscribes(worker, job)]
     if not workers or any(_can_serve(worker, job, now) for worker in workers):
         return None
     return max((job.refusals[worker.name][-1] for worker in workers), key=lambda e: e.time)
 
 
 def blocking_reason(job: JobState, fleet: Fleet, now: float) -> str | None:
-    """Why a job is not moving, when it is for more than having to wait its turn."""
+    """Explain why a job cannot make progress. None if it is running or merely queued."""
     if refusal := refusal_by_all(job, fleet, now):
         return f"Every worker has refused this job. {refusal.worker}: {refusal.message}"
     for lease in fleet.leases.values():
         if lease.task.round == job.round and lease.trouble:
             return f"{lease.worker} is waiting: {lease.trouble}"
-    if any(_listens(worker, job) for worker in fleet.workers):
+    if any(_subscribes(worker, job) for worker in fleet.workers):
         return None
     queue = job.submission.queue
     if any(queue in worker.presence.queues for worker in fleet.workers):
@@ -132,7 +144,8 @@ def blocking_reason(job: JobState, fleet: Fleet, now: float) -> str | None:
     )
 
 
-def _listens(worker: Worker, job: JobState) -> bool:
+def _subscribes(worker: Worker, job: JobState) -> bool:
+    """Whether a worker is on the job's queue, and can read this release's tasks and data."""
     presence = worker.presence
     understands = presence.format == FORMAT and presence.version not in _OLD_RELEASES
     return understands and job.submission.queue in presence.queues
@@ -140,13 +153,16 @@ def _listens(worker: Worker, job: JobState) -> bool:
 
 def _can_serve(worker: Worker, job: JobState, now: float) -> bool:
     if refusals := job.refusals.get(worker.name):
-        pause = min(_FIRST_PAUSE * 2 ** (len(refusals) // _DEPTH), _LONGEST_PAUSE)
-        if now < refusals[-1].time + pause:
+        backoff = min(_FIRST_BACKOFF * 2 ** (len(refusals) // _DEPTH), _MAX_BACKOFF)
+        if now < refusals[-1].time + backoff:
             return False
-    return _listens(worker, job)
+    return _subscribes(worker, job)
 
 
-def _is_best_placed(worker: str, task: str, job: JobState, able: set[str]) -> bool:
-    """A task's attempts go round the workers, so that one bad machine cannot use them all."""
+def _has_fewest_crashes(worker: str, task: str, job: JobState, capable: set[str]) -> bool:
+    """Whether a task has crashed on `worker` no more often than on any other `capable` worker.
+
+    This rotates a task's retries among the workers, so that one bad machine cannot use them all.
+    """
     crashes = job.crashes[task, worker]
-    return not crashes or all(crashes <= job.crashes[task, other] for other in able)
+    return not crashes or all(crashes <= job.crashes[task, other] for other in capable)
