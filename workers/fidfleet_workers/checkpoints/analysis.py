@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fidfleet_workers.checkpoints import names
-from fidfleet_workers.checkpoints.contents import Contents, TensorLocation
+from fidfleet_workers.checkpoints.contents import Contents
 from fidfleet_workers.checkpoints.errors import WeightsRefused
 from fidfleet_workers.checkpoints.layout import Layout
 from fidfleet_workers.checkpoints.sets import WeightSet, find_sets
@@ -41,39 +41,19 @@ class CheckpointAnalysis:
         by_key: dict[str, WeightSet] = {}
         for each in found:  # if several layouts find the same key, keep the best fit
             earlier = by_key.get(each.key)
-            if earlier is None or (self._wrong_shape(earlier) and not self._wrong_shape(each)):
+            if earlier is None or (earlier.wrong_shape() and not each.wrong_shape()):
                 by_key[each.key] = each
             elif earlier.prefix != each.prefix:
                 raise WeightsRefused(
                     f"{contents.path.name} has two sets of weights that are both called "
                     f"{each.key}. Save them under different keys."
                 )
-            elif self.mismatch(earlier) and not self.mismatch(each):
+            elif earlier.mismatch() and not each.mismatch():
                 by_key[each.key] = each
         self.sets = [each for each in by_key.values() if not self._is_copy(each, found)]
-        self.plain_sets = [each for each in self.sets if not self.location(each).in_module]
-        self.usable = [each for each in self.plain_sets if not self.mismatch(each)]
+        self.plain_sets = [each for each in self.sets if not each.location.in_module]
+        self.usable = [each for each in self.plain_sets if not each.mismatch()]
         self.unusable = self._unusable()
-
-    def location(self, weights: WeightSet) -> TensorLocation:
-        """Return where the set was found, which is taken from its first tensor."""
-        return self.contents.locations[next(iter(weights.sources.values()))]
-
-    def mismatch(self, weights: WeightSet) -> str | None:
-        """Explain why the set does not fit the model, or return None if it fits."""
-        sources = weights.all_sources()
-        if missing := [name for name in weights.layout.required if name not in sources]:
-            return f"{weights.key} lacks {missing[0]}, and there are no raw weights to take it from"
-        if unexpected := (weights.base or weights).unexpected:
-            return f"the model has no place for {', '.join(unexpected[:3])}"
-        return self._wrong_shape(weights)
-
-    def _wrong_shape(self, weights: WeightSet) -> str | None:
-        for name, source in weights.all_sources().items():
-            if not weights.layout.fits(name, tensor := self.contents.tensors[source]):
-                wanted = weights.layout.shapes[name]
-                return f"{source} has shape {tuple(tensor.shape)}, and the model wants {wanted}"
-        return None
 
     def _unexpected(self, weights: WeightSet) -> list[str]:
         """List the tensors in the set's state dict that are neither the model's nor ignorable."""
@@ -83,7 +63,7 @@ class CheckpointAnalysis:
 
         def is_unexpected(full_name: str) -> bool:
             name, location = full_name.removeprefix(weights.prefix), locations[full_name]
-            if location.is_array and not self.location(weights).is_array:
+            if location.is_array and not weights.location.is_array:
                 return False
             if name.partition(".")[0] in weights.layout.top_level:
                 return full_name not in self._claimed or not names.is_average_name(name)
@@ -106,11 +86,11 @@ class CheckpointAnalysis:
         For example, Lightning's `hyper_parameters` can hold the network a second time.
         """
         tensors = self.contents.tensors
-        if self.location(weights).object_name is None or self._wrong_shape(weights):
+        if weights.location.object_name is None or weights.wrong_shape():
             return False
         return any(
             other.is_state_dict
-            and self.location(other).object_name is None
+            and other.location.object_name is None
             and all(
                 name in other.sources and same_values(tensors[source], tensors[other.sources[name]])
                 for name, source in weights.sources.items()
@@ -124,7 +104,7 @@ class CheckpointAnalysis:
             each.key
             for each in self.sets
             if each not in self.usable
-            and (each.is_average or (self.location(each).in_module and not self.mismatch(each)))
+            and (each.is_average or (each.location.in_module and not each.mismatch()))
         ]
         found += filter(names.is_average_name, self.contents.embedded_files)
         matrices = [layout.matrix_shapes() for layout in self.layouts]

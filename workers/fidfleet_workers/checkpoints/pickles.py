@@ -49,10 +49,9 @@ class _Reader:
 
     def apply(self, opcode: str, argument: Any) -> None:
         """Execute one opcode, given its name and its decoded argument."""
-        if opcode in _LITERALS:
-            self.stack.append(argument)
-            return
         match opcode:
+            case _ if opcode in _LITERALS:
+                self.stack.append(argument)
             case "BINPUT" | "LONG_BINPUT" | "PUT":
                 self.memo[argument] = self.stack[-1]
             case "MEMOIZE":

@@ -9,16 +9,10 @@ from pathlib import Path
 import safetensors.torch
 
 from fidfleet_storage.errors import FidfleetError
+from fidfleet_workers.checkpoints import shards
 from fidfleet_workers.checkpoints.distributed import METADATA, read_distributed
 from fidfleet_workers.checkpoints.errors import Unreadable, WeightsUnreadable
 from fidfleet_workers.checkpoints.names import is_training_state
-from fidfleet_workers.checkpoints.shards import (
-    GIVE_THE_FOLDER,
-    INDEX,
-    SHARD,
-    read_shards,
-    shards_of,
-)
 from fidfleet_workers.checkpoints.torch_files import read_torch_file
 
 _SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".pt2"}
@@ -65,7 +59,7 @@ def wrap_read_errors(path: Path) -> Iterator[None]:
 
 
 def _is_index(path: Path) -> bool:
-    return path.name == METADATA or bool(INDEX.fullmatch(path.name))
+    return path.name == METADATA or bool(shards.INDEX.fullmatch(path.name))
 
 
 def _read_file(path: Path) -> object:
@@ -79,7 +73,7 @@ def _read_file(path: Path) -> object:
             f"Give the whole folder, with its hidden {METADATA} file."
         )
     if start.lstrip().startswith(b"{") and b"\0" not in start:
-        return read_shards(path, _read_weights)
+        return shards.read_shards(path, _read_weights)
     return _read_weights(path)
 
 
@@ -129,12 +123,14 @@ def _weights_files(folder: Path) -> list[Path]:
     ]
     indexed: set[Path] = set()
     for file in files:
-        if INDEX.fullmatch(file.name):
+        if shards.INDEX.fullmatch(file.name):
             with wrap_read_errors(file):
-                indexed.update(shards_of(file))
+                indexed.update(shards.shards_of(file))
     for file in files:
-        if SHARD.fullmatch(file.name) and file not in indexed:
-            raise Unreadable(f"has the shard {file.name}, which no index lists. {GIVE_THE_FOLDER}")
+        if shards.SHARD.fullmatch(file.name) and file not in indexed:
+            raise Unreadable(
+                f"has the shard {file.name}, which no index lists. {shards.GIVE_THE_FOLDER}"
+            )
         if file.suffix == ".distcp" and not file.with_name(METADATA).is_file():
             raise Unreadable(
                 f"is a torch.distributed.checkpoint that lacks its hidden {METADATA} file. "
@@ -152,6 +148,6 @@ def _stem(relative: Path) -> str:
     """Return a file's key within its folder: unet_ema/model.safetensors is unet_ema.model."""
     if relative.name == METADATA:
         return ".".join(relative.parent.parts) or "distributed"
-    index = INDEX.fullmatch(relative.name)
+    index = shards.INDEX.fullmatch(relative.name)
     stem = index["stem"] + (index["variant"] or "") if index else relative.stem
     return ".".join([*relative.parent.parts, stem])

@@ -113,7 +113,7 @@ def _are_numbered_blocks(analysis: CheckpointAnalysis) -> bool:
     usable = analysis.usable
     return (
         len(usable) > 1
-        and len({analysis.location(each).container for each in usable}) == 1
+        and len({each.location.container for each in usable}) == 1
         and all(not s.is_average and any(map(str.isdigit, s.key.split("."))) for s in usable)
     )
 
@@ -129,7 +129,7 @@ def _average_hint(sets: list[WeightSet]) -> str:
 
 def _why_unusable(analysis: CheckpointAnalysis, key: str) -> str:
     found = next((each for each in analysis.sets if each.key == key), None)
-    if found and (reason := analysis.mismatch(found)):
+    if found and (reason := found.mismatch()):
         return f"What is under {key} does not fit the model: {reason}."
     locations = analysis.contents.locations.values()
     if found or any(each.in_module and each.object_name == key for each in locations):
@@ -148,7 +148,7 @@ def _nothing_fits(analysis: CheckpointAnalysis) -> WeightsRefused:
     contents, layout = analysis.contents, analysis.layouts[0]
     if analysis.plain_sets:
         nearest = min(analysis.plain_sets, key=lambda each: not each.is_state_dict)
-        return does_not_fit(contents.path.name, layout.model, str(analysis.mismatch(nearest)))
+        return does_not_fit(contents.path.name, layout.model, str(nearest.mismatch()))
     if module := next((each for each in contents.locations.values() if each.in_module), None):
         return WeightsRefused(
             f"{contents.path.name} has no state_dict that fits. It holds a whole pickled module "

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from fidfleet_workers.checkpoints import names
 from fidfleet_workers.checkpoints.averages import NameMap, ParameterMatcher
-from fidfleet_workers.checkpoints.contents import Contents
+from fidfleet_workers.checkpoints.contents import Contents, TensorLocation
 from fidfleet_workers.checkpoints.layout import Layout
 
 _MODEL_KEYS = ("model", "state_dict", "params")
@@ -17,6 +17,7 @@ class WeightSet:
     """One candidate for the model's weights in a checkpoint, such as the raw weights or an EMA.
 
     Attributes:
+        contents: The checkpoint that it is in.
         key: The name by which the user chooses this set.
         prefix: The start that its tensors' names share: empty, or ending in a dot.
         layout: The layout of the model that it was matched to.
@@ -27,6 +28,7 @@ class WeightSet:
         unexpected: The names of tensors in the same state dict that the model does not have.
     """
 
+    contents: Contents = field(repr=False)
     key: str
     prefix: str
     layout: Layout
@@ -35,6 +37,28 @@ class WeightSet:
     is_state_dict: bool = True
     base: "WeightSet | None" = None
     unexpected: list[str] = field(default_factory=list)
+
+    @property
+    def location(self) -> TensorLocation:
+        """Where the set was found, which is taken from its first tensor."""
+        return self.contents.locations[next(iter(self.sources.values()))]
+
+    def mismatch(self) -> str | None:
+        """Explain why the set does not fit the model, or return None if it fits."""
+        sources = self.all_sources()
+        if missing := [name for name in self.layout.required if name not in sources]:
+            return f"{self.key} lacks {missing[0]}, and there are no raw weights to take it from"
+        if unexpected := (self.base or self).unexpected:
+            return f"the model has no place for {', '.join(unexpected[:3])}"
+        return self.wrong_shape()
+
+    def wrong_shape(self) -> str | None:
+        """Describe the first tensor whose shape the model does not accept, if there is one."""
+        for name, source in self.all_sources().items():
+            if not self.layout.fits(name, tensor := self.contents.tensors[source]):
+                wanted = self.layout.shapes[name]
+                return f"{source} has shape {tuple(tensor.shape)}, and the model wants {wanted}"
+        return None
 
     def all_sources(self) -> NameMap:
         """Return `sources`, completed with the tensors that `base` supplies."""
@@ -51,7 +75,7 @@ def find_sets(contents: Contents, layout: Layout) -> list[WeightSet]:
     taken = {name for each in whole for name in each.own_tensors()}
     partial = list(_parameter_sets(contents, layout, taken))
     raw = [each for each in whole if not each.is_average] or whole
-    return whole + [joined for each in partial for joined in _with_bases(each, raw, contents)]
+    return whole + [joined for each in partial for joined in _with_bases(each, raw)]
 
 
 def _state_dicts(contents: Contents, layout: Layout) -> Iterator[WeightSet]:
@@ -75,7 +99,9 @@ def _state_dicts(contents: Contents, layout: Layout) -> Iterator[WeightSet]:
         if all(source(prefix, name) is not None for name in required):
             sources = {name: found for name in aliases if (found := source(prefix, name))}
             average = _is_average(prefix, sources[required[0]], contents)
-            yield WeightSet(prefix.rstrip(".") or "root", prefix, layout, sources, average)
+            yield WeightSet(
+                contents, prefix.rstrip(".") or "root", prefix, layout, sources, average
+            )
 
 
 def _is_average(prefix: str, member: str, contents: Contents) -> bool:
@@ -107,14 +133,12 @@ def _parameter_sets(contents: Contents, layout: Layout, taken: set[str]) -> Iter
         average = _is_average(prefix, below[prefix][0], contents)
         if not average and (len(below[prefix]) < len(trained) or _is_not_weights(prefix)):
             continue
-        inside = {
-            n.removeprefix(prefix): contents.tensors[n] for n in below[prefix] if n not in taken
-        }
-        saved = {
-            name: tensor
-            for name, tensor in inside.items()
-            if name in layout.canonical_names or not names.is_ignorable(name, tensor)
-        }
+        saved = {}
+        for source in below[prefix]:
+            if source not in taken:
+                name, tensor = source.removeprefix(prefix), contents.tensors[source]
+                if name in layout.canonical_names or not names.is_ignorable(name, tensor):
+                    saved[name] = tensor
         last = prefix.rstrip(".").rpartition(".")[2]
         of_submodule = average and (names.is_average_name(last) or last in _MODEL_KEYS)
         match = matcher.match(saved, of_submodule) if saved else None
@@ -125,28 +149,20 @@ def _parameter_sets(contents: Contents, layout: Layout, taken: set[str]) -> Iter
             sources = {name: prefix + source for name, source in match.items()}
             taken.update(sources.values())
             key = prefix.rstrip(".") or "root"
-            yield WeightSet(key, prefix, layout, sources, average, is_state_dict=False)
+            yield WeightSet(contents, key, prefix, layout, sources, average, is_state_dict=False)
 
 
 def _is_not_weights(prefix: str) -> bool:
     return names.is_training_state(prefix) or names.is_raw_copy(prefix)
 
 
-def _with_bases(partial: WeightSet, raw: list[WeightSet], contents: Contents) -> list[WeightSet]:
+def _with_bases(partial: WeightSet, raw: list[WeightSet]) -> list[WeightSet]:
     """Pair `partial` with the raw weights that complete it: one set for each, if several could."""
-    locations = contents.locations
-    raw = [each for each in raw if not locations[next(iter(each.sources.values()))].in_module]
-    fitting = [
-        each
-        for each in raw
-        if all(each.layout.fits(n, contents.tensors[source]) for n, source in each.sources.items())
-    ]
+    fitting = [each for each in raw if not each.location.in_module and not each.wrong_shape()]
     if len(fitting) > 1 and not all(name in partial.sources for name in partial.layout.required):
         # Prefer the raw weights saved nearest to the EMA, such as in the same dict or file.
-        shared = [
-            names.shared_depth([each.prefix.split("."), partial.prefix.split(".")])
-            for each in fitting
-        ]
+        parts = partial.prefix.split(".")
+        shared = [names.shared_depth([each.prefix.split("."), parts]) for each in fitting]
         fitting = [each for each, n in zip(fitting, shared, strict=True) if n == max(shared)]
         if len(fitting) > 1:
             return [replace(partial, key=f"{partial.key}+{b.key}", base=b) for b in fitting]

@@ -12,23 +12,8 @@ from fidfleet_workers.checkpoints.placeholders import Global, Placeholder
 _DTYPES = {
     f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)
 }
-_STORAGE_DTYPES = {
-    "Double": torch.float64,
-    "Float": torch.float32,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Long": torch.int64,
-    "Int": torch.int32,
-    "Short": torch.int16,
-    "Char": torch.int8,
-    "Byte": torch.uint8,
-    "Bool": torch.bool,
-    "ComplexFloat": torch.complex64,
-    "ComplexDouble": torch.complex128,
-    "QInt8": torch.int8,
-    "QUInt8": torch.uint8,
-    "QInt32": torch.int32,
-}
+_QUANTIZED_TO_INTEGER = {torch.qint8: torch.int8, torch.qint32: torch.int32}
+_QUANTIZED_TO_INTEGER |= dict.fromkeys((torch.quint8, torch.quint4x2, torch.quint2x4), torch.uint8)
 _SPARSE_LAYOUTS = {
     str(layout): layout
     for layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -45,8 +30,15 @@ class Storage:
 
 
 def storage_dtype(kind: Global) -> torch.dtype:
-    """Return the dtype of a class such as torch.FloatStorage, or uint8 for an unknown class."""
-    return _STORAGE_DTYPES.get(kind.name.rpartition(".")[2].removesuffix("Storage"), torch.uint8)
+    """Return the dtype of a class such as torch.FloatStorage, or uint8 for an unknown class.
+
+    A quantized storage is read as plain integers.
+    """
+    try:
+        dtype: torch.dtype = torch.serialization.StorageType(kind.name.rpartition(".")[2]).dtype
+    except KeyError:
+        return torch.uint8
+    return _QUANTIZED_TO_INTEGER.get(dtype, dtype)
 
 
 def to_bytes_tensor(data: memoryview | bytes | bytearray, item_size: int) -> torch.Tensor:
@@ -131,15 +123,14 @@ def _with_flags(tensor: torch.Tensor, metadata: list[Any]) -> torch.Tensor:
     return torch._neg_view(tensor) if flags.get("neg") else tensor
 
 
-def _check_not_expanded(tensor: torch.Tensor) -> None:
-    if tensor.numel() > tensor.untyped_storage().nbytes():
-        raise expands_too_much()
+def _check_not_expanded(*parts: object) -> None:
+    for part in parts:
+        if isinstance(part, torch.Tensor) and part.numel() > part.untyped_storage().nbytes():
+            raise expands_too_much()
 
 
 def _sparse(layout: str, parts: tuple[Any, ...]) -> torch.Tensor:
-    for part in parts:
-        if isinstance(part, torch.Tensor):
-            _check_not_expanded(part)
+    _check_not_expanded(*parts)
     if layout == "torch.sparse_coo":
         return torch.sparse_coo_tensor(*parts[:3], check_invariants=True)
     return torch.sparse_compressed_tensor(

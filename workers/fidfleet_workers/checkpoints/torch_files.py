@@ -10,20 +10,9 @@ from typing import IO, Any, cast
 
 import torch
 
-from fidfleet_workers.checkpoints.errors import (
-    LOAD_IT_YOURSELF,
-    Unreadable,
-    expands_too_much,
-    unsafe_pickle,
-)
+from fidfleet_workers.checkpoints import errors, tensors
 from fidfleet_workers.checkpoints.pickles import Build, read_pickle
 from fidfleet_workers.checkpoints.placeholders import Global, Placeholder, stylegan_pickle
-from fidfleet_workers.checkpoints.tensors import (
-    Storage,
-    build_tensor,
-    storage_dtype,
-    to_bytes_tensor,
-)
 
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
 _MAX_COMPRESSED_PICKLE_BYTES = 1 << 20
@@ -39,7 +28,7 @@ def read_torch_file(path: Path) -> Any:
         else:
             content = _read_pickles(cast(IO[bytes], mapped), memoryview(mapped))
     if isinstance(content, Placeholder) and content.is_module:
-        raise unsafe_pickle(content.name)
+        raise errors.unsafe_pickle(content.name)
     return content
 
 
@@ -53,18 +42,18 @@ def read_archive(file: IO[bytes], data: memoryview) -> Any:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         _reject_programs(records)
         if sum(info.compress_size for info in records.values()) > len(data):
-            raise expands_too_much()
+            raise errors.expands_too_much()
 
         def contents(name: str) -> memoryview:
             info = records[name]
             if info.compress_type != zipfile.ZIP_STORED:
                 if info.compress_type != zipfile.ZIP_DEFLATED or name.startswith("data/"):
-                    raise Unreadable(
+                    raise errors.Unreadable(
                         "has been repacked with compression, which torch.save never uses. "
                         "Give the original file, or load this one and save it again."
                     )
                 if info.file_size > _MAX_COMPRESSED_PICKLE_BYTES:
-                    raise expands_too_much()
+                    raise errors.expands_too_much()
                 with archive.open(info) as record:
                     return memoryview(record.read(info.file_size))
             # The data follows a 30-byte zip header and two fields whose lengths end that header.
@@ -86,40 +75,38 @@ def _reject_programs(records: dict[str, zipfile.ZipInfo]) -> None:
         kind, loader = "a .pt2 program from torch.export", "torch.export.load"
     else:
         return
-    raise Unreadable(
+    raise errors.Unreadable(
         f"is {kind}, which holds code as well as weights and is read by {loader}. "
-        f"Save the model's state_dict; or, {LOAD_IT_YOURSELF}"
+        f"Save the model's state_dict; or, {errors.LOAD_IT_YOURSELF}"
     )
 
 
 def _builder(contents: Callable[[str], memoryview], big_endian: bool = False) -> Build:
     """Make a `Build` function that gets each storage's bytes by calling `contents` with its key."""
-    storages: dict[str, Storage] = {}
+    storages: dict[str, tensors.Storage] = {}
 
     def build(call: Placeholder) -> object:
         match call.name, call.arguments:
             case "persistent", (("storage", Global() as kind, str(key), _, _, *view),):
                 if key not in storages:
-                    dtype = storage_dtype(kind)
+                    dtype = tensors.storage_dtype(kind)
                     if big_endian and "Untyped" in kind.name:
                         raise ValueError("bytes of an unknown dtype cannot be swapped")
-                    data = to_bytes_tensor(contents(key), dtype.itemsize)
-                    storages[key] = Storage(_byteswap(data, dtype) if big_endian else data, dtype)
+                    data = tensors.to_bytes_tensor(contents(key), dtype.itemsize)
+                    if big_endian:  # reverse the bytes of each number
+                        data = data.view(-1, dtype.to_real().itemsize).flip(1).flatten()
+                    storages[key] = tensors.Storage(data, dtype)
                 return _slice(storages[key], *view[0][1:]) if view and view[0] else storages[key]
             case "persistent", (("module", kind, *_),):  # old format: a class with its source
                 return kind
-        return build_tensor(call)
+        return tensors.build_tensor(call)
 
     return build
 
 
-def _byteswap(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return data.view(-1, dtype.to_real().itemsize).flip(1).flatten()
-
-
-def _slice(storage: Storage, offset: int, count: int) -> Storage:
+def _slice(storage: tensors.Storage, offset: int, count: int) -> tensors.Storage:
     size = storage.dtype.itemsize
-    return Storage(storage.data[offset * size : (offset + count) * size], storage.dtype)
+    return tensors.Storage(storage.data[offset * size : (offset + count) * size], storage.dtype)
 
 
 def _read_pickles(file: IO[bytes], data: memoryview) -> Any:
@@ -128,9 +115,9 @@ def _read_pickles(file: IO[bytes], data: memoryview) -> Any:
             # pickle.dump writes each tensor's storage as a whole file of the old format.
             case "torch.storage._load_from_bytes", (bytes(saved),):
                 inner = io.BytesIO(saved)
-                read_pickle(inner, build_tensor)
+                read_pickle(inner, tensors.build_tensor)
                 return _read_old_format(inner, memoryview(saved))
-        return build_tensor(call)
+        return tensors.build_tensor(call)
 
     first = read_pickle(file, build)
     if isinstance(first, int) and first == _OLD_FORMAT_MAGIC:
@@ -154,7 +141,7 @@ def _read_old_format(file: IO[bytes], data: memoryview) -> Any:
     def record_dtype(call: Placeholder) -> object:
         match call.name, call.arguments:
             case "persistent", (("storage", Global() as kind, str(key), *_),):
-                dtypes.setdefault(key, storage_dtype(kind))
+                dtypes.setdefault(key, tensors.storage_dtype(kind))
             case "persistent", (("module", kind, *_),):
                 return kind
         return call
@@ -165,7 +152,9 @@ def _read_old_format(file: IO[bytes], data: memoryview) -> Any:
     read_pickle(file, record_dtype)
     keys = read_pickle(file, record_dtype)
     position, stored = file.tell(), {}
-    for key in map(_storage_key, keys):
+    for key in keys:
+        if not isinstance(key, str):
+            raise ValueError("a storage's key is not a string")
         (count,) = struct.unpack_from("<Q", data, position)
         start, position = position + 8, position + 8 + count * dtypes[key].itemsize
         if position > len(data):
@@ -173,9 +162,3 @@ def _read_old_format(file: IO[bytes], data: memoryview) -> Any:
         stored[key] = data[start:position]
     file.seek(content_start)
     return read_pickle(file, _builder(stored.__getitem__))
-
-
-def _storage_key(key: object) -> str:
-    if not isinstance(key, str):
-        raise ValueError("a storage's key is not a string")
-    return key
