@@ -34,10 +34,8 @@ class Zip:
         """Yield the decompressed bytes of each member."""
         entries = self._zip.infolist()
         for member in members:
-            with (
-                reading(f"{self._label}/{member.name}"),
-                self._zip.open(entries[member.position]) as file,
-            ):
+            name = f"{self._label}/{member.name}"
+            with reading(name), self._zip.open(entries[member.position]) as file:
                 data = file.read(member.size + 1)
             yield data
 

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -106,14 +106,11 @@ def pillow_settings() -> Iterator[None]:
 
     Training scripts often change these settings for the whole process.
     """
-    before = [getattr(module, name) for module, name, _ in _PILLOW_SETTINGS]
-    for module, name, value in _PILLOW_SETTINGS:
-        setattr(module, name, value)
-    try:
-        yield
-    finally:
-        for (module, name, _), value in zip(_PILLOW_SETTINGS, before, strict=True):
+    with ExitStack() as restore:
+        for module, name, value in _PILLOW_SETTINGS:
+            restore.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, value)
+        yield
 
 
 def open_image(file: ImageFile) -> pillow_files.ImageFile:

@@ -50,7 +50,7 @@ def open_container(name: str, label: str, file: BinaryIO, options: ReadOptions) 
 
 
 def unpack(
-    name: str, label: str, file: BinaryIO, options: ReadOptions, scratch: Path, remote: bool
+    label: str, file: BinaryIO, options: ReadOptions, scratch: Path, remote: bool
 ) -> Path | None:
     """Copy a container to a plain local file, if it does not allow efficient random access.
 
@@ -59,16 +59,15 @@ def unpack(
     copy's path, or None if the container can be read as it is.
 
     Args:
-        name: The file's name, whose extension selects the format.
-        label: The file's full name, for error messages.
+        label: The file's full name, whose extension selects the format.
         file: The open container.
         options: The read options, whose `column` selects the array of an npz.
         scratch: The folder to write the copy in.
         remote: Whether the file is on S3.
     """
-    match names.container_format(name):
+    match names.container_format(label):
         case "compressed tar":
-            stream = _DECOMPRESSORS[name.lower().rpartition(".")[2]](file)
+            stream = _DECOMPRESSORS[label.lower().rpartition(".")[2]](file)
             return _save_copy(label, stream, scratch, ".tar")
         case "npz":
             archive = zipfile.ZipFile(file)
@@ -78,18 +77,15 @@ def unpack(
             if compressed or (remote and read_header(archive.open(entry)).fortran_order):
                 return _save_copy(label, archive.open(entry), scratch, ".npy")
             if not remote:
-                _check_crc(archive.open(entry))
+                stream = archive.open(entry)
+                while stream.read(1 << 22):  # zipfile compares the CRC when it reaches the end
+                    pass
         case "npy" if remote and read_header(file).fortran_order:
             file.seek(0)
             return _save_copy(label, file, scratch, ".npy")
         case "arrow" if remote:
             return _save_copy(label, file, scratch, ".arrow")
     return None
-
-
-def _check_crc(entry: IO[bytes]) -> None:
-    while entry.read(1 << 22):  # zipfile compares the CRC when it reaches the end
-        pass
 
 
 def _save_copy(label: str, stream: IO[bytes] | gzip.GzipFile, scratch: Path, suffix: str) -> Path:

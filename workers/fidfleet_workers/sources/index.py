@@ -125,17 +125,17 @@ def index_images(
     label = found.folder
     prefix = f"{label.rstrip('/')}/"  # shell completion puts this before an --exclude name
     options = replace(options, exclude=tuple(p.removeprefix(prefix) for p in options.exclude))
-    if found.single is not None and not names.container_format(label):
+    builder = _IndexBuilder(label, options, scratch)
+    if found.single is None:
+        builder.add_folder(found)
+    elif names.container_format(label):
+        builder.add_containers({"": found.single})
+    else:
         refuse_known_formats([label])
         raise BadInput(
             f"{label} is not a set of images. Give a folder, or a zip, tar, npz, npy, "
             "HDF5, Parquet or Arrow file."
         )
-    builder = _IndexBuilder(label, options, scratch)
-    if found.single is not None:
-        builder.add_containers({"": found.single})
-    else:
-        builder.add_folder(found)
     for pattern in options.exclude:
         if not any(is_excluded(name, [pattern]) for name in builder.excluded):
             raise BadInput(f"No file in {label} matches the --exclude pattern {pattern!r}.")
@@ -212,7 +212,7 @@ class _IndexBuilder:
         label = format_name = names.join(self.label, name)
         with reading(label), ExitStack() as stack:
             source, is_remote = stack.enter_context(open_file(file)), not isinstance(file, Path)
-            if unpacked := unpack(label, label, source, self.options, self.scratch, is_remote):
+            if unpacked := unpack(label, source, self.options, self.scratch, is_remote):
                 file, format_name = unpacked, unpacked.name
             contents = _open_container(file, format_name, label, self.options, stack).scan()
         if names.container_format(label) == "npy":
@@ -254,7 +254,7 @@ class _ImageFolder:
         Local files are listed with size 0 and checked in `read`, which saves a system call each.
         """
         sizes = {n: 0 if isinstance(file, Path) else file.size for n, file in self.files.items()}
-        members = (Member(name, 0, size) for name, size in sizes.items())
+        members = [Member(name, 0, size) for name, size in sizes.items()]
         return select_images(self.label, members, self.options, is_tar=False)
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:

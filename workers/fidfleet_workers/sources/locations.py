@@ -46,21 +46,21 @@ def find(location: str, allowed: AllowedSources | None = None) -> ResolvedLocati
     if allowed and (is_remote or not pattern):
         allowed.check(location)
     found = _on_s3(location) if is_remote else _on_disk(location, allowed)
-    if found is None and pattern:
-        if allowed:
-            allowed.check(folder or ".")
-        if is_remote:
-            files = _matching_on_s3(folder, pattern)
-        else:
-            files = _matching_on_disk(Path(folder).expanduser().absolute(), pattern, allowed)
-        if not files:
-            raise BadInput(f"Nothing matches {location}. Check the pattern.")
-        return ResolvedLocation(folder, files=files, by_pattern=True)
-    if found is None and is_remote:
+    if found:
+        return found
+    if not pattern and is_remote:
         raise BadInput(f"There is nothing at {location}. Check the URL.")
-    if found is None:
+    if not pattern:
         raise BadInput(f"{location or 'An empty path'} does not exist. Check the path.")
-    return found
+    if allowed:
+        allowed.check(folder or ".")
+    if is_remote:
+        files = _matching_on_s3(folder, pattern)
+    else:
+        files = _matching_on_disk(Path(folder).expanduser().absolute(), pattern, allowed)
+    if not files:
+        raise BadInput(f"Nothing matches {location}. Check the pattern.")
+    return ResolvedLocation(folder, files=files, by_pattern=True)
 
 
 def open_file(file: File) -> BinaryIO:

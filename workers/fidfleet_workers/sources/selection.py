@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_workers.sources import limits, names
@@ -16,16 +16,15 @@ _MAX_COLUMNS = 8  # more endings than this are taken to be ordinary names with d
 
 
 def select_images(
-    label: str, files: Iterable[Member], options: ReadOptions, is_tar: bool
+    label: str, files: Sequence[Member], options: ReadOptions, is_tar: bool
 ) -> Contents:
     """Select the image files of a folder or an archive, sorted by name, and count the rest.
 
     `is_tar` says whether they come from a tar, where `KEY.jpg` and `KEY.png` are parts of one
     WebDataset sample. Elsewhere they are two samples.
     """
-    images, excluded, total = [], [], 0
+    images, excluded = [], []
     for file in files:
-        total += 1
         if options.exclude and is_excluded(file.name, options.exclude):
             excluded.append(file.name)
         elif (role := names.role(file.name)) is names.Role.UNDECODABLE:
@@ -41,7 +40,7 @@ def select_images(
         images = _one_image_per_sample(label, images, options.column, is_tar)
     limits.check_bytes(label, sum(image.size for image in images), limits.MAX_UNPACKED_BYTES)
     images.sort(key=lambda image: names.sort_key(image.name))
-    return Contents(images, total - len(images), ReadOptions(), excluded)
+    return Contents(images, len(files) - len(images), ReadOptions(), excluded)
 
 
 def _one_image_per_sample(

@@ -10,7 +10,7 @@ from fidfleet_storage.moments import Gaussian, is_covariance
 from fidfleet_workers.sources import names
 from fidfleet_workers.sources.container import reading
 from fidfleet_workers.sources.locations import find, open_file
-from fidfleet_workers.sources.numpy_files import npz_headers
+from fidfleet_workers.sources.numpy_files import NpyHeader, npz_headers
 
 _KEY_PAIRS = (("mu", "sigma"), ("ref_mu", "ref_sigma"), ("mean", "cov"), ("m", "s"))
 _SPATIAL_KEYS = ("mu_s", "sigma_s")
@@ -53,12 +53,11 @@ def read_statistics_file(location: str) -> StatisticsFile | None:
                 f"{location} holds several statistics: {'; '.join(map(' and '.join, pairs))}. "
                 "Save the pair that you mean as mu and sigma."
             )
-        gaussians = {}
-        for kind, pair in {"partial": pairs[0], "spatial": _SPATIAL_KEYS}.items():
-            if set(pair) <= headers.keys():
-                _check_shapes(location, pair, *(headers[name].shape for name in pair))
-                mean, covariance = (_read(archive, name) for name in pair)
-                gaussians[kind] = _to_gaussian(location, pair, mean, covariance)
+        gaussians = {
+            kind: _read_gaussian(location, archive, headers, pair)
+            for kind, pair in {"partial": pairs[0], "spatial": _SPATIAL_KEYS}.items()
+            if set(pair) <= headers.keys()
+        }
         protocol, protocol_id = (
             str(_read(archive, name)) if name in headers else None
             for name in ("fidfleet_protocol", "fidfleet_protocol_id")
@@ -71,21 +70,18 @@ def _read(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     return np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False)
 
 
-def _check_shapes(
-    location: str, pair: tuple[str, str], mean: tuple[int, ...], covariance: tuple[int, ...]
-) -> None:
-    if len(mean) != 1 or covariance != mean * 2 or not 0 < mean[0] <= _MAX_FEATURES:
-        raise BadInput(
-            f"In {location}, {pair[0]} has shape {mean} and {pair[1]} has shape {covariance}, "
-            "but they must be (D,) and (D, D). Compute the statistics again."
-        )
-
-
-def _to_gaussian(
-    location: str, pair: tuple[str, str], mean: np.ndarray, covariance: np.ndarray
+def _read_gaussian(
+    location: str, archive: zipfile.ZipFile, headers: dict[str, NpyHeader], pair: tuple[str, str]
 ) -> Gaussian:
-    mean, covariance = mean.astype(np.float64), covariance.astype(np.float64)
+    """Read and validate the mean and covariance named `pair`, checking their shapes first."""
     advice = "Compute the statistics again."
+    vector, matrix = (headers[name].shape for name in pair)
+    if len(vector) != 1 or matrix != vector * 2 or not 0 < vector[0] <= _MAX_FEATURES:
+        raise BadInput(
+            f"In {location}, {pair[0]} has shape {vector} and {pair[1]} has shape {matrix}, "
+            f"but they must be (D,) and (D, D). {advice}"
+        )
+    mean, covariance = (_read(archive, name).astype(np.float64) for name in pair)
     if not (np.isfinite(mean).all() and np.isfinite(covariance).all()):
         raise BadInput(f"{location} has NaN or infinite values in {' or '.join(pair)}. {advice}")
     if not is_covariance(covariance):

@@ -2,7 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, groupby
+from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,9 +27,9 @@ class Table:
             sizes: The number of rows in each group.
             read_group: Returns the cells of that column for the group with the given index.
         """
-        self._label, self._column, self._read_group = label, column, read_group
+        self._label, self._column = label, column
         self._starts = [0, *accumulate(sizes)]
-        self._cached_group: tuple[int, Any] = -1, None
+        self._read_group = lru_cache(1)(read_group)  # cached, as a group may span many shards
 
     def scan(self) -> Contents:
         """List the rows, without reading them."""
@@ -38,18 +39,16 @@ class Table:
 
     def read(self, members: Sequence[Member]) -> Iterator[bytes]:
         """Yield the image file embedded in each member's row."""
-        for group, wanted in groupby(members, lambda m: bisect_right(self._starts, m.position) - 1):
-            if self._cached_group[0] != group:  # cached, as a group may span many shards
-                self._cached_group = group, self._read_group(group)
-            for member in wanted:
-                cell = self._cached_group[1][member.position - self._starts[group]].as_py()
-                data = cell["bytes"] if isinstance(cell, dict) else cell
-                if data is None:
-                    raise BadInput(
-                        f"{self._label}{member.name} holds no image bytes, and paths to other "
-                        "files are never followed. Save the dataset with its images embedded."
-                    )
-                yield data
+        for member in members:
+            group = bisect_right(self._starts, member.position) - 1
+            cell = self._read_group(group)[member.position - self._starts[group]].as_py()
+            data = cell["bytes"] if isinstance(cell, dict) else cell
+            if data is None:
+                raise BadInput(
+                    f"{self._label}{member.name} holds no image bytes, and paths to other "
+                    "files are never followed. Save the dataset with its images embedded."
+                )
+            yield data
 
 
 def open_parquet(label: str, file: BinaryIO, options: ReadOptions) -> Table:
@@ -59,12 +58,11 @@ def open_parquet(label: str, file: BinaryIO, options: ReadOptions) -> Table:
     groups = [table.metadata.row_group(i) for i in range(table.num_row_groups)]
     for group in groups:
         limits.check_bytes(f"A row group of {label}", group.total_byte_size, limits.MAX_BLOCK_BYTES)
-    return Table(
-        label,
-        column,
-        [group.num_rows for group in groups],
-        lambda group: table.read_row_group(group, [column], use_threads=False).column(0),
-    )
+
+    def read_group(index: int) -> Any:
+        return table.read_row_group(index, [column], use_threads=False).column(0)
+
+    return Table(label, column, [group.num_rows for group in groups], read_group)
 
 
 def read_parquet_columns(path: Path, column: str | None) -> list[dict[str, object]]:
