@@ -4,16 +4,15 @@ Both a generator and the calling program may change them. Neither's changes may 
 the next job.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-SettingValues = Mapping[str, object]
-
 _backends: Any = torch.backends
+_cuda, _cudnn, _mkldnn = _backends.cuda, _backends.cudnn, _backends.mkldnn
 
 
 @dataclass(frozen=True)
@@ -54,11 +53,9 @@ def _precision(owner: Any, default: str = "none") -> _Setting:
     return _Setting(lambda: owner.fp32_precision, write, default)
 
 
-def _attention(kernel: str) -> _Setting:
-    cuda = _backends.cuda
-    return _Setting(
-        getattr(cuda, f"{kernel}_sdp_enabled"), getattr(cuda, f"enable_{kernel}_sdp"), True
-    )
+def _read_deterministic() -> tuple[bool, bool]:
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled(), warn_only
 
 
 def _write_deterministic(value: tuple[bool, bool]) -> None:
@@ -66,56 +63,44 @@ def _write_deterministic(value: tuple[bool, bool]) -> None:
 
 
 # Written in this order, as old TF32 settings overwrite new ones, and general ones specific ones.
-_SETTINGS = {
-    "matmul": _Setting(
-        torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"
-    ),
-    "cudnn.allow_tf32": _attribute(_backends.cudnn, "allow_tf32", True),
-    "precision": _precision(_backends),
-    "cudnn precision": _precision(_backends.cudnn),
-    "cudnn.conv precision": _precision(_backends.cudnn.conv, "tf32"),
-    "cudnn.rnn precision": _precision(_backends.cudnn.rnn, "tf32"),
-    "cuda.matmul precision": _precision(_backends.cuda.matmul),
-    "mkldnn precision": _precision(_backends.mkldnn),
-    "mkldnn.conv precision": _precision(_backends.mkldnn.conv),
-    "mkldnn.rnn precision": _precision(_backends.mkldnn.rnn),
-    "mkldnn.matmul precision": _precision(_backends.mkldnn.matmul),
-    "cudnn.enabled": _attribute(_backends.cudnn, "enabled", True),
-    "cudnn.benchmark": _attribute(_backends.cudnn, "benchmark", False),
-    "cudnn.deterministic": _attribute(_backends.cudnn, "deterministic", False),
-    "mkldnn.enabled": _attribute(_backends.mkldnn, "enabled", True),
-    **{
-        name: _attribute(_backends.cuda.matmul, name, default)
-        for name, default in (
-            ("allow_fp16_reduced_precision_reduction", True),
-            ("allow_bf16_reduced_precision_reduction", True),
-            ("allow_fp16_accumulation", False),
-        )
-    },
-    **{f"{kernel} attention": _attention(kernel) for kernel in ("flash", "mem_efficient", "math")},
-    "deterministic": _Setting(
-        lambda: (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        ),
-        _write_deterministic,
-        (False, False),
-    ),
-    "gradients": _Setting(torch.is_grad_enabled, torch.set_grad_enabled, True),
-    "dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
-    "device": _Setting(
+_SETTINGS = (
+    _Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+    _attribute(_cudnn, "allow_tf32", True),
+    _precision(_backends),
+    _precision(_cudnn),
+    _precision(_cudnn.conv, "tf32"),
+    _precision(_cudnn.rnn, "tf32"),
+    _precision(_cuda.matmul),
+    _precision(_mkldnn),
+    _precision(_mkldnn.conv),
+    _precision(_mkldnn.rnn),
+    _precision(_mkldnn.matmul),
+    _attribute(_cudnn, "enabled", True),
+    _attribute(_cudnn, "benchmark", False),
+    _attribute(_cudnn, "deterministic", False),
+    _attribute(_mkldnn, "enabled", True),
+    _attribute(_cuda.matmul, "allow_fp16_reduced_precision_reduction", True),
+    _attribute(_cuda.matmul, "allow_bf16_reduced_precision_reduction", True),
+    _attribute(_cuda.matmul, "allow_fp16_accumulation", False),
+    _Setting(_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp, True),
+    _Setting(_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp, True),
+    _Setting(_cuda.math_sdp_enabled, _cuda.enable_math_sdp, True),
+    _Setting(_read_deterministic, _write_deterministic, (False, False)),
+    _Setting(torch.is_grad_enabled, torch.set_grad_enabled, True),
+    _Setting(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
+    _Setting(
         lambda: str(torch.get_default_device()),
         lambda name: torch.set_default_device(None if name == "cpu" else name),
         "cpu",
     ),
-}
+)
 
 
 class TorchSettings:
     """One generator's private copy of torch's settings, which starts from torch's defaults."""
 
     def __init__(self) -> None:
-        self._values: SettingValues = {name: setting.default for name, setting in _SETTINGS.items()}
+        self._values = [setting.default for setting in _SETTINGS]
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -141,9 +126,9 @@ def full_precision(device: torch.device) -> Iterator[None]:
     must have an explicit value, which is restored afterwards.
     """
     if device.type == "cuda":
-        levels = [_backends, _backends.cudnn, _backends.cudnn.conv, _backends.cuda.matmul]
+        levels = [_backends, _cudnn, _cudnn.conv, _cuda.matmul]
     else:
-        levels = [_backends, _backends.mkldnn, _backends.mkldnn.conv, _backends.mkldnn.matmul]
+        levels = [_backends, _mkldnn, _mkldnn.conv, _mkldnn.matmul]
     changed = []
     for level in levels:
         if (before := level.fp32_precision) != "ieee":
@@ -156,11 +141,11 @@ def full_precision(device: torch.device) -> Iterator[None]:
             level.fp32_precision = before
 
 
-def _read_all() -> SettingValues:
-    return {name: setting.value() for name, setting in _SETTINGS.items()}
+def _read_all() -> list[object]:
+    return [setting.value() for setting in _SETTINGS]
 
 
-def _write_all(values: SettingValues) -> None:
-    for name, setting in _SETTINGS.items():
-        if values[name] is not None and setting.value() != values[name]:
-            setting.write(values[name])
+def _write_all(values: list[object]) -> None:
+    for setting, value in zip(_SETTINGS, values, strict=True):
+        if value is not None and setting.value() != value:
+            setting.write(value)
