@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,21 +20,17 @@ class GlobalRandom:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Seed all of them for the block, and restore the caller's states afterwards."""
-        torch_states = [generator.get_state() for generator in self._torch]
-        numpy_state, python_state = np.random.get_state(), random.getstate()
-        for generator in self._torch:
-            generator.manual_seed(seed)
-        np.random.seed(seed)
-        random.seed(seed)
-        fresh = self._fingerprint()
-        try:
+        with ExitStack() as restore:
+            for generator in self._torch:
+                restore.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(seed)
+            restore.callback(np.random.set_state, np.random.get_state())
+            np.random.seed(seed)
+            restore.callback(random.setstate, random.getstate())
+            random.seed(seed)
+            fresh = self._fingerprint()
             yield
             self.used |= self._fingerprint() != fresh
-        finally:
-            for generator, state in zip(self._torch, torch_states, strict=True):
-                generator.set_state(state)
-            np.random.set_state(numpy_state)
-            random.setstate(python_state)
 
     def _fingerprint(self) -> tuple[object, ...]:
         numpy_state: Any = np.random.get_state()

@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 from fidfleet_storage.digest import sha256
@@ -79,9 +78,7 @@ def reachable_code(module: str, root: Path, options: Iterable[object] = ()) -> C
     own_package, folders, dynamic_imports = module.partition(".")[0], [root], False
     found: dict[str, Source] = {}
     configs: dict[str, Source] = {}
-    config_names = {
-        glob.escape(each) for each in map(str, options) if each.endswith(_CONFIG_SUFFIXES)
-    }
+    patterns = {glob.escape(each) for each in map(str, options) if each.endswith(_CONFIG_SUFFIXES)}
     pending, tried, unresolved = [module], set[str](), set[str]()
     while pending:
         name = pending.pop()
@@ -99,7 +96,7 @@ def reachable_code(module: str, root: Path, options: Iterable[object] = ()) -> C
             names = list(_imports(tree, name if source.is_package else name.rpartition(".")[0]))
             dynamic_imports |= None in names
             pending += filter(None, [*names, name.rpartition(".")[0]])
-            config_names |= set(_named_configs(tree))
+            patterns |= set(_named_configs(tree))
     if module not in found:
         return Code({}, frozenset(unresolved), dynamic_imports, {})
     if dynamic_imports:
@@ -109,7 +106,7 @@ def reachable_code(module: str, root: Path, options: Iterable[object] = ()) -> C
             path = None if name in found else locate(name, folders)
             if path and path.is_file() and not is_library(path):
                 found[name] = Source(path, path.read_bytes())
-        matches = (name for each in config_names for name in glob.glob(each, root_dir=root))
+        matches = (name for pattern in patterns for name in glob.glob(pattern, root_dir=root))
         paths = {name: root / name for name in matches if os.path.isfile(root / name)}
         configs = {name: Source(path, path.read_bytes()) for name, path in paths.items()}
     return Code(found, frozenset(unresolved), dynamic_imports, configs)
@@ -170,7 +167,8 @@ def locate(name: str, folders: Sequence[Path]) -> Path | None:
     children = filter(None, (_child(folder, top) for folder in folders))
     path = min(children, key=Path.is_dir, default=None)
     if path is None or path.is_dir():  # installed packages outrank folders without __init__.py
-        spec = _installed(top)
+        # Not importlib.util.find_spec, because that answers from modules imported earlier.
+        spec = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
         if spec and spec.origin:
             path = Path(spec.origin) if spec.origin.endswith(".py") else None
         elif spec and path is None:
@@ -180,14 +178,6 @@ def locate(name: str, folders: Sequence[Path]) -> Path | None:
             return None
         path = _child(path if path.is_dir() else path.parent, part)
     return path
-
-
-def _installed(top: str) -> ModuleSpec | None:
-    """Find a top-level module as a fresh import would.
-
-    importlib.util.find_spec is not used, because it answers from modules imported earlier.
-    """
-    return next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
 
 
 def _child(folder: Path, name: str) -> Path | None:
