@@ -22,10 +22,10 @@ def models_of(pipeline: Any) -> dict[str, Any]:
     return {name: c for name, c in pipeline.components.items() if isinstance(c, torch.nn.Module)}
 
 
-def matches_any_layer(model: Any, tensors: Tensors) -> bool:
-    """Check whether at least one of a LoRA's tensors names a layer of the model."""
+def layer_matches(model: Any, tensors: Tensors) -> list[bool]:
+    """Check, for each of a LoRA's tensors, whether it names a layer of the model."""
     layers = dict(model.named_modules())
-    return any(key.partition(".lora")[0] in layers for key in _match_clip_names(model, tensors))
+    return [key.partition(".lora")[0] in layers for key in _match_clip_names(model, tensors)]
 
 
 def inject(
@@ -69,9 +69,9 @@ def _target_model(pipeline: Any, hint: str, tensors: Tensors, label: str) -> Any
     models = models_of(pipeline)
     if (component := hint.removesuffix("_lora")) in models:
         return models[component]
-    fitting = [name for name, model in models.items() if matches_any_layer(model, tensors)]
+    fitting = [name for name, model in models.items() if any(layer_matches(model, tensors))]
     if len(fitting) > 1:  # a UNet and its VAE share a few layer names
-        fitting = [name for name in fitting if _matches_all(models[name], tensors)] or fitting
+        fitting = [name for name in fitting if all(layer_matches(models[name], tensors))] or fitting
     if len(fitting) == 1:
         return models[fitting[0]]
     if fitting:
@@ -83,12 +83,6 @@ def _target_model(pipeline: Any, hint: str, tensors: Tensors, label: str) -> Any
         f"{label} has tensors that match no layer of this pipeline ({first_few(tensors)}). Give "
         "the pipeline that it was trained on."
     )
-
-
-def _matches_all(model: Any, tensors: Tensors) -> bool:
-    """Check whether every one of a LoRA's tensors names a layer of the model."""
-    layers = dict(model.named_modules())
-    return all(key.partition(".lora")[0] in layers for key in _match_clip_names(model, tensors))
 
 
 def _match_clip_names(model: Any, tensors: Tensors) -> Tensors:

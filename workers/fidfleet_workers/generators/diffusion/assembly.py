@@ -86,11 +86,11 @@ def _set_scheduler(pipeline: Any, plan: SchedulerPlan) -> list[str]:
     if (choice := plan.choice) is None:
         return []
     config = dict(plan.config or {}) if plan.replaces else pipeline.scheduler.config
-    takes = {name: _parameters_of(name) for name in (choice.class_name, schedules.class_of(config))}
+    known = _parameters_of(choice.class_name) | _parameters_of(schedules.class_of(config))
     with components.reported_as_load_error(f"The scheduler {choice.class_name}"):
         scheduler_class = getattr(diffusers, choice.class_name)
         pipeline.scheduler = scheduler_class.from_config(config, **choice.changes)
-    unused = {key for key in config if key[:1] != "_"}.difference(*takes.values())
+    unused = {key for key in config if key[:1] != "_"} - known
     if not (plan.replaces and unused):
         return []
     return [f"Settings of the schedule left out: {len(unused)} unknown ({first_few(unused)})."]

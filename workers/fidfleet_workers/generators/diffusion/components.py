@@ -90,14 +90,12 @@ def reported_as_load_error(label: str) -> Iterator[None]:
     """
     try:
         yield
-    except FidfleetError:
-        raise
     except ImportError as error:
         raise WorkerUnusable(
             f"{label} needs a package ({describe(error)}). Install it here."
         ) from error
     except Exception as error:
-        if is_out_of_memory(error) or isinstance(error, MemoryError | torch.AcceleratorError):
+        if is_out_of_memory(error) or isinstance(error, FidfleetError | torch.AcceleratorError):
             raise
         raise BadInput(
             f"{label} cannot be loaded ({describe(error)[:300]}). Check that it is complete, "
@@ -126,11 +124,10 @@ def _isolated_folder(part: Part, root: Path, selected: SelectedFiles) -> Iterato
 
 def _check_vocabulary(wanted: Any, part: Part) -> None:
     """Refuse a tokenizer without vocabulary files, which transformers would load as empty."""
-    missing = set(wanted.vocab_files_names.values()) - {"tokenizer.json"} - set(part.files)
-    only_json = set(wanted.vocab_files_names.values()) == {"tokenizer.json"}
-    if "tokenizer.json" not in part.files and (
-        missing or (only_json and "tokenizer.model" not in part.files)
-    ):
+    vocabulary = set(wanted.vocab_files_names.values())
+    missing = vocabulary - {"tokenizer.json"} - set(part.files)
+    needs_json = vocabulary == {"tokenizer.json"} and "tokenizer.model" not in part.files
+    if "tokenizer.json" not in part.files and (missing or needs_json):
         raise BadInput(
             f"{part.label} lacks {first_few(missing) or 'tokenizer.json'}, so it has no "
             "vocabulary. Save or download it again."
@@ -166,11 +163,9 @@ def check_tensors(
     label: str, model: Any, missing: Collection[str], unexpected: Collection[str]
 ) -> None:
     """Raise BadInput if the weights named `label` had missing or unexpected tensors for `model`."""
-    problems = [
-        f"{verb} {first_few(names)}"
-        for verb, names in (("lacks", missing), ("has tensors that match nothing:", unexpected))
-        if names
-    ]
+    problems = [f"lacks {first_few(missing)}"] if missing else []
+    if unexpected:
+        problems.append(f"has tensors that match nothing: {first_few(unexpected)}")
     if problems:
         raise BadInput(
             f"{label} does not fit {type(model).__name__}: it {', and '.join(problems)}. Save it "

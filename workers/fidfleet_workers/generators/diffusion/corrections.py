@@ -48,10 +48,8 @@ def correction(
     Weights are not read, so an ignored part counts as an error even if it equals the base's. A
     request that failed inside diffusers has no stored result, and may get either answer.
     """
-    if checkpoint is None:
-        return None
     try:
-        if _was_refused(checkpoint, assets, options):
+        if checkpoint is None or _was_refused(checkpoint, assets, options):
             return None
     except BadInput:  # invalid JSON, which the legacy loader could not read either
         return None

@@ -10,10 +10,13 @@ _MORE_TRAINING_STATE = re.compile(
     r"(.*/)?(optimizer|scheduler|random_states|scaler|sampler|rng_state|dl_state_dict"
     r"|training_args)(_\d+)?\.(bin|pkl|pt|pth)"
 )
-_OTHER_FRAMEWORK = re.compile(
+OTHER_FRAMEWORK = re.compile(
     r".*\.(onnx|onnx_data|pb|msgpack|h5|flashpack)|(.*/)?openvino_[^/]*|.*\.ml(package|modelc)/.*"
 )
-_WEIGHTS = re.compile(r".*\.(safetensors|sft|bin|pt|pth|ckpt|pkl|pickle|gguf|distcp)", re.I)
+"""Models for ONNX, Flax and other frameworks than PyTorch."""
+
+WEIGHTS = re.compile(r".*\.(safetensors|sft|bin|pt|pth|ckpt|pkl|pickle|gguf|distcp)", re.I)
+"""Files with an extension that is used for PyTorch weights."""
 
 MODEL_WEIGHTS = re.compile(
     r"(?P<stem>diffusion_pytorch_model|pytorch_model|model)(\.(?P<variant>[\w-]+?))?"
@@ -46,13 +49,3 @@ def should_copy(relative_name: str) -> bool:
 def is_training_state(name: str) -> bool:
     """Check whether a file holds optimizer state, logs or other data used only in training."""
     return not should_copy(name) or bool(_MORE_TRAINING_STATE.fullmatch(name))
-
-
-def is_for_another_framework(name: str) -> bool:
-    """Check whether a file is a model for ONNX, Flax or another framework than PyTorch."""
-    return bool(_OTHER_FRAMEWORK.fullmatch(name))
-
-
-def is_weights(name: str) -> bool:
-    """Check whether a file's extension is one that is used for PyTorch weights."""
-    return bool(_WEIGHTS.fullmatch(name))

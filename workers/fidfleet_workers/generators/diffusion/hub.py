@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fidfleet_storage.errors import BadInput, FidfleetError, WorkerUnusable, describe
+from fidfleet_storage.errors import BadInput, WorkerUnusable, describe
 from fidfleet_storage.records.sets import HubModel
 from fidfleet_workers.generators.diffusion.folders import Folder, LocalFolder, Source
 from fidfleet_workers.generators.diffusion.layout import classify_files
@@ -122,7 +122,7 @@ def download(model: HubModel, variant: str | None) -> Path:
     parts = [part for part in layout.parts if part.subfolder not in DISABLED]
     if layout.index is not None:
         declared = declared_components(layout.index).keys()
-        named = [part for part in parts if {part.subfolder.removesuffix("_ema")} <= declared]
+        named = [part for part in parts if part.subfolder.removesuffix("_ema") in declared]
         flat = declared - {part.subfolder for part in named}
         parts = named + [part for part in parts if flat and not part.subfolder]
     needed = [part.path(file) for part in parts for file in part.select_files(variant).files]
@@ -165,8 +165,6 @@ def _ref(repository: str, revision: str) -> Path | None:
 def _reported_as_download_error(model: HubModel) -> Iterator[None]:
     try:
         yield
-    except FidfleetError:
-        raise
     except Exception as error:
         raise WorkerUnusable(
             f"Cannot download {model.repository} ({describe(error)[:200]}). "

@@ -66,9 +66,9 @@ class Layout:
     left_out: dict[str, str] = field(default_factory=dict)
     presumed_copies: list[str] = field(default_factory=list)
 
-    def leave_out(self, part: Part, reason: str) -> None:
-        """Record that none of a part's files will be loaded, and why."""
-        self.left_out |= dict.fromkeys(map(part.path, part.files), reason)
+    def leave_out(self, parts: list[Part], reason: str) -> None:
+        """Record that none of these parts' files will be loaded, and why."""
+        self.left_out |= {part.path(file): reason for part in parts for file in part.files}
 
 
 def classify_files(source: Source) -> Layout:
@@ -83,7 +83,7 @@ def classify_files(source: Source) -> Layout:
     for name in names:
         if kinds.is_training_state(name):
             layout.left_out[name] = TRAINING_STATE
-        elif kinds.is_for_another_framework(name):
+        elif kinds.OTHER_FRAMEWORK.fullmatch(name):
             layout.left_out[name] = OTHER_FORMAT
         elif layout.index is not None and kinds.PUBLISHED_EXTRA.fullmatch(name):
             layout.left_out[name] = EXTRA
@@ -128,7 +128,7 @@ def _find_parts(layout: Layout, names: list[str]) -> None:
             small = [file for file in files if file.endswith(_SMALL_FILES)]
             own = small if subfolder else vocabulary
             found += [Part(layout.source, subfolder, "tokenizer", tuple(own))] if own else []
-        if subfolder and not found and configs and not any(map(kinds.is_weights, files)):
+        if subfolder and not found and configs and not any(map(kinds.WEIGHTS.fullmatch, files)):
             found.append(Part(layout.source, subfolder, "model", tuple(configs)))
         # A subfolder is one component. The top of a folder may hold one of each kind.
         layout.parts += found[:1] if subfolder else found
@@ -140,7 +140,7 @@ def _classify_remaining(layout: Layout, names: list[str]) -> None:
     A single weights file with no pipeline, part or LoRA beside it is assumed to be a LoRA.
     """
     source, whole = layout.source, layout.index is not None
-    weights = list(filter(kinds.is_weights, names))
+    weights = list(filter(kinds.WEIGHTS.fullmatch, names))
     layout.left_out |= {name: NOT_WEIGHTS for name in names if name not in weights}
     if embeddings := list(filter(kinds.EMBEDDING.fullmatch, weights)):
         raise BadInput(
@@ -150,18 +150,13 @@ def _classify_remaining(layout: Layout, names: list[str]) -> None:
         )
     if len(weights) == 1 and not (whole or layout.parts or layout.loras):
         layout.loras.append(Lora(source, weights.pop()))  # a LoRA with a non-standard file name
-    unknown = []
-    for name in weights:
-        # Only a published pipeline, which has a model card, is expected to hold a copy of itself.
-        copy = "README.md" in names and kinds.SINGLE_FILE.fullmatch(name)
-        if whole and source.on_hub:
-            layout.left_out[name] = EXTRA
-        elif whole and copy and "lora" not in name.lower():
-            layout.left_out[name] = EXTRA
-            layout.presumed_copies.append(name)
-        else:
-            unknown.append(name)
-    if unknown:
+    # Only a published pipeline, which has a model card, is expected to hold a copy of itself.
+    if whole and not source.on_hub and "README.md" in names:
+        single_files = filter(kinds.SINGLE_FILE.fullmatch, weights)
+        layout.presumed_copies = [name for name in single_files if "lora" not in name.lower()]
+    extras = weights if whole and source.on_hub else layout.presumed_copies
+    layout.left_out |= dict.fromkeys(extras, EXTRA)
+    if unknown := [name for name in weights if name not in extras]:
         raise unknown_weights_error(source, unknown)
 
 

@@ -71,7 +71,10 @@ def make_load_plan(
     own_parts = candidates(own, declared, base)
     base_parts = candidates(base, declared_components(base.index or {}), None) if base else {}
     if not (own_parts or own.loras):
-        raise _nothing_to_load_error()
+        raise BadInput(
+            "--checkpoint holds no component of a pipeline, and no LoRA. Give the folder that "
+            "save_pretrained wrote, or a checkpoint folder of a diffusers training script."
+        )
 
     keys = str(options["key"]).split(",") if options.get("key") else []
     parts = {name: pick_by_key(own, group, keys) for name, group in own_parts.items()}
@@ -82,8 +85,7 @@ def make_load_plan(
             if component in declared and component not in parts:
                 parts[component] = pick_by_key(base, group, keys)
                 continue
-            for part in group:
-                base.leave_out(part, "replaced")
+            base.leave_out(group, "replaced")
             if own.index is None:
                 check_fits(parts[component], component, declared[component][1], group[0])
     optional = {"scheduler"} if index is _PLAIN_UNET else set()
@@ -118,9 +120,7 @@ def _index(own: Layout, base: Layout | None) -> Mapping[str, Any]:
         return own.index
     if base and base.index is not None:
         return base.index
-    if not (own.parts or own.loras):
-        raise _nothing_to_load_error()
-    if not any(_is_plain_unet(part) for part in own.parts):
+    if (own.parts or own.loras) and not any(_is_plain_unet(part) for part in own.parts):
         raise BadInput(
             "--checkpoint holds only a part of a larger pipeline, or a LoRA. Give the rest with "
             "--asset base=PIPELINE. Convert a whole model in a single file first, with diffusers' "
@@ -135,13 +135,6 @@ def _is_plain_unet(part: Part) -> bool:
         and part.subfolder in ("", "unet", "unet_ema")
         and part.class_name in (None, "UNet2DModel")
         and "cross_attention_dim" not in part.config
-    )
-
-
-def _nothing_to_load_error() -> BadInput:
-    return BadInput(
-        "--checkpoint holds no component of a pipeline, and no LoRA. Give the folder that "
-        "save_pretrained wrote, or a checkpoint folder of a diffusers training script."
     )
 
 

@@ -90,7 +90,8 @@ def load(
     if set(pipeline.components) != {"unet", "scheduler"} or not hasattr(pipeline.scheduler, "step"):
         settings = _call_settings(pipeline, sampling)
         pipeline.set_progress_bar_config(disable=True)
-        notes += _unused_guidance_notes(pipeline, sampling)
+        if "guidance" in sampling and _ignores_guidance(pipeline):
+            notes.append("--option guidance has no effect, since this model has no guidance input.")
         return PipelineSampler(pipeline.to(device), settings, tuple(notes))
     if extra := sorted(sampling.keys() - {"steps"}):
         raise BadInput(f"A plain UNet takes no {' or '.join(extra)}. Leave out that --option.")
@@ -115,12 +116,11 @@ def _call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     if ignored := [name for name in options if _ARGUMENTS.get(name, name) not in accepted]:
         raise BadInput(f"{class_name} does not take {', '.join(ignored)}. Leave that option out.")
     settings = {_ARGUMENTS.get(name, name): value for name, value in options.items()}
-    if "clean_caption" in accepted and settings.setdefault("clean_caption", False):
-        utils = diffusers.utils
-        if not (utils.is_ftfy_available() and utils.is_bs4_available()):
-            raise WorkerUnusable(
-                "--option clean_caption=true needs: pip install ftfy beautifulsoup4"
-            )
+    if "clean_caption" in accepted:
+        settings.setdefault("clean_caption", False)
+    can_clean = diffusers.utils.is_ftfy_available() and diffusers.utils.is_bs4_available()
+    if settings.get("clean_caption") and not can_clean:
+        raise WorkerUnusable("--option clean_caption=true needs: pip install ftfy beautifulsoup4")
     # PixArt rounds to a training resolution, but has tables of those for only four model sizes.
     if class_name.startswith("PixArt") and "use_resolution_binning" in accepted:
         size = pipeline.transformer.config.sample_size
@@ -128,14 +128,10 @@ def _call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _unused_guidance_notes(pipeline: Any, options: Mapping[str, Any]) -> list[str]:
-    """Return a note if `--option guidance` was given but has no effect.
+def _ignores_guidance(pipeline: Any) -> bool:
+    """Check whether a pipeline accepts a guidance scale that has no effect.
 
     Flux passes guidance to the model as an input, which some models, such as schnell, lack.
     """
     distilled = "true_cfg_scale" in inspect.signature(pipeline.__call__).parameters
-    if "guidance" not in options or not distilled:
-        return []
-    if pipeline.transformer.config.get("guidance_embeds", True):
-        return []
-    return ["--option guidance has no effect, since this model has no guidance input."]
+    return distilled and not pipeline.transformer.config.get("guidance_embeds", True)

@@ -67,7 +67,7 @@ def _apply(pipeline: Any, lora: Lora, path: Path, name: str) -> None:
     if unmatched := [key for key in tensors if not (_UP.fullmatch(key) or _OTHER.fullmatch(key))]:
         raise _unmatched_error(label, unmatched)
     models = adapters.models_of(pipeline)
-    if any(adapters.matches_any_layer(model, tensors) for model in models.values()):
+    if any(any(adapters.layer_matches(model, tensors)) for model in models.values()):
         adapters.inject(pipeline, subfolder, tensors, settings, name, label)  # save_lora_adapter
     elif hasattr(pipeline, "load_lora_weights"):
         _load_with_diffusers(pipeline, path, tensors, name, label)

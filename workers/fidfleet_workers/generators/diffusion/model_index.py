@@ -67,14 +67,14 @@ def match_component(part: Part, declared: Declared, base: Layout | None) -> str 
     return fitting[0] if fitting else None
 
 
-def check_fits(part: Part, component: str, wanted: str, replaced: Part | None) -> None:
+def check_fits(part: Part, component: str, wanted: str, replaced: Part) -> None:
     """Raise BadInput if a model's architecture differs from that of the one it replaces.
 
     Args:
         part: The checkpoint's part.
         component: The name of the component that it provides, such as "vae".
         wanted: The class that the base declares for that component.
-        replaced: The base's own part for that component, if any.
+        replaced: The base's own part for that component.
     """
     if part.kind != "model":
         return
@@ -84,7 +84,7 @@ def check_fits(part: Part, component: str, wanted: str, replaced: Part | None) -
             f"{part.label} is a {part.class_name}, but the {component} in the base's {INDEX} is a "
             f"{wanted}. {advice}"
         )
-    if replaced and is_autoencoder(wanted):
+    if is_autoencoder(wanted):
         own, other = (each.config.get("latent_channels", 4) for each in (part, replaced))
         if own != other:
             raise BadInput(

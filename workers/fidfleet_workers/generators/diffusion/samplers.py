@@ -12,7 +12,6 @@ import torch
 
 from fidfleet_storage.errors import BadInput, describe
 from fidfleet_workers.generators.batch import Batch
-from fidfleet_workers.runtime.devices import is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ def _reported_as_scheduler_error(model: str, scheduler: object) -> Iterator[None
         yield
     except (ValueError, TypeError, AssertionError) as error:
         functions = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
-        if is_out_of_memory(error) or not functions & {"set_timesteps", "retrieve_timesteps"}:
+        if not functions & {"set_timesteps", "retrieve_timesteps"}:
             raise
         raise BadInput(
             f"{type(scheduler).__name__} cannot make the time steps for {model} "

@@ -21,7 +21,7 @@ def candidates(layout: Layout, declared: Declared, base: Layout | None) -> dict[
     whole = layout.index is not None
     for part in sorted(layout.parts, key=lambda part: not part.subfolder):
         if part.subfolder in DISABLED:
-            layout.leave_out(part, "switched off")
+            layout.leave_out([part], "switched off")
             continue
         # A part at the top of a pipeline's folder is used only if a subfolder is missing.
         spare = whole and not part.subfolder and found.keys() >= declared.keys()
@@ -29,9 +29,9 @@ def candidates(layout: Layout, declared: Declared, base: Layout | None) -> dict[
         if component and (part.subfolder or component not in found):
             found[component].append(part)
         elif not part.has_weights and (whole or part.kind == "model"):
-            layout.leave_out(part, NOT_WEIGHTS)
+            layout.leave_out([part], NOT_WEIGHTS)
         elif whole and layout.source.on_hub:
-            layout.leave_out(part, EXTRA)
+            layout.leave_out([part], EXTRA)
         else:
             what = part.label if part.subfolder else f"The {part.kind} at the top of {part.label}"
             raise BadInput(
@@ -54,9 +54,7 @@ def pick_by_key(layout: Layout, parts: list[Part], keys: Collection[str]) -> Par
             f"{layout.source.label()} holds {names}. Choose one with --option key=NAME, and "
             "separate the choices for several components with commas."
         )
-    for part in parts:
-        if part is not chosen[0]:
-            layout.leave_out(part, "not chosen by --option key")
+    layout.leave_out([part for part in parts if part not in chosen], "not chosen by --option key")
     return chosen[0]
 
 
