@@ -38,7 +38,7 @@ def main(folder: Path) -> None:
         workspace = Workspace.connect(RUN.parse(settings))
         store, board = workspace.store, Board.open(workspace.store, "b")
         entry = board.latest("first")[1]
-        kinds = (keys.job, Job), (keys.result, Result), (keys.exhibits, ReportImages)
+        kinds = (keys.job, Job), (keys.result, Result), (keys.report_images, ReportImages)
         job, result, exhibits = (documents.read(store, key(entry.job), kind) for key, kind in kinds)
         for output in store.keys(keys.SHARDS):  # so that reading one would fail
             store.delete(output)
@@ -52,7 +52,7 @@ def main(folder: Path) -> None:
             documents.write(store, keys.job(name), replace(job, id=name))
             documents.write(store, keys.result(name), replace(result, job=name, metrics=metrics))
             if index < 1000:
-                documents.write(store, keys.exhibits(name), exhibits)
+                documents.write(store, keys.report_images(name), exhibits)
                 board.append(0, replace(entry, name=f"entry {index}", job=name, time=time.time()))
             count = index + 1
             if count in (100, 1000):

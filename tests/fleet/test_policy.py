@@ -3,6 +3,8 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pytest
+
 from fidfleet.dispatch import policy
 from fidfleet.dispatch.policy import JobState, assign
 from fidfleet_storage import FORMAT
@@ -102,7 +104,10 @@ def test_only_repeated_crashes_of_one_task_fail_a_job():
     assert after("refused", ["a0"] * 1000) is None
 
 
-def test_a_worker_of_the_first_release_is_sent_nothing():
-    old = worker("old", version="0.1.0")
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_worker_of_an_earlier_release_is_sent_nothing(release):
+    old = worker("old", version=release)
     assert sends([job("a", 1)], old, worker("new")) == [("new", "a0")]
-    assert "release 0.1.0. Update them" in policy.blocking_reason(job("a", 1), Fleet((old,)), 0)
+    assert f"release {release}. Update them" in policy.blocking_reason(
+        job("a", 1), Fleet((old,)), 0
+    )

@@ -20,7 +20,7 @@ import fidfleet
 import servers
 from cluster import COMMAND, Cluster, until
 from fidfleet.config.option_sets import RUN
-from fidfleet.monitor.prometheus import MOST_LABELS, exposition
+from fidfleet.monitor.prometheus import MAX_LABELS, exposition
 from fidfleet.monitor.snapshot import FleetObserver, QueueRow, Snapshot
 from fidfleet.results.finished import find_job
 from fidfleet.workspace import Workspace
@@ -258,7 +258,7 @@ def test_labels_are_bounded_and_escaped():
     queues = [QueueRow(f'"}}\n{index}', 0, 1, index, 0) for index in range(500)]
     lines = exposition(Snapshot(0, queues=queues)).decode().splitlines()
     pending = [line for line in lines if line.startswith("fidfleet_shards_pending")]
-    assert len(pending) == MOST_LABELS
+    assert len(pending) == MAX_LABELS
     assert pending[0] == r'fidfleet_shards_pending{queue="\"}\n499"} 499.0'
 
 

@@ -70,7 +70,7 @@ def test_training_state_beside_the_weights_is_passed_over_and_counted(wrap):
     with default_weights_key(None) as choice:
         assert_loads(saved(wrap(RAW) | beside), RAW)
     assert choice.notes == [
-        "Loaded the top-level weights and passed over 31 other tensors of the checkpoint."
+        "Loaded the top-level weights and ignored 31 other tensors of the checkpoint."
     ]
 
 

@@ -144,7 +144,7 @@ def test_frozen_parameters_come_from_the_raw_weights(save, frozen_here_too):
         assert_loads(path, RAW | parameters(average), model=model)
     assert choice.notes == [
         "Loaded the weights under ema, with 2 parameters and 3 buffers from model, "
-        "and passed over 4 other tensors of the checkpoint."
+        "and ignored 4 other tensors of the checkpoint."
     ]
 
 

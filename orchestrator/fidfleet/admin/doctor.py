@@ -72,7 +72,7 @@ def _broker(workspace: Workspace) -> str:
 
 
 def _workers(workspace: Workspace) -> str:
-    workers = [worker.presence for worker in workspace.broker.fleet().workers]
+    workers = [worker.info for worker in workspace.broker.fleet().workers]
     if not workers:
         raise WorkerUnusable(
             "There are none. Start `fidfleet worker` with the same store and broker."

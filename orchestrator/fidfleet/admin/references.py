@@ -13,7 +13,7 @@ from fidfleet.plan.reference import plan_reference
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.features import StoredFeatures
 from fidfleet.run.jobs import run_job
-from fidfleet_storage.backends.atomic import replacing
+from fidfleet_storage.backends.atomic import atomic_write
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.sets import ImageSet
@@ -52,7 +52,7 @@ def export_reference(
         if is_chosen and asked != protocol.name:
             raise BadInput(f"{name} holds statistics of protocol {protocol.name}, and no other.")
     gaussian = StoredFeatures(stager.inputs, images, protocol).gaussian()
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
         np.savez(
             file,
             mu=gaussian.mean,

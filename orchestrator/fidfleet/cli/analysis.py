@@ -56,14 +56,14 @@ def report(
     from fidfleet.report.pages import render
     from fidfleet.results.finished import finished_job, outputs_required
     from fidfleet.workspace import Workspace
-    from fidfleet_storage.backends.atomic import replacing
+    from fidfleet_storage.backends.atomic import atomic_write
 
     try:
         chosen = [int(part) for part in features.split(",")]
     except ValueError:
         raise BadInput("--features takes numbers with commas between them, as in 2,4,5.") from None
     planned, result, inputs = finished_job(Workspace.connect(run).inputs, job, run.device)
-    with replacing(out) as file, outputs_required(planned.id):
+    with atomic_write(out) as file, outputs_required(planned.id):
         images = make_report_images(planned, inputs, chosen)
         page = render("report.html", {"result": result, "images": images, "back": None})
         file.write_text(page, encoding="utf-8")

@@ -95,16 +95,16 @@ def history(
     from fidfleet.nightly.series import series_ids
     from fidfleet.nightly.watch import store_of
     from fidfleet.workspace import Workspace
-    from fidfleet_storage.backends.atomic import replacing
+    from fidfleet_storage.backends.atomic import atomic_write
 
     workspace = Workspace.connect(RUN.parse({"store": store_of(name), **overrides}))
     found = views.find_series(workspace.store, name, series)
     points, others = found.points(), sorted({*series_ids(found.store, name)} - {found.id})
+    if wrong := [path for path in out or () if path.suffix not in (".html", ".csv")]:
+        raise BadInput(f"--out {wrong[0]} must end in .html or .csv.")
     for path in out or ():
-        if path.suffix not in (".html", ".csv"):
-            raise BadInput(f"--out {path} must end in .html or .csv.")
         text = views.csv_table(points) if path.suffix == ".csv" else views.page(name, points)
-        with replacing(path) as temporary:
+        with atomic_write(path) as temporary:
             temporary.write_bytes(text.encode())
     if tensorboard:
         views.write_tensorboard(tensorboard, points)

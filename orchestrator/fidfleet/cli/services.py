@@ -100,7 +100,7 @@ def orchestrator(run: o.StoreAndBroker) -> None:
     log_as_json()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), closing(Dispatcher(workspace)) as dispatcher:
-        dispatcher.run_for_ever()
+        dispatcher.run_forever()
 
 
 def monitor(

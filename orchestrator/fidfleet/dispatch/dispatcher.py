@@ -49,7 +49,7 @@ class Dispatcher:
             self._list_jobs()
             fleet = self._broker.fleet()
             self._dispatch(fleet)
-            self._broker.note_dispatch()
+            self._broker.record_dispatch()
         except FidfleetError:
             self.resign()  # another dispatcher may be better connected
             raise
@@ -65,7 +65,7 @@ class Dispatcher:
         self.resign()
         self._app.close()
 
-    def run_for_ever(self) -> NoReturn:
+    def run_forever(self) -> NoReturn:
         """Call `tick` until interrupted. An outage is logged once, and retried."""
         last_error = None
         while True:

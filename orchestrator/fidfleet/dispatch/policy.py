@@ -127,15 +127,15 @@ def blocking_reason(job: JobState, fleet: Fleet, now: float) -> str | None:
     if refusal := refusal_by_all(job, fleet, now):
         return f"Every worker has refused this job. {refusal.worker}: {refusal.message}"
     for lease in fleet.leases.values():
-        if lease.task.round == job.round and lease.trouble:
-            return f"{lease.worker} is waiting: {lease.trouble}"
+        if lease.task.round == job.round and lease.waiting_reason:
+            return f"{lease.worker} is waiting: {lease.waiting_reason}"
     if any(_subscribes(worker, job) for worker in fleet.workers):
         return None
     queue = job.submission.queue
-    if any(queue in worker.presence.queues for worker in fleet.workers):
+    if versions := {worker.info.version for worker in fleet.workers if queue in worker.info.queues}:
         return (
-            f"The workers on queue {queue!r} use another storage format than {FORMAT}, "
-            f"or release {' or '.join(_OLD_RELEASES)}. Update them."
+            f"The workers on queue {queue!r} use another message or storage format. "
+            f"They have release {' or '.join(sorted(versions))}. Update them."
         )
     option = "" if queue == "default" else f" --queue {queue}"
     return (
@@ -146,9 +146,9 @@ def blocking_reason(job: JobState, fleet: Fleet, now: float) -> str | None:
 
 def _subscribes(worker: Worker, job: JobState) -> bool:
     """Whether a worker is on the job's queue, and can read this release's tasks and data."""
-    presence = worker.presence
-    understands = presence.format == FORMAT and presence.version not in _OLD_RELEASES
-    return understands and job.submission.queue in presence.queues
+    info = worker.info
+    understands = info.format == FORMAT and info.version not in _OLD_RELEASES
+    return understands and job.submission.queue in info.queues
 
 
 def _can_serve(worker: Worker, job: JobState, now: float) -> bool:

@@ -12,7 +12,7 @@ from fidfleet.leaderboard import tables
 from fidfleet.leaderboard.board import Board, entry_id
 from fidfleet.leaderboard.standings import Standing, standings
 from fidfleet.report.pages import render
-from fidfleet_storage.backends.atomic import replacing
+from fidfleet_storage.backends.atomic import atomic_write
 from fidfleet_storage.backends.s3 import S3Store
 from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.errors import BadInput, Missing, Unreadable
@@ -54,7 +54,7 @@ def publish(board: Board, location: str, disclosure: Disclosure) -> int:
             kind = f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8"
             target.replace(name, text.encode(), kind)
         else:
-            with replacing(Path(target.url, name), parents=True) as temporary:
+            with atomic_write(Path(target.url, name), parents=True) as temporary:
                 temporary.write_bytes(text.encode())
         written.add(name)
     for name in set(filter(_ENTRY_PAGE.fullmatch, earlier)) - written:
@@ -98,7 +98,7 @@ def _report(board: Board, entry: Standing, disclosure: Disclosure) -> str:
     assert entry.job
     result = documents.read(board.store, keys.result(entry.job), Result)
     try:
-        images = documents.read(board.store, keys.exhibits(entry.job), ReportImages)
+        images = documents.read(board.store, keys.report_images(entry.job), ReportImages)
     except Missing:
         images = ReportImages({}, {"samples": "Its pictures are no longer in the store."})
     if not disclosure.reference_images:

@@ -164,4 +164,4 @@ def _plan(rules: Rules, source: FileSpec | ModelSpec, stager: InputStager) -> Jo
         )
         template = plan_generator(GeneratorSpec(source, sampling), rules.shard_size, stager)
         samples = with_checkpoint(with_prompts(template, rules.prompts), source.checkpoint, stager)
-    return assemble_job([rules.protocol], metrics, samples, rules.reference, with_report=True)
+    return assemble_job([rules.protocol], metrics, samples, rules.reference, for_board=True)

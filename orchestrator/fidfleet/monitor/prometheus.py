@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from fidfleet.monitor.snapshot import QueueRow, Snapshot
 from fidfleet_workers.fleet.state import DURATION_BUCKETS, Totals
 
-MOST_LABELS = 100  # limits the number of queues, and separately of watches
+MAX_LABELS = 100  # limits the number of queues, and separately of watches
 _RETRIES = ("crashed", "lost", "refused", "damaged")
 
 
@@ -40,7 +40,7 @@ class _Metrics(Collector):
     def _queues(self) -> list[QueueRow]:
         """List the busiest queues. "default" is added, so that an idle fleet reports zero."""
         named = {"default": QueueRow("default", 0, 0, 0, 0)} | {q.name: q for q in self.now.queues}
-        return sorted(named.values(), key=lambda queue: -queue.shards_pending)[:MOST_LABELS]
+        return sorted(named.values(), key=lambda queue: -queue.shards_pending)[:MAX_LABELS]
 
     def _from_store(self) -> Iterator[Metric]:
         now, queues = self.now, self._queues()
@@ -57,7 +57,7 @@ class _Metrics(Collector):
         yield retries
         failed = now.failure_counts.get("failed", 0)
         yield CounterMetricFamily("fidfleet_job_failures", "Jobs that failed.", failed)
-        ages = {w.last.watch: now.time - (w.last_success or 0) for w in now.nightly[:MOST_LABELS]}
+        ages = {w.last.watch: now.time - (w.last_success or 0) for w in now.nightly[:MAX_LABELS]}
         yield _gauge("nightly_success_age_seconds", "Since a pass last succeeded.", "watch", ages)
 
     def _from_broker(self, totals: Totals) -> Iterator[Metric]:

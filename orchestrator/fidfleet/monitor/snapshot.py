@@ -208,7 +208,7 @@ def _lost_workers(holders: dict[str, str], fleet: Fleet, active: list[JobView]) 
 
 
 def _worker_row(worker: Worker) -> WorkerRow:
-    running, info = worker.running, worker.presence
+    running, info = worker.running, worker.info
     measured = running if running and running.images else worker.last
     return WorkerRow(
         name=worker.name,

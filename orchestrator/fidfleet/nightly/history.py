@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fidfleet.nightly.series import Series, series_ids
 from fidfleet.report.pages import as_base64, as_csv, render
-from fidfleet_storage.backends.atomic import replacing
+from fidfleet_storage.backends.atomic import atomic_write
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import BadInput, WorkerUnusable, unknown
 from fidfleet_storage.records.nightly import Point
@@ -99,7 +99,7 @@ def write_tensorboard(folder: Path, points: Sequence[Point]) -> None:
     except ImportError:
         raise WorkerUnusable("--tensorboard needs TensorBoard: pip install tensorboard") from None
     path = folder / "events.out.tfevents.0.fidfleet"
-    with replacing(path, parents=True) as temporary, temporary.open("wb") as file:
+    with atomic_write(path, parents=True) as temporary, temporary.open("wb") as file:
         writer = RecordWriter(file)
         writer.write(Event(file_version="brain.Event:2").SerializeToString())
         for step, point, span in _curve(points):

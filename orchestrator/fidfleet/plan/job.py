@@ -59,7 +59,7 @@ def assemble_job(
     reference: ImageSet,
     thumbnails: bool = True,
     keep_images: bool = False,
-    with_report: bool = False,
+    for_board: bool = False,
 ) -> Job:
     """Build a job from planned sets, after checking that its metrics can be computed on them.
 
@@ -70,7 +70,7 @@ def assemble_job(
         reference: The planned real images, or their statistics.
         thumbnails: Store thumbnails of both sets, even if no metric reads them.
         keep_images: Store the samples at full size, for --save-samples.
-        with_report: Have the reduce draw and store the report's pictures, as boards do.
+        for_board: Whether it scores a board's entry. See `Job.is_for_board`.
     """
     check_reference(metrics, protocols, reference)
     check_count(metrics, samples.label, samples.count)
@@ -97,10 +97,10 @@ def assemble_job(
 
     names, revisions = tuple(metric.name for metric in metrics), revisions_of(metrics)
     set_ids = [(each.id, [shard.id for shard in each.shards]) for each in (samples, reference)]
-    parts = [protocol.id for protocol in protocols], names, set_ids, sample_outputs, with_report
+    parts = [protocol.id for protocol in protocols], names, set_ids, sample_outputs, for_board
     # These count only when they are set, so that jobs without them keep their earlier ids.
     optional = if_set("revisions", revisions)
     optional |= if_set("mixed_sizes", [samples.mixed_sizes, reference.mixed_sizes], [False, False])
     job_id = (make_id(*parts, optional) if optional else make_id(*parts))[:20]
     sets = samples, reference, sample_outputs, reference_outputs
-    return Job(job_id, tuple(protocols), names, *sets, with_report, revisions)
+    return Job(job_id, tuple(protocols), names, *sets, for_board, revisions)

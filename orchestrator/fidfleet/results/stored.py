@@ -25,7 +25,9 @@ def retire_result(store: Store, result: Result, reason: str) -> None:
     key = f"{keys.earlier_results(result.job)}{time.time_ns()}.json"
     documents.write(store, key, replace(result, superseded=Superseded(reason)))
     store.delete(keys.result(result.job))
-    store.delete(keys.exhibits(result.job))  # the next reduce draws the report's pictures again
+    store.delete(
+        keys.report_images(result.job)
+    )  # the next reduce draws the report's pictures again
 
 
 def retired_result(store: Store, job_id: str) -> Result | None:

@@ -91,7 +91,7 @@ class LocalExecutor:
             # from the quickest to the slowest.
             _load_models(job, runner)
             compute(reference)
-            if not job.exhibits:  # as in the reduce, a board's reference is not checked
+            if not job.is_for_board:
                 with suppress(Missing):  # the reduce will report the lost shard
                     inputs, protocol = self.stager.inputs, job.protocols[0]
                     check_stored(StoredFeatures(inputs, job.reference, protocol, is_reference=True))

@@ -64,7 +64,7 @@ def recheck(job: Job, result: Result | None, stager: InputStager) -> Result | No
     """
     store, samples = stager.store, job.samples
     sides = [(samples, result.samples), (job.reference, result.reference)] if result else []
-    for images, summary in sides[: 1 if job.exhibits else 2]:  # skips a board's reference
+    for images, summary in sides[: 1 if job.is_for_board else 2]:  # skips a board's reference
         if not (images.generator or images.mixed_sizes) and (odd := odd_sizes(summary.resolutions)):
             raise odd_files_error(images, odd, images.shards, stager.inputs)
     if samples.generator is None:

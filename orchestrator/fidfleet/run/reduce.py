@@ -91,18 +91,17 @@ def _reduce(job: Job, shards: ShardCounts, inputs: Inputs, device: str | None) -
         samples = StoredFeatures(inputs, job.samples, protocol)
         reference = StoredFeatures(inputs, job.reference, protocol, is_reference=True)
         check_stored(samples)
-        # Only boards' jobs set `exhibits`. An entry is not refused for its board's reference.
-        if not job.exhibits:
+        if not job.is_for_board:
             check_stored(reference)
         samples.planned, reference.planned = job.sample_outputs, job.reference_outputs
         both = metric_inputs(samples, reference, device)
         scores.append(ProtocolScore(protocol, {m.name: _evaluate(m, both) for m in metrics}))
         for layer in (*reference.provenances.values(), *samples.provenances.values()):
             provenances += layer
-    if job.exhibits:
+    if job.is_for_board:
         from fidfleet.report.images import make_report_images  # matplotlib is slow to import
 
-        documents.write(inputs.store, keys.exhibits(job.id), make_report_images(job, both))
+        documents.write(inputs.store, keys.report_images(job.id), make_report_images(job, both))
     notes = notes_on(job, scores, samples.provenances["partial"], provenances)
     first, *others = reversed(scores)
     return Result(

@@ -24,8 +24,8 @@ def check_store(job: Job, stager: InputStager) -> tuple[Result | None, list[str]
     """
     stager.hold(job)
     store = stager.store
-    result_key, pictures_key = keys.result(job.id), keys.exhibits(job.id)
-    for key in (result_key, pictures_key) if job.exhibits else (result_key,):
+    result_key, pictures_key = keys.result(job.id), keys.report_images(job.id)
+    for key in (result_key, pictures_key) if job.is_for_board else (result_key,):
         if (found := fault_of(store, key)) and found.state != "unsupported":
             stager.progress.note(f"{key} is damaged. It is set aside, and computed again.")
             documents.set_aside(store, key)
@@ -35,7 +35,7 @@ def check_store(job: Job, stager: InputStager) -> tuple[Result | None, list[str]
         result = recheck(job, result, stager)
     if result and result.superseded:
         retire_result(store, result, result.superseded.reason)
-    elif result and job.exhibits and not store.exists(pictures_key):
+    elif result and job.is_for_board and not store.exists(pictures_key):
         retire_result(store, result, "It was computed again, to draw its lost pictures.")
     else:
         usable = result

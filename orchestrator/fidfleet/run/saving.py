@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from fidfleet.results.features import StoredFeatures
-from fidfleet_storage.backends.atomic import replacing
+from fidfleet_storage.backends.atomic import atomic_write
 from fidfleet_storage.errors import BadInput, JobFailed, Missing
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.sets import Output
@@ -42,7 +42,7 @@ def save_samples(inputs: Inputs, job: Job, location: str) -> None:
     blocks = (each.rows for each in stored)
     write = _write_npz if path.suffix.lower() == ".npz" else _write_pngs
     try:
-        with replacing(path) as temporary:
+        with atomic_write(path) as temporary:
             write(temporary, job, blocks)
     except Missing as error:
         raise JobFailed(f"{error} Run the command again to regenerate those samples.") from error

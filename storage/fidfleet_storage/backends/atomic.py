@@ -9,7 +9,7 @@ from fidfleet_storage.errors import BadInput
 
 
 @contextmanager
-def replacing(path: Path, parents: bool = False) -> Iterator[Path]:
+def atomic_write(path: Path, parents: bool = False) -> Iterator[Path]:
     """Yield a temporary path to write to, which replaces `path` once the block has succeeded.
 
     With `parents`, missing parent folders are created.

@@ -109,7 +109,7 @@ def inspected(set_id: str) -> str:
     return f"{SETS}{set_id}/inspected.json"
 
 
-def exhibits(job_id: str) -> str:
+def report_images(job_id: str) -> str:
     """Return the key of a job's `ReportImages`."""
     return f"{JOBS}{job_id}/exhibits.json"
 

@@ -30,7 +30,7 @@ class Job:
         reference: The set that it is compared with.
         sample_outputs: What each shard of the samples must produce.
         reference_outputs: What each shard of the reference must produce.
-        exhibits: Whether the reduce also draws and stores the report's images.
+        exhibits: The stored name of `is_for_board`.
         revisions: By name, the revision of each metric that is past revision 1.
     """
 
@@ -43,6 +43,15 @@ class Job:
     reference_outputs: tuple[Output, ...]
     exhibits: bool = False
     revisions: dict[str, int] | None = None
+
+    @property
+    def is_for_board(self) -> bool:
+        """Whether it scores a board's entry.
+
+        If so, the reduce also stores the report's images. And the reference is not checked for
+        faults, because an entry must not be refused for what the board chose.
+        """
+        return self.exhibits
 
     def work(self) -> dict[str, ShardWork]:
         """Return what must be computed, by shard id, in the order to do it.

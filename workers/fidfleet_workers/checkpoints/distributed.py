@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fidfleet_workers.checkpoints.errors import Unreadable, expands_too_much
+from fidfleet_workers.checkpoints.errors import ReadFailure, expands_too_much
 from fidfleet_workers.checkpoints.pickles import read_pickle
 from fidfleet_workers.checkpoints.shards import file_beside
 from fidfleet_workers.checkpoints.tensors import build_tensor
@@ -54,7 +54,7 @@ def _read_chunks(path: Path, locations: dict[Any, Any]) -> dict[str, list[Chunk]
         location = entry.attributes
         file = file_beside(path, location["relative_path"])
         if location.get("transform_descriptors") or file.suffix == ".safetensors":
-            raise Unreadable(f"describes chunks that are not plain torch.save files. {_CONVERT}")
+            raise ReadFailure(f"describes chunks that are not plain torch.save files. {_CONVERT}")
         if file not in files:
             files[file] = _memory_map(file)
         data = files[file][location["offset"] : location["offset"] + location["length"]]
@@ -88,7 +88,7 @@ def _join_chunks(name: str, size: tuple[int, ...], chunks: list[Chunk]) -> torch
             whole[region], filled[region] = chunk, True
         if filled.all():
             return whole
-    raise Unreadable(f"lacks part of {name}. Save the checkpoint again, from every rank.")
+    raise ReadFailure(f"lacks part of {name}. Save the checkpoint again, from every rank.")
 
 
 def _key_to_text(key: object) -> str:

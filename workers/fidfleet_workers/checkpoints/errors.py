@@ -20,7 +20,7 @@ class UnknownKey(WeightsRefused):
     """The requested key matches no set of weights in the checkpoint."""
 
 
-class Unreadable(Exception):
+class ReadFailure(Exception):
     """A read failure, raised by code that does not know the file's name.
 
     Its message is a sentence without a subject, such as "is a folder with ...".
@@ -28,17 +28,17 @@ class Unreadable(Exception):
     """
 
 
-def unsafe_pickle(name: str) -> Unreadable:
+def unsafe_pickle(name: str) -> ReadFailure:
     """Build the error for a pickle that needs the function or class `name`, and could run code."""
-    return Unreadable(
+    return ReadFailure(
         f"is a pickle that needs {name[:200]}, and loading it could run any code. "
         f"Save the state_dict alone; or, {LOAD_IT_YOURSELF}"
     )
 
 
-def expands_too_much() -> Unreadable:
+def expands_too_much() -> ReadFailure:
     """Build the error for a file that needs far more memory or time than its size warrants."""
-    return Unreadable(
+    return ReadFailure(
         "expands into far more data than the file holds, through compression, nesting or shared "
         "items. Save the model's state_dict alone, with torch.save or safetensors."
     )

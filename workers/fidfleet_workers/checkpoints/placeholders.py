@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from fidfleet_workers.checkpoints.errors import LOAD_IT_YOURSELF, Unreadable, unsafe_pickle
+from fidfleet_workers.checkpoints.errors import LOAD_IT_YOURSELF, ReadFailure, unsafe_pickle
 
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _UNSAFE_GLOBALS = re.compile(
@@ -94,9 +94,9 @@ def check_call(function: object) -> str:
     return name
 
 
-def stylegan_pickle() -> Unreadable:
+def stylegan_pickle() -> ReadFailure:
     """Build the error for a StyleGAN pickle, which holds whole networks and their code."""
-    return Unreadable(
+    return ReadFailure(
         "is a StyleGAN-style pickle of whole networks, and loading it runs their code. "
         f"Save the state_dict of its G_ema; or, {LOAD_IT_YOURSELF}"
     )

@@ -11,7 +11,7 @@ import safetensors.torch
 from fidfleet_storage.errors import FidfleetError
 from fidfleet_workers.checkpoints import shards
 from fidfleet_workers.checkpoints.distributed import METADATA, read_distributed
-from fidfleet_workers.checkpoints.errors import Unreadable, WeightsUnreadable
+from fidfleet_workers.checkpoints.errors import ReadFailure, WeightsUnreadable
 from fidfleet_workers.checkpoints.names import is_training_state
 from fidfleet_workers.checkpoints.torch_files import read_torch_file
 
@@ -45,7 +45,7 @@ def wrap_read_errors(path: Path) -> Iterator[None]:
             yield
     except (FidfleetError, MemoryError):
         raise
-    except Unreadable as error:
+    except ReadFailure as error:
         raise WeightsUnreadable(f"{name} {error}") from error
     except (FileNotFoundError, PermissionError) as error:
         raise WeightsUnreadable(
@@ -68,7 +68,7 @@ def _read_file(path: Path) -> object:
     if path.name == METADATA:
         return read_distributed(path)
     if path.suffix == ".distcp":
-        raise Unreadable(
+        raise ReadFailure(
             "is one rank's part of a torch.distributed.checkpoint. "
             f"Give the whole folder, with its hidden {METADATA} file."
         )
@@ -103,7 +103,7 @@ def _read_folder(folder: Path) -> object:
                 ) from error
     if not contents:
         listed = ", ".join(sorted(each.name for each in folder.iterdir())[:8]) or "nothing"
-        raise Unreadable(
+        raise ReadFailure(
             f"is a folder with no torch or safetensors file: it has {listed}. "
             "Give the file that has the weights, or its folder."
         )
@@ -128,11 +128,11 @@ def _weights_files(folder: Path) -> list[Path]:
                 indexed.update(shards.shards_of(file))
     for file in files:
         if shards.SHARD.fullmatch(file.name) and file not in indexed:
-            raise Unreadable(
+            raise ReadFailure(
                 f"has the shard {file.name}, which no index lists. {shards.GIVE_THE_FOLDER}"
             )
         if file.suffix == ".distcp" and not file.with_name(METADATA).is_file():
-            raise Unreadable(
+            raise ReadFailure(
                 f"is a torch.distributed.checkpoint that lacks its hidden {METADATA} file. "
                 "Wait until the save has finished, or copy the folder with its hidden files."
             )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fidfleet_workers.checkpoints.errors import Unreadable
+from fidfleet_workers.checkpoints.errors import ReadFailure
 
 INDEX = re.compile(r"(?P<stem>.+)\.(safetensors|bin)\.index(?P<variant>\.\w+)?\.json")
 SHARD = re.compile(r".*-\d{5}-of-(?!00001)\d{5,6}(\.\w+)?\.(safetensors|bin)")
@@ -28,7 +28,7 @@ def read_shards(index: Path, read_file: Callable[[Path], Any]) -> dict[str, Any]
         part = read_file(shard)
         wrong = [name for name in expected if name not in part] + [n for n in part if n in state]
         if wrong:
-            raise Unreadable(
+            raise ReadFailure(
                 f"does not agree with {shard.name} about where {wrong[0]} is. The files may be "
                 "from different saves. Save the model again, into an empty folder."
             )
@@ -42,10 +42,10 @@ def file_beside(index: Path, name: str) -> Path:
     # In the Hugging Face cache, the index and its shards are all links into one other folder.
     folders = index.parent.resolve(), index.resolve().parent
     if Path(name).name != name or path.resolve().parent not in folders:
-        raise Unreadable(
+        raise ReadFailure(
             f"names {name}, which is outside its folder. "
             "Put the shards beside the index, and list them by their file names alone."
         )
     if not path.is_file():
-        raise Unreadable(f"is an index of shards, and {name} is not beside it. {GIVE_THE_FOLDER}")
+        raise ReadFailure(f"is an index of shards, and {name} is not beside it. {GIVE_THE_FOLDER}")
     return path

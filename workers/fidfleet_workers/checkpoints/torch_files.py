@@ -48,7 +48,7 @@ def read_archive(file: IO[bytes], data: memoryview) -> Any:
             info = records[name]
             if info.compress_type != zipfile.ZIP_STORED:
                 if info.compress_type != zipfile.ZIP_DEFLATED or name.startswith("data/"):
-                    raise errors.Unreadable(
+                    raise errors.ReadFailure(
                         "has been repacked with compression, which torch.save never uses. "
                         "Give the original file, or load this one and save it again."
                     )
@@ -75,7 +75,7 @@ def _reject_programs(records: dict[str, zipfile.ZipInfo]) -> None:
         kind, loader = "a .pt2 program from torch.export", "torch.export.load"
     else:
         return
-    raise errors.Unreadable(
+    raise errors.ReadFailure(
         f"is {kind}, which holds code as well as weights and is read by {loader}. "
         f"Save the model's state_dict; or, {errors.LOAD_IT_YOURSELF}"
     )

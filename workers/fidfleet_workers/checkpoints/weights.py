@@ -144,7 +144,7 @@ def _note_unused_tensors(contents: Contents, weights: WeightSet, used: set[str])
         counts = {"parameter": frozen, "buffer": len(borrowed) - frozen}
         taken = " and ".join(_count(n, noun) for noun, n in counts.items() if n)
         loaded += f", with {taken} from {weights.base.key},"
-    note = f"Loaded {loaded} and passed over {_count(count, 'other tensor')} of the checkpoint."
+    note = f"Loaded {loaded} and ignored {_count(count, 'other tensor')} of the checkpoint."
     current_choice().notes.append(note)
 
 

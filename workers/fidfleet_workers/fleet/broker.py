@@ -192,7 +192,7 @@ class Broker:
             since_dispatch=now - int(found["dispatched"]) if "dispatched" in found else None,
         )
 
-    def note_dispatch(self) -> None:
+    def record_dispatch(self) -> None:
         """Record that a dispatcher has just finished a cycle, for monitoring."""
         self._redis.hset(f"{self._prefix}totals", "dispatched", self._redis.time()[0])
 

@@ -39,7 +39,7 @@ class HeldLease:
 
         Raises `Abandoned` if the lease expired and another worker has taken the task.
         """
-        self._lease = replace(self._lease, images=images, memory=memory, trouble=None)
+        self._lease = replace(self._lease, images=images, memory=memory, waiting_reason=None)
         if self._taken_over:
             raise Abandoned("another worker has taken it over")
 

@@ -138,7 +138,9 @@ class _Parent:
         lease = None
         with suppress(FidfleetError):
             lease = next((each for each in self._own_leases() if each.task.id == task.id), None)
-        cause = (lease and lease.trouble) or f"Its process died ({str(exception).rstrip('.')})"
+        cause = (
+            lease and lease.waiting_reason
+        ) or f"Its process died ({str(exception).rstrip('.')})"
         if isinstance(exception, TimeLimitExceeded):
             cause = f"It passed the time limit of {exception.args[0]:g} s, which --time-limit sets"
         kind: EventKind = "refused" if lease and lease.preparing else "crashed"

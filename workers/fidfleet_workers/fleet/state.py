@@ -51,7 +51,7 @@ class Lease:
         storing: Whether the shard is being uploaded, while its worker goes on to the next task.
         images: The number of images done so far.
         memory: The bytes in use on the device.
-        trouble: The outage that the task is waiting out, or the error that it crashed with.
+        waiting_reason: The outage that the task is waiting out, or the error that it crashed with.
     """
 
     task: Task
@@ -61,7 +61,7 @@ class Lease:
     storing: bool = False
     images: int = 0
     memory: int | None = None
-    trouble: str | None = None
+    waiting_reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,13 @@ class Worker:
     """A live worker and its tasks.
 
     Attributes:
-        presence: Its latest heartbeat.
+        info: Its latest heartbeat.
         inbox: The tasks that are waiting in its queue.
         running: The lease of the task that it is computing.
         last: The final state of the lease of the last shard that it finished.
     """
 
-    presence: WorkerInfo
+    info: WorkerInfo
     inbox: tuple[Task, ...] = ()
     running: Lease | None = None
     last: Lease | None = None
@@ -83,7 +83,7 @@ class Worker:
     @property
     def name(self) -> str:
         """The worker's name."""
-        return self.presence.name
+        return self.info.name
 
     @property
     def tasks(self) -> tuple[Task, ...]:

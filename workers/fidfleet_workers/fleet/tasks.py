@@ -140,7 +140,7 @@ class TaskRunner:
             if not is_upload:  # ending the process during an upload would fail the next task too
                 # After a CUDA error nothing in this process can be trusted. The parent counts
                 # the attempt, reads the cause from the lease, and starts a new child.
-                held.update(trouble=redact(describe(error)))
+                held.update(waiting_reason=redact(describe(error)))
                 os._exit(1)
             self._record(task, "crashed", describe(error))
             outcome = "failed", describe(error)
@@ -241,4 +241,4 @@ class TaskRunner:
 def _report_outage(held: HeldLease | None, cause: str) -> None:
     log.warning("Waiting: %s", cause)
     if held:
-        held.update(trouble=cause)
+        held.update(waiting_reason=cause)
