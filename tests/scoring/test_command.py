@@ -10,6 +10,7 @@ import pytest
 
 import fidfleet
 from cluster import COMMAND, until
+from fidfleet.run import reuse
 from making import pictures, write_folder
 from oracles import tiny_fid
 
@@ -101,6 +102,31 @@ def test_settings_come_from_options_then_the_environment_then_the_file(fake, rea
     monkeypatch.setenv("FIDFLEET_SHARD_SIZE", "15")
     assert shards() == 4
     assert shards(shard_size=10) == 6
+
+
+def test_an_option_overrides_a_wrong_setting_and_an_empty_store_is_refused(
+    command, real, monkeypatch
+):
+    monkeypatch.setenv("FIDFLEET_PRECISION", "fp32")
+    Path("fidfleet.toml").write_text("batch_size = 'auto'")
+    line = f"score {real} --reference {real}".split()
+    assert "FIDFLEET_PRECISION" in command(*line, "--batch-size", 4).stderr
+    assert "batch_size in fidfleet.toml" in command(*line, "--precision", "float32").stderr
+    line += ["--batch-size", 4, "--precision", "float32"]
+    assert command(*line).returncode == 0
+    assert "--store" in command(*line, "--store", "").stderr
+
+
+def test_a_shard_that_another_process_has_finished_is_not_computed_again(real, monkeypatch):
+    def score():
+        return fidfleet.score(generator="scripted:load", n=20, shard_size=10, reference=real)
+
+    expected = score().fid
+    monkeypatch.setenv("SCRIPT", ".")
+    monkeypatch.setattr(
+        reuse, "unfinished", lambda store, work: list(work)
+    )  # as it was a moment ago
+    assert (score().fid, Path("batches").exists()) == (expected, False)
 
 
 @pytest.mark.parametrize(

@@ -205,3 +205,26 @@ def test_a_faulty_plug_in_gets_one_clear_error(real, command, metric, said):
     done = command("score", real, "--reference", real, "--metrics", metric)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
     assert said in done.stderr
+
+
+def test_scores_of_two_revisions_are_neither_compared_nor_put_on_one_board(real, site, command):
+    np.save("fake.npy", SAMPLES)
+    before = fidfleet.score(SAMPLES, reference=real, metrics="sharpness")
+    command(*f"board create b --reference {real} -n 21 --metrics sharpness".split())
+    assert command(*["board", "submit", "b", "fake.npy", "--name", "first"]).returncode == 0
+    install(site, MODULE.replace("edge_strength)", "edge_strength, revision=0)"))
+    after = fidfleet.score(SAMPLES, reference=real, metrics="sharpness")
+    with pytest.raises(BadInput, match=f"{before.job} has no current sharpness"):
+        fidfleet.compare(before, after, metric="sharpness")
+    assert fidfleet.compare(before, after).verdict == "tie"
+    assert (
+        "has been revised"
+        in command(*["board", "submit", "b", "fake.npy", "--name", "second"]).stderr
+    )
+
+
+def test_two_outputs_cannot_share_a_name(real, site):
+    twin = 'fidfleet.SampleOutput("edges", lambda images, samples: images[:, 0, 0, 0])'
+    install(site, f"{MODULE}\nOTHER = fidfleet.Metric('other', len, outputs=({twin},))")
+    with pytest.raises(BadInput, match="the same name"):
+        fidfleet.score(SAMPLES, reference=real, metrics="sharpness")

@@ -102,3 +102,12 @@ def test_singular_statistics_in_float32_are_accepted():
     np.savez("stats.npz", **{k: v.astype(np.float32) for k, v in statistics(REFERENCE).items()})
     result = fidfleet.score(SAMPLES, reference="stats.npz", protocol="tiny")
     assert result.fid == pytest.approx(tiny_fid(SAMPLES, REFERENCE), rel=1e-3)
+
+
+def test_export_refuses_statistics_of_another_protocol_than_the_settings_name(command, monkeypatch):
+    np.savez("stats.npz", mu=np.zeros(64), sigma=np.eye(64))
+    command("reference", "import", "st", "stats.npz", "--protocol", "tiny")
+    monkeypatch.setenv("FIDFLEET_PROTOCOL", "tensorflow")
+    assert "and no other" in command("reference", "export", "st", "--out", "a.npz").stderr
+    monkeypatch.delenv("FIDFLEET_PROTOCOL")
+    assert command("reference", "export", "st", "--out", "a.npz").returncode == 0

@@ -347,3 +347,12 @@ def test_the_guide(command):
     assert [event.step for event in events] == [900, 1000]
     best = min(rows, key=lambda row: float(row["fid"]))["checkpoint"]
     assert f"<strong>{best}</strong>" in Path("history.html").read_text()
+
+
+def test_an_empty_store_option_leaves_a_watch_its_own(real, command):
+    watch = 'name="w"\ncheckpoints="*.txt"\ngenerator="scripted:load"\nreference="real"\nsamples=9'
+    Path("fidfleet.toml").write_text(f"[[watch]]\n{watch}\nsettle_seconds=0\nstore='own'")
+    Path("1.txt").write_text("0")
+    assert command("nightly", "--once", "--store", "", "--broker", "").returncode == 0
+    assert len(list(Path("own").rglob("result.json"))) == 1
+    assert "1.txt" in command("nightly", "history", "w", "--store", "").stdout

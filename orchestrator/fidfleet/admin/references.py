@@ -48,8 +48,7 @@ def export_reference(
         _extract(images, protocols, stager)
     else:
         asked, protocol = protocol.name, images.statistics.protocol
-        is_chosen = measure.protocol_named or measure.protocol != MeasureSpec.protocol
-        if is_chosen and asked != protocol.name:
+        if measure.protocol_from != "default" and asked != protocol.name:
             raise BadInput(f"{name} holds statistics of protocol {protocol.name}, and no other.")
     gaussian = StoredFeatures(stager.inputs, images, protocol).gaussian()
     with atomic_write(path) as temporary, temporary.open("wb") as file:

@@ -5,6 +5,7 @@ import socket
 import sys
 import uuid
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -66,17 +67,14 @@ def worker(
         command = [sys.executable, "-m", "fidfleet", *sys.argv[1:], "--device", "cuda:0"]
         raise Exit(supervise(command, gpus, usable_cpus()))
     modules = tuple(name.partition(":")[0] for name in allow_generator or ())
-    default_weights = MEASURE.parse({}).weights
+    files = weights or ([Path(default)] if (default := MEASURE.parse({}).weights) else [])
     config = WorkerConfig(
         name=f"{socket.gethostname()}-{uuid.uuid4().hex[:6]}",
-        store=workspace.store.url,
-        cache=workspace.cache,
+        inputs=replace(workspace.inputs, weights_files=tuple(files)),
         device=settings.device or ("cuda:0" if gpus else "cpu"),
         cuda_graphs=settings.cuda_graphs,
         queues=tuple(queue or [settings.queue]),
         policy=CodePolicy(modules, allow_code),
-        weights=tuple(weights or ([Path(default_weights)] if default_weights else [])),
-        weights_mirror=settings.weights_mirror,
         heartbeat_file=heartbeat_file,
         idle_seconds=idle_seconds if exit_when_idle else None,
     )

@@ -37,6 +37,10 @@ MEASURE = _settings_of(specs.MeasureSpec, "What to measure")
 RUN = _settings_of(specs.RunSpec, "Where it runs")
 OUTPUTS = options_of(specs.OutputSpec, "Outputs")
 
+_OF_GENERATORS = {*SAMPLING.options, *MODEL.options, "save_samples"}
+_GENERATOR_ONLY = sorted(_OF_GENERATORS - SAMPLE_FILES.options.keys())
+_FILES_ONLY = sorted(SAMPLE_FILES.options.keys() - _OF_GENERATORS - REFERENCE.options.keys())
+
 
 def parse_source(given: Mapping[str, Any], name_of: NameOf) -> specs.FileSpec | specs.ModelSpec:
     """Parse where the samples come from: existing files, or a generator.
@@ -46,16 +50,15 @@ def parse_source(given: Mapping[str, Any], name_of: NameOf) -> specs.FileSpec | 
     """
     if ("samples" in given) == ("generator" in given):
         raise _refusal("give either the samples or a generator, and not both", name_of)
-    files, shared = SAMPLE_FILES.options.keys(), SAMPLING.options.keys() | MODEL.options.keys()
     if "generator" in given:
-        # --mixed-sizes is also an option of the reference.
-        for name in filter(given.get, sorted(files - shared - REFERENCE.options.keys())):
-            other = as_option(f"reference_{name}")
-            problem = f"{as_option(name)} is for a set of files; the reference takes {other}"
-            raise _refusal(problem, name_of)
+        if wrong := next(filter(given.get, _FILES_ONLY), None):
+            problem = (
+                f"is for a set of files; the reference takes {as_option('reference_' + wrong)}"
+            )
+            raise _refusal(f"{as_option(wrong)} {problem}", name_of)
         return MODEL.parse(given, name_of)
-    for name in filter(given.get, [*sorted(shared - files), "save_samples"]):
-        raise _refusal(f"{as_option(name)} needs --generator", name_of)
+    if wrong := next(filter(given.get, _GENERATOR_ONLY), None):
+        raise _refusal(f"{as_option(wrong)} needs --generator", name_of)
     return SAMPLE_FILES.parse(given, name_of)
 
 

@@ -71,8 +71,8 @@ class OptionSet(Generic[T]):
         return self.only(*(name for name in self.options if name not in names))
 
     def unparsed(self) -> "OptionSet[Mapping[str, Any]]":
-        """Return a set whose `parse` gives the raw values, for a caller that adds to them."""
-        return OptionSet(self.options, lambda given, name_of: given)
+        """Return a set whose `parse` gives the non-empty raw values, for a caller to add to."""
+        return OptionSet(self.options, lambda given, _: {k: v for k, v in given.items() if v != ""})
 
 
 def options_of(spec: type[T], heading: str, public_name: NameOf = str) -> OptionSet[T]:

@@ -16,10 +16,10 @@ from fidfleet_storage.errors import unknown
 T = TypeVar("T", MeasureSpec, RunSpec)
 
 FILE = Path("fidfleet.toml")
-SETTINGS = {each.name for each in (*fields(MeasureSpec), *fields(RunSpec))} - {"protocol_named"}
+SETTINGS = {each.name for each in (*fields(MeasureSpec), *fields(RunSpec))} - {"protocol_from"}
 
 
-class _Settings(BaseSettings, MeasureSpec, RunSpec):  # type: ignore[misc]
+class _Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="FIDFLEET_", env_ignore_empty=True, enable_decoding=False, allow_inf_nan=False
     )
@@ -32,7 +32,14 @@ class _Settings(BaseSettings, MeasureSpec, RunSpec):  # type: ignore[misc]
         in_file = {name: value for name, value in read_settings_file().items() if name != "watch"}
         for name in in_file.keys() - SETTINGS:
             raise unknown(f"setting in {FILE}", name, [*SETTINGS, "watch"])
-        return init_settings, env_settings, InitSettingsSource(settings_cls, in_file)
+        own = {name: value for name, value in in_file.items() if name in cls.model_fields}
+        return init_settings, env_settings, InitSettingsSource(settings_cls, own)
+
+
+class _MeasureSettings(_Settings, MeasureSpec): ...  # type: ignore[misc]
+
+
+class _RunSettings(_Settings, RunSpec): ...  # type: ignore[misc]
 
 
 def load_settings(spec: type[T], given: Mapping[str, Any], name_of: NameOf) -> T:
@@ -48,8 +55,11 @@ def load_settings(spec: type[T], given: Mapping[str, Any], name_of: NameOf) -> T
         return variable if os.environ.get(variable) else f"{name} in {FILE}"
 
     with validating(source_of):
-        settings = _Settings(**given, protocol_named="protocol" in given)
-    return spec(**{each.name: getattr(settings, each.name) for each in fields(spec)})
+        settings = (_RunSettings if spec is RunSpec else _MeasureSettings)(**given)
+    values = dict(settings)
+    if "protocol" in settings.model_fields_set:
+        values["protocol_from"] = "request" if "protocol" in given else "settings"
+    return spec(**values)
 
 
 def read_settings_file() -> dict[str, Any]:

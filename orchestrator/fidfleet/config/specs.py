@@ -1,14 +1,18 @@
 """What a user can ask for: a spec for each set, for what to measure, and for where to run.
 
-Each option is declared here, once. A new field that is annotated with `Option` appears on the
-command line, in Python, in watches and, if it describes the samples, in board manifests.
+Options are declared here, and nowhere else. A new field that is annotated with `Option` appears on
+the command line, in Python, in watches and, if it describes the samples, in board manifests.
+
+`FileSpec` serves both sets, so its field `x` gives `--x` and `--reference-x`; `option_sets.py` has
+the few irregular names. `-n`, `--seed`, `--prepare` and `--value-range` apply to files and to
+generators alike, so each is a field of two specs.
 """
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge, Gt, Le
+from annotated_types import Ge, Gt, Le, MinLen
 
 from fidfleet.config import validation as v
 from fidfleet.config.options import Option
@@ -97,8 +101,8 @@ class MeasureSpec:
     """What to measure. These are settings: the environment and fidfleet.toml can give them too.
 
     Attributes:
-        protocol_named: Whether the request itself named `protocol`, as opposed to a setting or the
-            default.
+        protocol_from: Who chose `protocol`. A statistics file that does not say which protocol made
+            it needs the request itself to say so.
     """
 
     protocol: Annotated[
@@ -121,7 +125,7 @@ class MeasureSpec:
         v.Names,
         Option("NAMES", "Such as kid,precision. `fidfleet metrics` lists all.", repeat=True),
     ] = ("fid",)
-    protocol_named: bool = False
+    protocol_from: Literal["request", "settings", "default"] = "default"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +136,7 @@ class RunSpec:
     """
 
     store: Annotated[
-        v.Location | None,
+        Annotated[v.Location, MinLen(1)] | None,
         Option("URL", "A folder or s3://BUCKET/PREFIX. Default: your data folder."),
     ] = None
     broker: Annotated[str | None, Option("URL", "A fleet's Redis, as redis://HOST:6379/0.")] = (

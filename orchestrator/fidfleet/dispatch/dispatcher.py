@@ -97,16 +97,16 @@ class Dispatcher:
         self._unreadable = {each: at for each, at in self._unreadable.items() if each in rounds}
         self._listed_at = time.monotonic()
 
-    def _may_read(self, of: Round) -> bool:
-        return time.monotonic() - self._unreadable.get(of, -math.inf) > _REREAD_SECONDS
+    def _may_read(self, round_: Round) -> bool:
+        return time.monotonic() - self._unreadable.get(round_, -math.inf) > _REREAD_SECONDS
 
-    def _skip_unreadable(self, of: Round, error: Unreadable) -> None:
+    def _skip_unreadable(self, round_: Round, error: Unreadable) -> None:
         """Skip a job but leave it open, for a newer dispatcher or until it is repaired."""
-        if of not in self._unreadable:
-            with bound_contextvars(job=of.job):
-                log.warning("%s", unreadable_job(of.job, error))
-        self._unreadable[of] = time.monotonic()
-        self._views.pop(of, None)
+        if round_ not in self._unreadable:
+            with bound_contextvars(job=round_.job):
+                log.warning("%s", unreadable_job(round_.job, error))
+        self._unreadable[round_] = time.monotonic()
+        self._views.pop(round_, None)
 
     def _dispatch(self, fleet: Fleet) -> None:
         # Enough pending tasks of each job to skip the busy ones and still fill every queue.
@@ -140,6 +140,6 @@ class Dispatcher:
         for worker in fleet.abandoned_inboxes:
             self._broker.forget(worker)
 
-    def _close(self, of: Round) -> None:
-        self._log.close(of)
-        self._views.pop(of, None)
+    def _close(self, round_: Round) -> None:
+        self._log.close(round_)
+        self._views.pop(round_, None)

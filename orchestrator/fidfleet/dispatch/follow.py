@@ -18,14 +18,14 @@ from fidfleet_workers.fleet.state import Fleet
 _REFRESH_SECONDS = 2.0
 
 
-def follow(workspace: Workspace, of: Round, progress: Progress) -> Result:
-    """Wait for the round `of` of a job, and return the result.
+def follow(workspace: Workspace, round_: Round, progress: Progress) -> Result:
+    """Wait for one round of a job, and return the result.
 
     An outage of the store or the broker is retried indefinitely. Raises `JobFailed` if the job ends
     without a result, or if every worker refuses it.
     """
-    view = JobView(JobLog(workspace.retrying_store), of)
-    progress.note(f"Job {of.job}")
+    view = JobView(JobLog(workspace.retrying_store), round_)
+    progress.note(f"Job {round_.job}")
     total, done = view.total_images, view.images_done({})
     follower = _Follower(workspace, view, progress)
     with closing(Dispatcher(workspace)) as dispatcher, progress.stage("Scoring", total, done):

@@ -63,7 +63,8 @@ def assign(jobs: Sequence[JobState], fleet: Fleet, now: float) -> list[tuple[str
     # The number of workers on each job, going by the last task in each queue.
     shares = Counter(tasks[-1].round.job for tasks in queues.values() if tasks)
     capable = {j.round: {w.name for w in fleet.workers if _can_serve(w, j, now)} for j in jobs}
-    # An idle worker may take over what is waiting behind another's running task.
+    # An idle worker may take over what is waiting behind another's running task, unless
+    # an idle worker already has it.
     stealable = {task.id for w in fleet.workers if w.running for task in w.inbox}
     stealable -= {task.id for w in fleet.workers if not w.running for task in w.inbox}
     stealable -= fleet.leases.keys()
@@ -153,6 +154,7 @@ def _subscribes(worker: Worker, job: JobState) -> bool:
 
 def _can_serve(worker: Worker, job: JobState, now: float) -> bool:
     if refusals := job.refusals.get(worker.name):
+        # A worker refuses its running task and its queued one together, which counts as once.
         backoff = min(_FIRST_BACKOFF * 2 ** (len(refusals) // _DEPTH), _MAX_BACKOFF)
         if now < refusals[-1].time + backoff:
             return False

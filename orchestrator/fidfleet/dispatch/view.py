@@ -25,14 +25,14 @@ class JobView:
         finished: Whether every shard and the result are stored.
     """
 
-    def __init__(self, log: JobLog, of: Round) -> None:
-        self._log, self.round = log, of
-        self.job = documents.read(log.store, keys.job(of.job), Job)
-        self.submission = log.submission(of)
+    def __init__(self, log: JobLog, round_: Round) -> None:
+        self._log, self.round = log, round_
+        self.job = documents.read(log.store, keys.job(round_.job), Job)
+        self.submission = log.submission(round_)
         self.work = self.job.work()
         self.total_images = sum(each.shard.count for each in self.work.values())
-        self._tasks = frozenset({*self.work, of.job})
-        self._events = log.new_events(of, {})  # read before the shards, to miss no damage
+        self._tasks = frozenset({*self.work, round_.job})
+        self._events = log.new_events(round_, {})  # read before the shards, to miss no damage
         self.pending = {s: self.work[s].shard.count for s in unfinished(log.store, self.work)}
         self.remaining_images = sum(self.pending.values())
         self._in_flight, self._refreshed_at = set[str](), time.monotonic()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fidfleet.config.specs import FileSpec, MeasureSpec, SamplingSpec
 from fidfleet.leaderboard.board import Board
-from fidfleet.metrics.registry import find_metrics
+from fidfleet.metrics.registry import find_metrics, revisions_of
 from fidfleet.plan.generated import attach_prompts
 from fidfleet.plan.job import pin_protocols
 from fidfleet.plan.reference import plan_reference
@@ -75,6 +75,7 @@ def create_board(
         generators=tuple(limits.generators or BUILT_IN),
         copy_limit=limits.copy_limit,
         shard_size=stager.workspace.settings.shard_size,
+        revisions=revisions_of(metrics),
     )
     return Board.create(stager.store, rules)
 

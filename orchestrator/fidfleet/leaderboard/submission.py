@@ -9,7 +9,7 @@ from fidfleet.config.specs import FileSpec, GeneratorSpec, ModelSpec, SamplingSp
 from fidfleet.leaderboard.board import Board
 from fidfleet.leaderboard.entry import Entry
 from fidfleet.leaderboard.standings import standing_of
-from fidfleet.metrics.registry import find_metrics
+from fidfleet.metrics.registry import find_metrics, revisions_of
 from fidfleet.plan.files import plan_files
 from fidfleet.plan.generated import plan_generator, with_checkpoint, with_prompts
 from fidfleet.plan.job import assemble_job
@@ -140,7 +140,10 @@ def _record(board: Board, event: EntryEvent) -> bool:
 
 
 def _plan(rules: Rules, source: FileSpec | ModelSpec, stager: InputStager) -> Job:
-    metrics = find_metrics(rules.metrics)
+    if revisions_of(metrics := find_metrics(rules.metrics)) != rules.revisions:
+        raise BadInput(
+            f"A metric has been revised since board {rules.name} was made. Make another."
+        )
     if isinstance(source, FileSpec):
         files = replace(source, count=rules.n, seed=rules.seed, prepare=rules.prepare)
         with_names = any(metric.needs_names for metric in metrics)

@@ -13,8 +13,8 @@ from fidfleet_storage.moments import Gaussian, Moments
 from fidfleet_storage.records.sets import Sample
 from fidfleet_workers.shard.sample_output import SampleOutput
 
-Layer = Literal["partial", "spatial"]
-"""A layer of the network: "partial" is the protocol's usual features, and "spatial" is sFID's."""
+Layer = Literal["features", "spatial"]
+"""A layer of the network: "features" is the protocol's usual features, and "spatial" is sFID's."""
 
 PerSample = Layer | Literal["thumbnails"] | SampleOutput
 """Anything that has a row for each image. Thumbnails are (32, 32, 3) uint8."""
@@ -34,7 +34,7 @@ class FeatureSet(ABC):
     is_statistics = False
 
     @abstractmethod
-    def blocks(self, of: PerSample = "partial") -> Iterator[np.ndarray]:
+    def blocks(self, of: PerSample = "features") -> Iterator[np.ndarray]:
         """Stream the (N, D) float32 features in order, a block of rows at a time.
 
         Args:
@@ -73,9 +73,9 @@ class FeatureSet(ABC):
     @cached_property
     def features(self) -> np.ndarray:
         """All the features, as one (count, D) float32 array."""
-        return self.rows("partial")
+        return self.rows("features")
 
-    def gaussian(self, layer: Layer = "partial") -> Gaussian:
+    def gaussian(self, layer: Layer = "features") -> Gaussian:
         """Return the `mean` and unbiased `covariance` of the features, in float64.
 
         Args:
@@ -106,10 +106,10 @@ class InMemoryFeatures(FeatureSet):
         samples: Sequence[Sample] | None = None,
         label: str = "the features",
     ) -> None:
-        self._arrays = {"partial": np.asarray(features, np.float32), **(outputs or {})}
+        self._arrays = {"features": np.asarray(features, np.float32), **(outputs or {})}
         self._samples, self.label, self.count = samples, label, len(features)
 
-    def blocks(self, of: PerSample = "partial") -> Iterator[np.ndarray]:
+    def blocks(self, of: PerSample = "features") -> Iterator[np.ndarray]:
         if of not in self._arrays or len(self._arrays[of]) != self.count:
             raise BadInput(f"Give `outputs` {self.count} rows of {getattr(of, 'name', of)!r}.")
         return iter(np.split(self._arrays[of], range(1000, self.count, 1000)))

@@ -13,6 +13,7 @@ from fidfleet.metrics.feature_set import FeatureSet, PerSample
 from fidfleet.metrics.influence import Z_95, standard_error
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import MetricValue
+from fidfleet_workers.shard.sample_output import SampleOutput
 
 T = TypeVar("T")
 
@@ -81,6 +82,11 @@ class Metric:
         format(0.0, self.format)  # raises for a bad format spec now, not after a job has run
         if self.better not in ("lower", "higher"):
             raise ValueError('better must be "lower" or "higher"')
+
+    @property
+    def sample_outputs(self) -> list[SampleOutput]:
+        """Those of its `outputs` that it defines itself."""
+        return [output for output in self.outputs if isinstance(output, SampleOutput)]
 
     def evaluate(self, inputs: MetricInputs) -> MetricValue:
         """Compute the metric, with its error bar if it has one.

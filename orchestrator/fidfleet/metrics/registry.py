@@ -38,6 +38,12 @@ def find_metric(name: str) -> Metric:
     try:
         if not isinstance(declared := plugins[name].load(), Metric):
             raise TypeError("it is not a fidfleet.Metric")
+        beside = vars(import_module(plugins[name].module)).values()
+        outputs = {
+            o for m in (declared, *beside) if isinstance(m, Metric) for o in m.sample_outputs
+        }
+        if len({output.record for output in outputs}) < len(outputs):
+            raise ValueError("two different SampleOutputs have the same name")
     except Exception as error:
         raise BadInput(
             f"The metric {name!r} does not load from {plugins[name].value} ({describe(error)}). "
@@ -61,7 +67,7 @@ def metrics_of(job: Job) -> list[Metric]:
         metrics = [find_metric(name) for name in job.metrics]
     except BadInput as error:
         raise WorkerUnusable(f"{error} Install the package that declares it here too.") from error
-    declared = {o.record for m in metrics for o in m.outputs if isinstance(o, SampleOutput)}
+    declared = {o.record for m in metrics for o in m.sample_outputs}
     planned = {output for output in job.sample_outputs if output.declared}
     if revisions_of(metrics) != job.revisions or declared != planned:
         raise WorkerUnusable(
@@ -73,13 +79,17 @@ def metrics_of(job: Job) -> list[Metric]:
 
 def sample_outputs_of(job: Job) -> list[SampleOutput]:
     """Return the definitions of the per-sample outputs that a job's metrics declare."""
-    outputs = (o for metric in metrics_of(job) for o in metric.outputs)
-    return list({o.record: o for o in outputs if isinstance(o, SampleOutput)}.values())
+    return list({o.record: o for metric in metrics_of(job) for o in metric.sample_outputs}.values())
 
 
 def revisions_of(metrics: Sequence[Metric]) -> dict[str, int] | None:
-    """Return the metrics' revisions by name as a job records them, omitting those still at 1."""
-    return {metric.name: metric.revision for metric in metrics if metric.revision > 1} or None
+    """Return the revisions that are not 1, as jobs and boards record them.
+
+    The keys are METRIC, and METRIC/OUTPUT for a per-sample output that a metric declares.
+    """
+    found = {metric.name: metric.revision for metric in metrics}
+    found |= {f"{m.name}/{o.name}": o.revision for m in metrics for o in m.sample_outputs}
+    return {name: revision for name, revision in found.items() if revision != 1} or None
 
 
 def is_built_in(metric: Metric) -> bool:
@@ -104,4 +114,6 @@ def _position(name: str) -> tuple[int, str]:
 def _built_in() -> dict[str, Metric]:
     found = pkgutil.iter_modules(builtin.__path__, f"{builtin.__name__}.")
     values = (value for module in found for value in vars(import_module(module.name)).values())
-    return {value.name: value for value in values if isinstance(value, Metric)}
+    metrics = {value for value in values if isinstance(value, Metric)}
+    assert len(metrics) == len({each.name for each in metrics}), "two metrics have the same name"
+    return {each.name: each for each in metrics}

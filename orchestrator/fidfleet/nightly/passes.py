@@ -5,27 +5,23 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 from fidfleet.config.specs import GeneratorSpec
-from fidfleet.metrics.registry import find_metrics
 from fidfleet.nightly.checkpoints import Candidate, find_checkpoints
 from fidfleet.nightly.series import Series
 from fidfleet.nightly.watch import Watch
 from fidfleet.nightly.webhook import WebhookNotifier
 from fidfleet.plan.generated import plan_generator, with_checkpoint
-from fidfleet.plan.job import assemble_job, pin_protocols
-from fidfleet.plan.reference import plan_reference
+from fidfleet.plan.job import JobPlanner
 from fidfleet.plan.stager import InputStager, open_stager
 from fidfleet.results.comparison import compare_jobs
 from fidfleet.results.finished import find_job
 from fidfleet.results.stored import stored_result
 from fidfleet.run.jobs import start_job
-from fidfleet.run.reuse import check_store
+from fidfleet.run.reuse import prepare_reuse
 from fidfleet.run.status import wait_for
 from fidfleet_storage.errors import BadInput, FidfleetError, JobFailed, NoUsableWorker
 from fidfleet_storage.locks.lock import locked
-from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.nightly import Pass, Point, SeenCheckpoint
 from fidfleet_storage.records.result import Result
-from fidfleet_storage.records.sets import ImageSet
 from fidfleet_storage.repositories.passes import record_pass
 
 
@@ -118,15 +114,10 @@ class _Pass:
         assert isinstance(spec.samples, GeneratorSpec)
         if spec.run.broker:
             stager.workspace.check_broker()
-        self._protocols = pin_protocols(spec.measure, stager)
-        self._metrics = find_metrics(spec.measure.metrics)
-        needs_images = any(metric.needs_reference_images for metric in self._metrics)
-        self._reference = plan_reference(
-            spec.reference, spec.measure, self._protocols[0], stager, needs_images
-        )
+        self._planner = JobPlanner(spec, stager)
         self._template = plan_generator(spec.samples, spec.run.shard_size, stager)
         # The id of a job without a checkpoint covers every setting that could change a score.
-        outcome.series = self._job(self._template).id[:12]
+        outcome.series = self._planner.job_for(self._template).id[:12]
         self._series = Series(self._store, watch.config.name, outcome.series)
         self._points = {point.digest: point for point in self._series.points()}
         self._planned = False
@@ -182,11 +173,13 @@ class _Pass:
         self._planned = True
         with self._stager.nested() as stager:
             try:
-                job = self._job(with_checkpoint(self._template, candidate.location, stager))
+                job = self._planner.job_for(
+                    with_checkpoint(self._template, candidate.location, stager)
+                )
                 digest, job_id = job.samples.id, job.id
                 known = self._points.get(digest)
-                # `check_store` refuses a stored score that is known to be wrong, or retires it.
-                if not known or not (known.error or check_store(job, stager)[0]):
+                # `prepare_reuse` refuses a stored score that is known to be wrong, or retires it.
+                if not known or not (known.error or prepare_reuse(job, stager)[0]):
                     start_job(job, stager)
             except BadInput as error:
                 point = Point(digest, candidate.location, candidate.step, time.time(), job_id)
@@ -249,10 +242,6 @@ class _Pass:
         self._series.add(point)
         self._points[point.digest] = point
         self._outcome.points.append(point)
-
-    def _job(self, samples: ImageSet) -> Job:
-        thumbnails = self._watch.spec.outputs.thumbnails
-        return assemble_job(self._protocols, self._metrics, samples, self._reference, thumbnails)
 
 
 def _point(record: SeenCheckpoint) -> Point:

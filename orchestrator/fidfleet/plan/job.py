@@ -1,6 +1,7 @@
 """Combines the samples, the reference, the protocols and the metrics into a job."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from fidfleet.config.specs import GeneratorSpec, MeasureSpec, ScoreSpec
 from fidfleet.metrics.feature_set import PerSample
@@ -25,17 +26,34 @@ def plan_job(spec: ScoreSpec, stager: InputStager) -> Job:
 
     `stager` collects the local files that the job will need.
     """
-    metrics, protocols = find_metrics(spec.measure.metrics), pin_protocols(spec.measure, stager)
+    planner = JobPlanner(spec, stager)
     if isinstance(spec.samples, GeneratorSpec):
         template = plan_generator(spec.samples, spec.run.shard_size, stager)
-        samples = with_checkpoint(template, spec.samples.model.checkpoint, stager)
-    else:
-        with_names = any(metric.needs_names for metric in metrics)
-        samples = plan_files(spec.samples, spec.run.shard_size, stager, with_names)
-    needs_images = any(metric.needs_reference_images for metric in metrics)
-    reference = plan_reference(spec.reference, spec.measure, protocols[0], stager, needs_images)
-    thumbnails, images = spec.outputs.thumbnails, bool(spec.outputs.save_samples)
-    return assemble_job(protocols, metrics, samples, reference, thumbnails, images)
+        return planner.job_for(with_checkpoint(template, spec.samples.model.checkpoint, stager))
+    with_names = any(metric.needs_names for metric in planner.metrics)
+    return planner.job_for(plan_files(spec.samples, spec.run.shard_size, stager, with_names))
+
+
+class JobPlanner:
+    """Plans all of a request but its samples. A watch uses one for all its checkpoints."""
+
+    def __init__(self, spec: ScoreSpec, stager: InputStager) -> None:
+        self._spec, self._stager = spec, stager
+        self.metrics = find_metrics(spec.measure.metrics)
+        self._protocols = pin_protocols(spec.measure, stager)
+
+    def job_for(self, samples: ImageSet) -> Job:
+        """Return the job that scores a planned set of samples as the request asks."""
+        sets, outputs = (samples, self._reference), self._spec.outputs
+        keep_images = bool(outputs.save_samples)
+        return assemble_job(self._protocols, self.metrics, *sets, outputs.thumbnails, keep_images)
+
+    @cached_property
+    def _reference(self) -> ImageSet:
+        """Planned after the samples, since training may overwrite a checkpoint in the meantime."""
+        spec, protocol = self._spec, self._protocols[0]
+        needs_images = any(metric.needs_reference_images for metric in self.metrics)
+        return plan_reference(spec.reference, spec.measure, protocol, self._stager, needs_images)
 
 
 def pin_protocols(measure: MeasureSpec, stager: InputStager) -> tuple[PinnedProtocol, ...]:
@@ -74,8 +92,7 @@ def assemble_job(
     """
     check_reference(metrics, protocols, reference)
     check_count(metrics, samples.label, samples.count)
-    # "partial" holds the features themselves, which every job computes.
-    reads: list[PerSample] = ["partial", *(each for m in metrics for each in m.outputs)]
+    reads: list[PerSample] = ["features", *(each for m in metrics for each in m.outputs)]
     outputs = [output_record(each, protocol) for protocol in protocols for each in reads]
     outputs.sort(key=lambda output: output.protocol is None)  # the order is part of the job's id
     if thumbnails:
@@ -84,23 +101,35 @@ def assemble_job(
         outputs.append(Output("images"))
     sample_outputs = tuple(dict.fromkeys(outputs))
 
-    # The reference gets the same outputs, except full-size images, whatever its imported
-    # statistics already cover, and declared outputs that no metric reads from the reference.
-    readers = [metric for metric in metrics if metric.needs_reference_images]
-    declared = {output_record(o, protocols[0]) for metric in readers for o in metric.outputs}
-    skipped = {"images", "spatial"} if reference.statistics else {"images"}
-    reference_outputs = tuple(
-        output
-        for output in (sample_outputs if readers or not reference.statistics else ())
-        if output.kind not in skipped and (output in declared or not output.declared)
-    )
-
     names, revisions = tuple(metric.name for metric in metrics), revisions_of(metrics)
+
+    # The id hashes all that could change the result. These parts and their order must stay. A newer
+    # part counts only when it is set, so that jobs without it keep their ids.
     set_ids = [(each.id, [shard.id for shard in each.shards]) for each in (samples, reference)]
     parts = [protocol.id for protocol in protocols], names, set_ids, sample_outputs, for_board
-    # These count only when they are set, so that jobs without them keep their earlier ids.
-    optional = if_set("revisions", revisions)
-    optional |= if_set("mixed_sizes", [samples.mixed_sizes, reference.mixed_sizes], [False, False])
-    job_id = (make_id(*parts, optional) if optional else make_id(*parts))[:20]
-    sets = samples, reference, sample_outputs, reference_outputs
-    return Job(job_id, tuple(protocols), names, *sets, for_board, revisions)
+    newer = if_set("revisions", revisions)
+    newer |= if_set("mixed_sizes", [samples.mixed_sizes, reference.mixed_sizes], [False, False])
+    return Job(
+        id=(make_id(*parts, newer) if newer else make_id(*parts))[:20],
+        protocols=tuple(protocols),
+        metrics=names,
+        samples=samples,
+        reference=reference,
+        sample_outputs=sample_outputs,
+        reference_outputs=_reference_outputs(sample_outputs, metrics, reference),
+        exhibits=for_board,
+        revisions=revisions,
+    )
+
+
+def _reference_outputs(
+    of_samples: Sequence[Output], metrics: Sequence[Metric], reference: ImageSet
+) -> tuple[Output, ...]:
+    """Return those of the samples' outputs that the reference's shards must produce too."""
+    readers = [metric for metric in metrics if metric.needs_reference_images]
+    if reference.statistics and not readers:
+        return ()
+    # Full-size images are only for --save-samples, and imported statistics already cover sFID.
+    skipped = ("images", "spatial") if reference.statistics else ("images",)
+    read = {output.record for metric in readers for output in metric.sample_outputs}
+    return tuple(o for o in of_samples if o in read or o.kind not in (*skipped, "values"))

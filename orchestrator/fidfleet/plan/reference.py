@@ -57,7 +57,7 @@ def plan_reference(
             f"with another ({protocol}). Use the same --protocol, --weights and --precision."
         )
     from_adm = stored.has_images and "spatial" in stored.gaussians and protocol.name == "tensorflow"
-    if not (measure.protocol_named or from_adm or stored.protocol_id):
+    if not (measure.protocol_from == "request" or from_adm or stored.protocol_id):
         raise BadInput(
             f"{location} holds statistics, and does not say which protocol made them. Name it with "
             "--protocol: pytorch-fid for that tool's files, tensorflow for those of ADM or TTUR."
@@ -71,9 +71,9 @@ def plan_reference(
 
 def _check_unchanged(spec: FileSpec, reason: str, has_images: bool) -> None:
     """Refuse the options that would change a reference whose features are already fixed."""
-    options = vars(spec).keys() - {"source", "seed", "mixed_sizes"}
+    options, defaults = vars(spec).keys() - {"source", "seed", "mixed_sizes"}, vars(FileSpec)
     for name in ("count", "prepare") if has_images else sorted(options):
-        if getattr(spec, name):
+        if getattr(spec, name) != defaults[name]:
             raise BadInput(f"{reason}, so it takes no {as_option(f'reference_{name}')}.")
 
 

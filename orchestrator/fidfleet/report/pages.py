@@ -4,7 +4,6 @@ import base64
 import csv
 import io
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import TYPE_CHECKING
 
 import jinja2
@@ -15,11 +14,18 @@ from fidfleet_storage import VERSION
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("fidfleet.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
 
 def render(template: str, values: Mapping[str, object]) -> str:
     """Fill in the file called `template` in `templates/` with `values`."""
-    page = _environment().get_template(template)
-    return page.render(values, version=VERSION, format_of=format_of)
+    return _TEMPLATES.get_template(template).render(values, version=VERSION, format_of=format_of)
 
 
 def as_base64(figure: "Figure") -> str:
@@ -40,14 +46,3 @@ def as_csv(rows: Iterable[Iterable[object]]) -> str:
         map(escape_formula, row) for row in rows
     )
     return text.getvalue()
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    return jinja2.Environment(
-        loader=jinja2.PackageLoader("fidfleet.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )

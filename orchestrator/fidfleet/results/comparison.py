@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from fidfleet.metrics.influence import Z_95, is_noise, standard_error
-from fidfleet.metrics.registry import find_metric
+from fidfleet.metrics.registry import find_metric, revisions_of
 from fidfleet.results.finished import finished_job, outputs_required
 from fidfleet.results.superseding import superseded_message
 from fidfleet.workspace import Workspace
@@ -70,10 +70,9 @@ def compare_jobs(workspace: Workspace, name_a: str, name_b: str, name: str = "fi
     for job, each in ((job_a, a), (job_b, b)):
         if each.superseded:
             raise BadInput(superseded_message(each))
-        if name not in each.metrics or (job.revisions or {}).get(name, 1) != metric.revision:
-            raise BadInput(
-                f"Job {job.id} has no up-to-date {name}. Score it with --metrics {name}."
-            )
+        revisions = {k: v for k, v in (job.revisions or {}).items() if k.split("/")[0] == name}
+        if name not in each.metrics or revisions != (revisions_of([metric]) or {}):
+            raise BadInput(f"Job {job.id} has no current {name}. Score it with --metrics {name}.")
         if each.metrics[name].stderr is None:
             raise BadInput(f"The metric {name} has no error bar, so no test is possible. Use fid.")
     if problems := list(_incompatibilities(a, b)):

@@ -14,7 +14,7 @@ from fidfleet_storage.moments import Gaussian, Moments
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.result import Provenance
-from fidfleet_storage.records.sets import ImageSet, Output, Sample
+from fidfleet_storage.records.sets import ImageSet, Output, OutputKind, Sample
 from fidfleet_storage.repositories.factors import factor_key, read_factor, write_factor
 from fidfleet_storage.repositories.outputs import StoredOutput, read_output
 from fidfleet_storage.repositories.statistics import read_statistics
@@ -24,13 +24,14 @@ from fidfleet_workers.shard.samples import list_samples
 from fidfleet_workers.sources.inputs import Inputs
 
 _PREFETCH = 2
+_KINDS: dict[Layer, OutputKind] = {"features": "partial", "spatial": "spatial"}  # as stored
 
 
 def output_record(of: PerSample, protocol: PinnedProtocol) -> Output:
     """Return the stored output that holds the data `of`. Only features depend on `protocol`."""
     if isinstance(of, SampleOutput):
         return of.record
-    return Output(of, None if of == "thumbnails" else protocol.id)
+    return Output(of) if of == "thumbnails" else Output(_KINDS[of], protocol.id)
 
 
 class StoredFeatures(FeatureSet):
@@ -56,7 +57,7 @@ class StoredFeatures(FeatureSet):
         self.inputs, self.images, self.protocol = inputs, images, protocol
         self.label, self.count = images.label, images.count
         self.is_statistics, self._is_reference = images.statistics is not None, is_reference
-        self.provenances: dict[Layer, list[Provenance]] = {"partial": []}
+        self.provenances: dict[Layer, list[Provenance]] = {"features": []}
         self.planned: Sequence[Output] | None = None
 
     def stream(self, output: Output) -> Iterator[StoredOutput]:
@@ -71,7 +72,7 @@ class StoredFeatures(FeatureSet):
             with closing(stored.file):
                 yield stored
 
-    def blocks(self, of: PerSample = "partial") -> Iterator[np.ndarray]:
+    def blocks(self, of: PerSample = "features") -> Iterator[np.ndarray]:
         return (stored.rows for stored in self.stream(output_record(of, self.protocol)))
 
     @cached_property
@@ -83,16 +84,16 @@ class StoredFeatures(FeatureSet):
             "that is being scored has names, and only for a metric that sets needs_names=True."
         )
 
-    def gaussian(self, layer: Layer = "partial") -> Gaussian:
+    def gaussian(self, layer: Layer = "features") -> Gaussian:
         """Return the imported statistics, or else merge the moments of the set's shards."""
         if self.images.statistics:
             try:
-                return read_statistics(self.inputs.store, self.images.statistics.id, layer)
+                return read_statistics(self.inputs.store, self.images.statistics.id, _KINDS[layer])
             except (Missing, Damaged) as error:
                 raise BadInput(f"{error} Import the statistics of {self.label} again.") from error
         total: Moments | None = None
         self.provenances[layer] = []
-        for stored in self.stream(Output(layer, self.protocol.id)):
+        for stored in self.stream(output_record(layer, self.protocol)):
             total = total.merge(stored.moments) if total else stored.moments
             self.provenances[layer].append(stored.provenance)
         assert total is not None
@@ -104,10 +105,10 @@ class StoredFeatures(FeatureSet):
             return Factored.of(self.gaussian())
         store, key = self.inputs.store, factor_key(self.images, self.protocol.id)
         try:
-            mean, factor, self.provenances["partial"] = read_factor(store, key)
+            mean, factor, self.provenances["features"] = read_factor(store, key)
         except Missing:
             factored = Factored.of(self.gaussian())
-            write_factor(store, key, factored.mean, factored.factor, self.provenances["partial"])
+            write_factor(store, key, factored.mean, factored.factor, self.provenances["features"])
             return factored
         return Factored(mean, factor)
 

@@ -73,7 +73,7 @@ def notes_on(
 
 def summarise_set(stored: StoredFeatures) -> SetSummary:
     """Describe a set for the result. Its Gaussian must have been read, for the provenances."""
-    images, provenances = stored.images, stored.provenances["partial"]
+    images, provenances = stored.images, stored.provenances["features"]
     sizes = resolutions(provenances)
     common = dict(sizes.most_common(20))
     if rest := sizes.total() - sum(common.values()):

@@ -9,9 +9,12 @@ from fidfleet_storage.records.result import Result
 class Executor(Protocol):
     """Computes a job's missing shards, and then reduces the job to a result.
 
-    In `start` and `run`, `pending` lists the ids of the shards to compute. Every executor computes
-    with `ShardRunner`, stores with `BackgroundWriter` and reduces with `reduce_job`. They differ
-    only in which process does so, and in where events are logged.
+    Every executor computes with `ShardRunner`, stores with `BackgroundWriter`, reduces with
+    `reduce_job`, and gives up on damaged shards by `policy.failure`.
+
+    `pending` lists the ids of the missing shards. A fleet uses it only for the counts in the
+    result, since its dispatcher finds the missing shards itself. A fleet also checks a whole
+    reference only in the reduce, whereas one process does so before it samples.
     """
 
     def check(self, job: Job) -> None:

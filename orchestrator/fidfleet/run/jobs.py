@@ -6,7 +6,7 @@ from fidfleet.plan.stager import InputStager
 from fidfleet.run.executor import Executor
 from fidfleet.run.fleet_executor import FleetExecutor
 from fidfleet.run.local_executor import LocalExecutor
-from fidfleet.run.reuse import check_store, discard_samples
+from fidfleet.run.reuse import discard_samples, prepare_reuse
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.result import Result, SetSummary, ShardCounts
 from fidfleet_storage.records.sets import ImageSet
@@ -46,11 +46,11 @@ def _executor(stager: InputStager) -> Executor:
 
 def _work_left(job: Job, stager: InputStager, recompute: bool) -> tuple[Result | None, list[str]]:
     """Return the reusable result, if there is one, and the ids of the shards to compute."""
-    result, pending = check_store(job, stager)
+    result, pending = prepare_reuse(job, stager)
     if recompute:
         _executor(stager).check(job)
         discard_samples(job.samples, stager.store)
-        result, pending = check_store(job, stager)
+        result, pending = prepare_reuse(job, stager)
     if result:
         JobLog(stager.store).record_job(job)  # restores the job's record if it is damaged
     return result, pending

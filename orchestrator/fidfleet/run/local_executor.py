@@ -8,7 +8,7 @@ from fidfleet.dispatch import policy
 from fidfleet.metrics.registry import sample_outputs_of
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.features import StoredFeatures
-from fidfleet.run.reduce import check_stored, reduce_job
+from fidfleet.run.reduce import merge_and_check, reduce_job
 from fidfleet_storage.errors import JobFailed, Missing
 from fidfleet_storage.records.job import Event, Job, ShardWork
 from fidfleet_storage.records.result import Result, ShardCounts
@@ -66,20 +66,21 @@ class LocalExecutor:
         samples = [each for each in pending if each.images is job.samples]
         reference = [each for each in pending if each.images is not job.samples]
         runner, writer, declared = self._runner(), BackgroundWriter(), sample_outputs_of(job)
+        batch_size = self.stager.workspace.settings.batch_size
+
+        def show(images: int) -> None:
+            progress.advance_to(done + images)
 
         def compute(shards: list[ShardWork]) -> None:
             nonlocal done
             try:
                 for each in shards:
-                    computed = runner.compute(
-                        replace(each, outputs=missing_outputs(store, each) or each.outputs),
-                        job.protocols,
-                        self.stager.workspace.settings.batch_size,
-                        lambda images: progress.advance_to(done + images),  # noqa: B023
-                        declared,
-                    )
+                    # Another process may have finished the shard since this job began.
+                    if outputs := missing_outputs(store, each):
+                        work = replace(each, outputs=outputs)
+                        computed = runner.compute(work, job.protocols, batch_size, show, declared)
+                        writer.write(store, computed.objects())
                     done += each.shard.count
-                    writer.write(store, computed.objects())
             finally:
                 writer.wait()  # also after Ctrl-C, so that a finished shard is kept
 
@@ -94,7 +95,9 @@ class LocalExecutor:
             if not job.is_for_board:
                 with suppress(Missing):  # the reduce will report the lost shard
                     inputs, protocol = self.stager.inputs, job.protocols[0]
-                    check_stored(StoredFeatures(inputs, job.reference, protocol, is_reference=True))
+                    merge_and_check(
+                        StoredFeatures(inputs, job.reference, protocol, is_reference=True)
+                    )
             compute(samples)
 
 

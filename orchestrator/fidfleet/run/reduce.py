@@ -51,29 +51,33 @@ def reduce_job(
     return result
 
 
-def reduce_round(job: Job, of: Round, inputs: Inputs, device: str) -> bool:
-    """Run the reduce as a worker's task, for the round (one submission of the job) `of`.
+def reduce_round(job: Job, round_: Round, inputs: Inputs, device: str) -> bool:
+    """Run the reduce as a worker's task, for one round (submission) of the job.
 
     On success it closes the round and returns True. If shards are damaged, it logs them for the
     dispatcher to send again, and returns False.
     """
     log = JobLog(inputs.store)
     if not log.store.exists(keys.result(job.id)):
-        reused = log.submission(of).reused
+        reused = log.submission(round_).reused
         outcome = reduce_job(job, ShardCounts(len(job.work()) - reused, reused), inputs, device)
         if not isinstance(outcome, Result):
             for event in outcome:
-                log.record(of, event.kind, event.message, event.task)
+                log.record(round_, event.kind, event.message, event.task)
             return False
-    log.close(of)
+    log.close(round_)
     return True
 
 
-def check_stored(stored: StoredFeatures) -> None:
-    """Refuse a stored set whose shards together show a fault, such as a wrong pixel range."""
+def merge_and_check(stored: StoredFeatures) -> None:
+    """Merge the moments of a set's shards, and refuse the set if they show a fault together.
+
+    The merged Gaussian stays in `stored.factored`, where the metrics find it. A fault that shows
+    only in a whole set is, for example, a wrong pixel range or a few images of another size.
+    """
     with _limit_blas_threads():
-        _ = stored.factored  # as a side effect, this fills in `stored.provenances`
-    check_set(stored.images, stored.provenances["partial"], stored.inputs)
+        _ = stored.factored  # reads every shard, and collects their provenances too
+    check_set(stored.images, stored.provenances["features"], stored.inputs)
 
 
 def _limit_blas_threads() -> AbstractContextManager[None]:
@@ -84,33 +88,34 @@ def _limit_blas_threads() -> AbstractContextManager[None]:
 
 def _reduce(job: Job, shards: ShardCounts, inputs: Inputs, device: str | None) -> Result:
     faults_seen = recorded_faults(inputs.store, job.samples.id, job.reference.id)
-    metrics, scores, provenances = metrics_of(job), [], []
-    # In reverse, so that the loop's variables end on the first protocol, which the report's
-    # pictures and the summaries of the sets describe.
-    for protocol in reversed(job.protocols):
+    metrics, scores, provenances = metrics_of(job), list[ProtocolScore](), []
+    for protocol in job.protocols:
         samples = StoredFeatures(inputs, job.samples, protocol)
         reference = StoredFeatures(inputs, job.reference, protocol, is_reference=True)
-        check_stored(samples)
-        if not job.is_for_board:
-            check_stored(reference)
         samples.planned, reference.planned = job.sample_outputs, job.reference_outputs
-        both = metric_inputs(samples, reference, device)
-        scores.append(ProtocolScore(protocol, {m.name: _evaluate(m, both) for m in metrics}))
+        merge_and_check(samples)
+        if not job.is_for_board:
+            merge_and_check(reference)
+        sets = metric_inputs(samples, reference, device)
+        scores.append(ProtocolScore(protocol, {m.name: _evaluate(m, sets) for m in metrics}))
         for layer in (*reference.provenances.values(), *samples.provenances.values()):
             provenances += layer
-    if job.is_for_board:
+        if protocol is job.protocols[0]:  # the sets are described under the main protocol
+            summaries = summarise_set(samples), summarise_set(reference)
+            of_samples = samples.provenances["features"]
+    if job.is_for_board:  # which has only one protocol
         from fidfleet.report.images import make_report_images  # matplotlib is slow to import
 
-        documents.write(inputs.store, keys.report_images(job.id), make_report_images(job, both))
-    notes = notes_on(job, scores, samples.provenances["partial"], provenances)
-    first, *others = reversed(scores)
+        documents.write(inputs.store, keys.report_images(job.id), make_report_images(job, sets))
+    notes = notes_on(job, scores, of_samples, provenances)
+    first, *others = scores
     return Result(
         job=job.id,
         protocol=first.protocol,
         metrics=first.metrics,
         other_protocols=tuple(others),
-        samples=summarise_set(samples),
-        reference=summarise_set(reference),
+        samples=summaries[0],
+        reference=summaries[1],
         shards=shards,
         devices=tuple(sorted({each.device for each in provenances})),
         versions=package_versions(provenances),
@@ -119,14 +124,14 @@ def _reduce(job: Job, shards: ShardCounts, inputs: Inputs, device: str | None) -
     )
 
 
-def _evaluate(metric: Metric, inputs: MetricInputs) -> MetricValue:
+def _evaluate(metric: Metric, sets: MetricInputs) -> MetricValue:
     """Compute one metric.
 
     An exception in a plug-in becomes `BadInput`, so that it is reported once instead of being
     retried like a worker's crash.
     """
     try:
-        return metric.evaluate(inputs)
+        return metric.evaluate(sets)
     except Exception as error:
         if isinstance(error, FidfleetError | MemoryError) or is_built_in(metric):
             raise

@@ -15,9 +15,10 @@ from fidfleet_storage.repositories.outputs import stored_outputs, unfinished
 from fidfleet_storage.repositories.repair import fault_of
 
 
-def check_store(job: Job, stager: InputStager) -> tuple[Result | None, list[str]]:
+def prepare_reuse(job: Job, stager: InputStager) -> tuple[Result | None, list[str]]:
     """Return the job's reusable result, if any, and the ids of the shards that are missing.
 
+    It first takes a gc hold, so that what it finds is not deleted before the command ends.
     A job with a result may still lack shards, after garbage collection or damage, and running it
     again restores them. A damaged or superseded result is moved aside. Raises `BadInput` if the
     store holds a result of release 0.1.0 for a request that is now refused.

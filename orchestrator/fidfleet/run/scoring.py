@@ -28,11 +28,10 @@ def submit_spec(spec: ScoreSpec) -> str:
             "--save-samples writes its files when the job ends, so it cannot be detached."
         )
     with open_stager(spec.run, spec.outputs.progress) as stager:
-        stager.workspace.check_broker()
+        stager.workspace.check_broker()  # raises if none is configured
         job = plan_job(spec, stager)
         start_job(job, stager, spec.outputs.recompute)
-        if not stager.workspace.broker.has_dispatcher():
-            stager.progress.note(
-                "Nothing is dispatching. The job waits for `fidfleet orchestrator`."
-            )
+        workspace, note = stager.workspace, "The job waits for `fidfleet orchestrator`."
+        if workspace.log.has_open_round(job.id) and not workspace.broker.has_dispatcher():
+            stager.progress.note(f"Nothing is dispatching. {note}")
         return job.id

@@ -119,16 +119,16 @@ def submissions(job_id: str) -> str:
     return f"{JOBS}{job_id}/submissions/"
 
 
-def submission(of: Round) -> str:
+def submission(round_: Round) -> str:
     """Return the key of a round's `Submission`."""
-    return f"{submissions(of.job)}{of.number:06d}.json"
+    return f"{submissions(round_.job)}{round_.number:06d}.json"
 
 
-def events(of: Round) -> str:
+def events(round_: Round) -> str:
     """Return the prefix of a round's events."""
-    return f"{JOBS}{of.job}/events/{of.number:06d}/"
+    return f"{JOBS}{round_.job}/events/{round_.number:06d}/"
 
 
-def marker(of: Round) -> str:
+def marker(round_: Round) -> str:
     """Return the key that exists for as long as a round is open."""
-    return f"{OPEN}{of.job}.{of.number:06d}"
+    return f"{OPEN}{round_.job}.{round_.number:06d}"

@@ -28,6 +28,7 @@ class Rules:
         generators: The generators that entries may use.
         copy_limit: An entry is flagged if a larger share of its samples are near-copies.
         shard_size: The number of images in each shard.
+        revisions: Those of its metrics, as in `Job`.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Rules:
     generators: tuple[str, ...]
     copy_limit: float
     shard_size: int | None
+    revisions: dict[str, int] | None = None
 
     def keeps(self) -> Iterator[Kept]:
         """List what gc must keep: everything that a new entry is scored with."""

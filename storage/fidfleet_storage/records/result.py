@@ -98,7 +98,8 @@ class MetricValue:
         value: The score.
         stderr: Its standard error from sampling, if the metric has one.
         interval: Its 95% interval.
-        details: Further numbers by name, such as "deviation", the standard deviation over splits.
+        details: Further numbers by name. Two names change how it is printed: "deviation", the
+            standard deviation over splits, and "searched", the images searched for copies.
     """
 
     value: float

@@ -47,9 +47,9 @@ class JobLog:
         names = list_keys(self.store, keys.submissions(job))
         return Round(job, int(names[-1].rpartition("/")[2].partition(".")[0])) if names else None
 
-    def submission(self, of: Round) -> Submission:
+    def submission(self, round_: Round) -> Submission:
         """Return the settings that a round was submitted with."""
-        return documents.read(self.store, keys.submission(of), Submission)
+        return documents.read(self.store, keys.submission(round_), Submission)
 
     def open(self, job: str, submission: Submission) -> Round:
         """Join the job's open round if it has no events and the same settings, or start another."""
@@ -66,21 +66,21 @@ class JobLog:
         self.close(latest)
         return following
 
-    def is_open(self, of: Round) -> bool:
+    def is_open(self, round_: Round) -> bool:
         """Return whether a round is open."""
-        return self.store.exists(keys.marker(of))
+        return self.store.exists(keys.marker(round_))
 
     def has_open_round(self, job: str) -> bool:
         """Return whether any round of a job is open."""
         return bool(list_keys(self.store, f"{keys.OPEN}{job}."))
 
-    def close(self, of: Round) -> None:
+    def close(self, round_: Round) -> None:
         """Close a round, if it is open."""
-        self.store.delete(keys.marker(of))
+        self.store.delete(keys.marker(round_))
 
     def record(
         self,
-        of: Round,
+        round_: Round,
         kind: EventKind,
         message: str,
         task: str | None = None,
@@ -93,12 +93,12 @@ class JobLog:
         ends = kind in ("failed", "cancelled")
         name = _ENDING if ends else f"{uuid.uuid4().hex}.json"
         event = Event(kind, time.time(), redact(message), task, worker)
-        documents.write(self.store, keys.events(of) + name, event)
+        documents.write(self.store, keys.events(round_) + name, event)
         if kind != "cancelled":
             name = f"{_day(event.time)}/{event.time:.6f}-{uuid.uuid4().hex[:6]}.{kind}"
-            documents.write(self.store, keys.FAILURES + name, Failure(of.job, event))
+            documents.write(self.store, keys.FAILURES + name, Failure(round_.job, event))
         if ends:
-            self.close(of)
+            self.close(round_)
 
     def recent_failures(self, now: float) -> list[str]:
         """Return the keys of yesterday's and today's `Failure` records, oldest first.
@@ -108,13 +108,13 @@ class JobLog:
         days = _day(now - 86_400), _day(now)
         return [key for day in days for key in list_keys(self.store, f"{keys.FAILURES}{day}/")]
 
-    def ending(self, of: Round) -> Event | None:
+    def ending(self, round_: Round) -> Event | None:
         """Return the failure or cancellation that ended a round, if there was one."""
-        return documents.find(self.store, keys.events(of) + _ENDING, Event)
+        return documents.find(self.store, keys.events(round_) + _ENDING, Event)
 
-    def new_events(self, of: Round, known: dict[str, Event]) -> dict[str, Event]:
+    def new_events(self, round_: Round, known: dict[str, Event]) -> dict[str, Event]:
         """Return the round's events by key, apart from those that are `known`."""
-        names = (key for key in list_keys(self.store, keys.events(of)) if key not in known)
+        names = (key for key in list_keys(self.store, keys.events(round_)) if key not in known)
         return {key: event for key in names if (event := documents.find(self.store, key, Event))}
 
     def _joinable(self, latest: Round, wanted: Submission) -> bool:

@@ -107,7 +107,7 @@ class _Parent:
 
     @cached_property
     def _log(self) -> JobLog:
-        return JobLog(open_store(self._config.store))
+        return JobLog(open_store(self._config.inputs.store.url))
 
     def heartbeat(self) -> None:
         """Announce that the worker is alive, and stop it if it has been idle for too long."""
@@ -138,9 +138,7 @@ class _Parent:
         lease = None
         with suppress(FidfleetError):
             lease = next((each for each in self._own_leases() if each.task.id == task.id), None)
-        cause = (
-            lease and lease.waiting_reason
-        ) or f"Its process died ({str(exception).rstrip('.')})"
+        cause = (lease and lease.crash) or f"Its process died ({str(exception).rstrip('.')})"
         if isinstance(exception, TimeLimitExceeded):
             cause = f"It passed the time limit of {exception.args[0]:g} s, which --time-limit sets"
         kind: EventKind = "refused" if lease and lease.preparing else "crashed"

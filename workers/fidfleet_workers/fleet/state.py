@@ -51,7 +51,8 @@ class Lease:
         storing: Whether the shard is being uploaded, while its worker goes on to the next task.
         images: The number of images done so far.
         memory: The bytes in use on the device.
-        waiting_reason: The outage that the task is waiting out, or the error that it crashed with.
+        waiting_reason: The outage that the task is waiting out.
+        crash: The error that the child is about to exit with, for its parent to record.
     """
 
     task: Task
@@ -62,6 +63,7 @@ class Lease:
     images: int = 0
     memory: int | None = None
     waiting_reason: str | None = None
+    crash: str | None = None
 
 
 @dataclass(frozen=True)

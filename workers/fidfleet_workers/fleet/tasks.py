@@ -14,7 +14,6 @@ from structlog.contextvars import bound_contextvars
 
 from fidfleet_storage.backends.retrying import RetryingStore, RetryPolicy
 from fidfleet_storage.backends.store import Store, open_store
-from fidfleet_storage.blobs.cache import Cache
 from fidfleet_storage.errors import BadInput, FidfleetError, Missing, Unavailable, describe, redact
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import EventKind, Job, Round, ShardWork, Submission
@@ -58,27 +57,21 @@ class WorkerConfig:
 
     Attributes:
         name: Identifies the worker within its fleet.
-        store: The store's folder or S3 URL.
-        cache: This machine's copies of checkpoints and weights.
+        inputs: Where it finds inputs and weights. After the fork, the store is opened again.
         device: The torch device to compute on.
         cuda_graphs: Whether to run the networks as CUDA graphs.
         queues: The queues whose jobs it accepts.
         policy: Which of the users' code it may run.
-        weights: Local files of network weights.
-        weights_mirror: A URL under which the standard weights are found by file name.
         heartbeat_file: A file to touch at each heartbeat, for liveness probes.
         idle_seconds: It exits once no job has been open for this long. None means never.
     """
 
     name: str
-    store: str
-    cache: Cache
+    inputs: Inputs
     device: str
     cuda_graphs: bool
     queues: tuple[str, ...]
     policy: CodePolicy
-    weights: tuple[Path, ...]
-    weights_mirror: str | None
     heartbeat_file: Path | None
     idle_seconds: float | None
 
@@ -140,7 +133,7 @@ class TaskRunner:
             if not is_upload:  # ending the process during an upload would fail the next task too
                 # After a CUDA error nothing in this process can be trusted. The parent counts
                 # the attempt, reads the cause from the lease, and starts a new child.
-                held.update(waiting_reason=redact(describe(error)))
+                held.update(crash=redact(describe(error)))
                 os._exit(1)
             self._record(task, "crashed", describe(error))
             outcome = "failed", describe(error)
@@ -208,9 +201,9 @@ class TaskRunner:
                 self._broker.count_finished(held.lease)
             log.info("Finished in %.2f s", held.lease.seconds)
 
-    def _read_job_from_store(self, of: Round) -> tuple[Job, Submission, dict[str, ShardWork]]:
-        job = documents.read(self._log.store, keys.job(of.job), Job)
-        return job, self._log.submission(of), job.work()
+    def _read_job_from_store(self, round_: Round) -> tuple[Job, Submission, dict[str, ShardWork]]:
+        job = documents.read(self._log.store, keys.job(round_.job), Job)
+        return job, self._log.submission(round_), job.work()
 
     def _retrying_store(self, on_outage: Callable[[str], None]) -> Store:
         return RetryingStore(self._store, RetryPolicy(_OUTAGE_SECONDS, on_outage))
@@ -218,7 +211,7 @@ class TaskRunner:
     @cached_property
     def _store(self) -> Store:
         """The store without retries. `_log.store` has them."""
-        return open_store(self._config.store)
+        return open_store(self._config.inputs.store.url)
 
     @cached_property
     def _log(self) -> JobLog:
@@ -226,8 +219,7 @@ class TaskRunner:
 
     @cached_property
     def _inputs(self) -> Inputs:
-        config = self._config
-        return Inputs(self._log.store, config.cache, {}, config.weights, config.weights_mirror)
+        return replace(self._config.inputs, store=self._log.store)
 
     @cached_property
     def _shard_runner(self) -> "ShardRunner":

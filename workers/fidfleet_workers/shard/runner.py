@@ -15,7 +15,7 @@ from fidfleet_storage.moments import Moments
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.result import Provenance
-from fidfleet_storage.records.sets import Generator, Output
+from fidfleet_storage.records.sets import Generator, Output, Sample
 from fidfleet_storage.repositories.outputs import encode_array, encode_partial
 from fidfleet_workers.generators.loading import reported_as_bad_input
 from fidfleet_workers.generators.registry import kind_of
@@ -28,7 +28,7 @@ from fidfleet_workers.runtime.torch_settings import TorchSettings
 from fidfleet_workers.runtime.versions import versions_in_use
 from fidfleet_workers.shard.earlier_samples import find_earlier
 from fidfleet_workers.shard.models import Models
-from fidfleet_workers.shard.sample_output import SampleOutput, check_rows
+from fidfleet_workers.shard.sample_output import SampleOutput
 from fidfleet_workers.shard.samples import list_samples
 from fidfleet_workers.shard.thumbnails import thumbnails
 from fidfleet_workers.sources.decode import DecodeStats, decode
@@ -253,13 +253,8 @@ class ShardRunner:
                 run = self._to_device(prepare_all(pixels, work.images.preparation))
             first = seen.resolutions.total()
             for output in declared:
-                with (
-                    reported_as_bad_input(f"Computing {output.name!r}", "its metric"),
-                    torch.no_grad(),
-                ):
-                    rows = output.compute(run, samples and samples[first : first + len(run)])
-                    rows = check_rows(output, rows, len(run)).clone()
-                seen.declared.setdefault(output.record, []).append(rows)
+                described = samples and samples[first : first + len(run)]
+                seen.declared.setdefault(output.record, []).append(_rows_of(output, run, described))
             seen.resolutions[f"{run.shape[3]}x{run.shape[2]}"] += len(run)
             if Output("images") in work.outputs:
                 if len(seen.resolutions) > 1:
@@ -284,6 +279,14 @@ class ShardRunner:
         mean = centred.mean(dim=0)
         centred -= mean
         return Moments(len(centred), devices.to_host(mean), devices.to_host(centred.T @ centred))
+
+
+def _rows_of(output: SampleOutput, run: torch.Tensor, samples: list[Sample] | None) -> torch.Tensor:
+    with reported_as_bad_input(f"Computing {output.name!r}", "its metric"), torch.no_grad():
+        rows = output.compute(run, samples).clone()  # it may be a view of the pixels
+        if rows.shape[:1] != run.shape[:1]:
+            raise ValueError(f"it must return one row for each image, and gave {tuple(rows.shape)}")
+    return rows
 
 
 def _first_not_finite(rows: torch.Tensor) -> int | None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fidfleet_storage.digest import make_id
-from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.sets import Output, Sample
 
 if TYPE_CHECKING:
@@ -35,13 +34,3 @@ class SampleOutput:
         """How a job and the store refer to this output."""
         module = getattr(self.compute, "func", self.compute).__module__  # a partial has a `func`
         return Output("values", declared=make_id(module, self.name, self.revision)[:16])
-
-
-def check_rows(output: SampleOutput, rows: "Tensor", count: int) -> "Tensor":
-    """Return the `rows` that `output` computed, or raise `BadInput` unless there are `count`."""
-    if rows.shape[:1] != (count,):
-        raise BadInput(
-            f"The per-sample output {output.name!r} returned shape {tuple(rows.shape)} for "
-            f"{count} images. It must return one row for each image."
-        )
-    return rows
