@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 import torch
@@ -223,14 +223,11 @@ class ShardRunner:
             device=devices.device_name(self.device),
             versions=versions_in_use(with_generator=record is not None),
             resolutions=dict(seen.resolutions),
-            exif_rotated=seen.stats.exif_rotated,
             float_range=sampling.float_range if sampling else None,
             noise_batch_size=sizes[1] if sampling and sampling.random.used else None,
             notes=tuple(sampling.notes()) if sampling else (),
-            transparent=seen.stats.transparent,
-            several_frames=seen.stats.several_frames,
-            deep_peak=seen.stats.deep_peak,
             far_outside=sampling.far_outside if sampling else None,
+            **asdict(seen.stats),
         )
         return ShardResult(shard.id, arrays, moments, provenance)
 
@@ -239,7 +236,8 @@ class ShardRunner:
         files = self._inputs.images(images, work.shard)
         with closing(decode(files, images.preparation, threads, images.value_range)) as runs:
             for run in runs:
-                seen.stats += run.stats
+                for stats in run.stats:
+                    seen.stats += stats
                 yield self._to_device(run.pixels)
 
     def _collect(

@@ -9,11 +9,7 @@ import numpy as np
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_workers.sources import limits
 from fidfleet_workers.sources.container import Contents, Member, NoImages, ReadOptions
-from fidfleet_workers.sources.value_range import (
-    check_mostly_inside,
-    outlier_bounds,
-    scale_and_offset,
-)
+from fidfleet_workers.sources.value_range import check_mostly_inside, outlier_bounds, to_pixels
 
 _BLOCK_BYTES = 16 << 20
 _CHANNELS = (1, 3, 4)
@@ -89,8 +85,7 @@ class Array:
                     f"{self._label}[{member.position}] holds integers from {image.min()} to "
                     f"{image.max()}, outside the stated {low:g} to {high:g}. Leave the range out."
                 )
-            scale, offset = scale_and_offset(low, high)
-            image = (image.astype(np.float32) * scale + offset).clip(0, 255).astype(np.uint8)
+            image = to_pixels(image, low, high)
         return np.broadcast_to(image, (*image.shape[:2], 3))
 
     def _infer_range(self) -> tuple[float, float]:

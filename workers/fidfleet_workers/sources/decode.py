@@ -40,6 +40,8 @@ _PILLOW_SETTINGS = (
 class DecodeStats:
     """Counts of the files that lost information on conversion to 8-bit RGB.
 
+    Each field is stored in the field of `Provenance` that has the same name.
+
     Attributes:
         exif_rotated: Files with an EXIF orientation, which is not applied.
         transparent: Files with transparent pixels, whose alpha is dropped.
@@ -66,7 +68,7 @@ class DecodedBatch:
     """Consecutive decoded images that have the same size."""
 
     pixels: np.ndarray  # (N, H, W, 3) uint8
-    stats: DecodeStats
+    stats: tuple[DecodeStats, ...]  # one for each image
 
 
 @dataclass
@@ -173,13 +175,8 @@ def _decode_task(
         with reading(file.name):
             decoded.append((np.asarray(prepare(rgb, preparation) if preparation else rgb), stats))
         image.close()
-    batches = []
-    for _, group in groupby(decoded, lambda each: each[0].shape):
-        (pixels, image_stats), total = zip(*group, strict=True), DecodeStats()
-        for stats in image_stats:
-            total += stats
-        batches.append(DecodedBatch(np.stack(pixels), total))
-    return batches
+    groups = (zip(*group, strict=True) for _, group in groupby(decoded, lambda each: each[0].shape))
+    return [DecodedBatch(np.stack(pixels), stats) for pixels, stats in groups]
 
 
 def _is_transparent(image: Image.Image) -> bool:

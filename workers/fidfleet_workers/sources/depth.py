@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from fidfleet_storage.errors import BadInput
-from fidfleet_workers.sources.value_range import scale_and_offset
+from fidfleet_workers.sources.value_range import to_pixels
 
 FULL_RANGE = (0, 65535)
 MAX_14_BIT = 2**14 - 1  # a 16-bit set with no value above this really has 14 bits or fewer
@@ -43,9 +43,7 @@ def to_8_bits(
                 f"{name} holds values from {values.min():g} to {values.max():g}, outside the "
                 f"stated {stated[0]:g} to {stated[1]:g}. State a range that holds them all."
             )
-        scale, offset = scale_and_offset(*stated)
-        pixels = (values.astype(np.float32) * scale + offset).clip(0, 255).astype(np.uint8)
-        return Image.fromarray(pixels), int(values.max())
+        return Image.fromarray(to_pixels(values, *stated)), int(values.max())
     if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
         raise BadInput(
             f"{name} has 32-bit or signed pixels of unknown range. State it with --value-range "

@@ -1,5 +1,7 @@
 """Quantises floats to 8-bit pixels, and detects a wrongly assumed or stated value range."""
 
+import numpy as np
+
 from fidfleet_storage.errors import BadInput
 
 DEFAULT_RANGE = (-1.0, 1.0)  # a generator's output range, unless one is stated
@@ -18,6 +20,12 @@ def scale_and_offset(low: float, high: float) -> tuple[float, float]:
     """
     scale = 255 / (high - low)
     return scale, 0.5 - low * scale
+
+
+def to_pixels(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Quantise values in `low..high` to uint8 pixels, as `scale_and_offset` describes."""
+    scale, offset = scale_and_offset(low, high)
+    return (values.astype(np.float32) * scale + offset).clip(0, 255).astype(np.uint8)
 
 
 def check_not_too_wide(label: str, low: float, high: float) -> None:
