@@ -5,13 +5,11 @@ dotted name. `sets` finds the groups of tensors that have the model's names, `an
 of those sets can be loaded, `selection` picks one or raises an error, and `weights` loads it.
 """
 
-from fidfleet_workers.checkpoints.choice import default_weights_key
 from fidfleet_workers.checkpoints.errors import WeightsRefused, WeightsUnreadable
 from fidfleet_workers.checkpoints.reading import read_checkpoint
-from fidfleet_workers.checkpoints.weights import State, load_weights
+from fidfleet_workers.checkpoints.weights import default_weights_key, load_weights
 
 __all__ = [
-    "State",
     "WeightsRefused",
     "WeightsUnreadable",
     "default_weights_key",

@@ -40,8 +40,7 @@ def wrap_read_errors(path: Path) -> Iterator[None]:
     """Turn a failure inside the block into a `WeightsUnreadable` whose message names `path`."""
     name = f"{path.parent.name}/{path.name}" if path.name == METADATA else path.name
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch warns about views of read-only bytes
+        with warnings.catch_warnings(action="ignore"):  # torch warns about views of read-only bytes
             yield
     except (FidfleetError, MemoryError):
         raise

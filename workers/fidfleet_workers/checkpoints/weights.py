@@ -1,6 +1,9 @@
 """Loads the chosen set of weights from a checkpoint into a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -8,7 +11,6 @@ import torch
 
 from fidfleet_storage.errors import describe
 from fidfleet_workers.checkpoints.analysis import CheckpointAnalysis
-from fidfleet_workers.checkpoints.choice import current_choice
 from fidfleet_workers.checkpoints.contents import Contents, read_contents
 from fidfleet_workers.checkpoints.errors import UnknownKey, WeightsRefused, expands_too_much
 from fidfleet_workers.checkpoints.layout import Layout
@@ -17,8 +19,56 @@ from fidfleet_workers.checkpoints.selection import does_not_fit, select
 from fidfleet_workers.checkpoints.sets import WeightSet
 from fidfleet_workers.checkpoints.tensors import same_values
 
-State = dict[str, torch.Tensor]
 Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+@dataclass
+class KeyChoice:
+    """The user's `--option key=`, and how the `load_weights` calls of a generator used it.
+
+    Attributes:
+        key: The name of the set of weights to load, or None if the user gave none.
+        checkpoint: The job's `--checkpoint`. Unlike any other file, it must contain the key.
+        used: Whether some call loaded the set that the key names.
+        notes: Remarks for the result, such as which set was loaded.
+        deferred_error: The error from the first file that lacked the key and was loaded without it.
+            It is raised when the `default_weights_key` block ends, unless `was_effective`.
+        was_effective: Whether the key selected an average, or a set in a file that requires a key.
+    """
+
+    key: str | None
+    checkpoint: Path | None = None
+    used: bool = False
+    notes: list[str] = field(default_factory=list)
+    deferred_error: UnknownKey | None = None
+    was_effective: bool = False
+
+
+_CURRENT: ContextVar[KeyChoice | None] = ContextVar("default_weights_key", default=None)
+
+
+@contextmanager
+def default_weights_key(key: str | None, checkpoint: Path | None = None) -> Iterator[KeyChoice]:
+    """Make `key` the default for every `load_weights` call inside the block.
+
+    That is how `--option key=` reaches a call inside the user's own generator function.
+
+    `checkpoint` is the job's main file, which must contain the key. Any other file that has a
+    single set of weights may lack it, provided that the key takes effect in some file.
+    """
+    choice = KeyChoice(None if key is None else str(key), checkpoint)  # key=1 parses as an int
+    token = _CURRENT.set(choice)
+    try:
+        yield choice
+    finally:
+        _CURRENT.reset(token)
+    if choice.deferred_error and not choice.was_effective:
+        raise choice.deferred_error
+
+
+def _current_choice() -> KeyChoice:
+    """The `KeyChoice` of the enclosing `default_weights_key` block, or else an empty one."""
+    return _CURRENT.get() or KeyChoice(None)
 
 
 def load_weights(model: Model, checkpoint: str | Path, key: str | None = None) -> Model:
@@ -63,7 +113,7 @@ def choose_weights(
     layouts = [Layout(model) for model in models]
     if not layouts[0].shapes:
         raise does_not_fit(contents.path.name, models[0], "the model has no weights")
-    analysis, choice = CheckpointAnalysis(contents, layouts), current_choice()
+    analysis, choice = CheckpointAnalysis(contents, layouts), _current_choice()
     wanted = choice.key if key is None else str(key)  # --option key=1 parses as an int
     try:
         weights = select(analysis, wanted)
@@ -145,7 +195,7 @@ def _note_unused_tensors(contents: Contents, weights: WeightSet, used: set[str])
         taken = " and ".join(_count(n, noun) for noun, n in counts.items() if n)
         loaded += f", with {taken} from {weights.base.key},"
     note = f"Loaded {loaded} and ignored {_count(count, 'other tensor')} of the checkpoint."
-    current_choice().notes.append(note)
+    _current_choice().notes.append(note)
 
 
 def _count(number: int, noun: str) -> str:

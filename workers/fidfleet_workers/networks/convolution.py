@@ -1,23 +1,9 @@
-"""A convolution with its batch norm folded in, and its ReLU fused too when on a CPU."""
+"""A convolution followed by ReLU, which is fused into it on a CPU."""
 
 from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
-
-from fidfleet_workers.checkpoints import State
-
-_BATCH_NORM_EPSILON = 1e-3
-
-
-def fold_batch_norm(state: State, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """Fold the batch norm `name.bn` into `name.conv`, and return the float64 weight and bias."""
-    gain, shift, mean, variance = (
-        state[f"{name}.bn.{part}"].double()
-        for part in ("weight", "bias", "running_mean", "running_var")
-    )
-    scale = gain / (variance + _BATCH_NORM_EPSILON).sqrt()
-    return state[f"{name}.conv.weight"] * scale[:, None, None, None], shift - mean * scale
 
 
 @dataclass

@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from fidfleet_storage.errors import BadInput
-from fidfleet_workers.checkpoints import State, read_checkpoint
-from fidfleet_workers.networks.extractor import Network
+from fidfleet_workers.checkpoints import read_checkpoint
+from fidfleet_workers.networks.extractor import Network, State
 
 _HEAD_DIM = 64
 _PATCH = 14

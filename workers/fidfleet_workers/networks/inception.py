@@ -9,12 +9,13 @@ import torch
 from torch.nn import functional
 
 from fidfleet_storage.errors import BadInput
-from fidfleet_workers.checkpoints import State, read_checkpoint
-from fidfleet_workers.networks.convolution import Convolution, fold_batch_norm
-from fidfleet_workers.networks.extractor import Network
+from fidfleet_workers.checkpoints import read_checkpoint
+from fidfleet_workers.networks.convolution import Convolution
+from fidfleet_workers.networks.extractor import Network, State
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
+_BATCH_NORM_EPSILON = 1e-3
 _MAX_POOL: Layer = partial(functional.max_pool2d, kernel_size=3, stride=2)
 _SPATIAL_CHANNELS = 7  # sFID reads these from Mixed_6d.branch1x1, which comes first in its block
 
@@ -147,7 +148,14 @@ class _Layers:
         return Convolution(weight, bias, [stride, stride], padding)
 
     def _folded(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-        weight, bias = fold_batch_norm(self.state, name)
+        """Fold the batch norm `name.bn` into `name.conv` in float64. Return the weight and bias."""
+        gain, shift, mean, variance = (
+            self.state[f"{name}.bn.{part}"].double()
+            for part in ("weight", "bias", "running_mean", "running_var")
+        )
+        scale = gain / (variance + _BATCH_NORM_EPSILON).sqrt()
+        weight = self.state[f"{name}.conv.weight"] * scale[:, None, None, None]
+        bias = shift - mean * scale
         return weight.to(self.dtype).to(self.device), bias.to(self.dtype).to(self.device)
 
 

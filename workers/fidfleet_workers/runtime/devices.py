@@ -45,8 +45,7 @@ def _default_device() -> str:
 
     An unusable GPU is an error, because falling back to the CPU would turn minutes into hours.
     """
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings(record=True, action="always") as caught:
         if torch.cuda.is_available():
             return "cuda"
         # Torch warns only once per process, so also count the GPUs, which includes unusable ones.

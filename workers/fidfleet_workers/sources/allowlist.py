@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fidfleet_storage.errors import BadInput
-from fidfleet_workers.sources.patterns import split_pattern
+from fidfleet_workers.sources.names import split_pattern
 
 HUB = "hf://"
 

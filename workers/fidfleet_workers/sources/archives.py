@@ -12,7 +12,6 @@ from typing import BinaryIO
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources import limits, names
 from fidfleet_workers.sources.container import Contents, Member, ReadOptions, reading
-from fidfleet_workers.sources.patterns import is_excluded
 from fidfleet_workers.sources.selection import select_images
 from fidfleet_workers.sources.unread_formats import refuse_known_formats
 
@@ -70,7 +69,7 @@ class Tar:
         for name, target in links.items():
             if target in files:
                 files[name] = files[target]._replace(name=name)
-            elif is_excluded(name, self._options.exclude):
+            elif names.is_excluded(name, self._options.exclude):
                 files[name] = Member(name, 0, 0)
             elif names.role(name) is names.Role.IMAGE:
                 raise BadInput(
@@ -98,7 +97,7 @@ def _select_from_archive(
     image_bytes = sum(image.size for image in contents.members)
     for file in files:
         is_nested_set = file.size > image_bytes and names.role(file.name) is names.Role.CONTAINER
-        if is_nested_set and not is_excluded(file.name, options.exclude):
+        if is_nested_set and not names.is_excluded(file.name, options.exclude):
             raise BadInput(
                 f"{label} is mostly {file.name}, and nested containers are not read. "
                 "Unpack it, and give the file or folder that holds the set that you mean."

@@ -25,7 +25,6 @@ from fidfleet_workers.sources.container import (
 )
 from fidfleet_workers.sources.formats import open_container, unpack
 from fidfleet_workers.sources.locations import File, ResolvedLocation, find, open_file, size_of
-from fidfleet_workers.sources.patterns import is_excluded
 from fidfleet_workers.sources.selection import select_images
 from fidfleet_workers.sources.splits import check_one_split
 from fidfleet_workers.sources.unread_formats import refuse_known_formats
@@ -137,7 +136,7 @@ def index_images(
             "HDF5, Parquet or Arrow file."
         )
     for pattern in options.exclude:
-        if not any(is_excluded(name, [pattern]) for name in builder.excluded):
+        if not any(names.is_excluded(name, [pattern]) for name in builder.excluded):
             raise BadInput(f"No file in {label} matches the --exclude pattern {pattern!r}.")
     return ImageIndex(label, builder.entries, builder.left_out)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources import limits
 from fidfleet_workers.sources.allowlist import AllowedSources
-from fidfleet_workers.sources.patterns import matches_glob, split_pattern
+from fidfleet_workers.sources.names import matches_glob, split_pattern
 
 if TYPE_CHECKING:
     from fidfleet_workers.sources.remote import RemoteFile

@@ -1,10 +1,12 @@
-"""Classifies, sorts and joins the names of a set's files."""
+"""Classifies, sorts and joins the names of a set's files, and matches them to glob patterns."""
 
+import glob
 import re
 import unicodedata
+from collections.abc import Sequence
 from enum import Enum, auto
-
-from fidfleet_workers.sources.patterns import matches_glob, split_pattern
+from fnmatch import fnmatchcase, translate
+from functools import lru_cache
 
 _IMAGES = {"apng", "avif", "bmp", "gif", "jfif", "jp2", "jpe", "jpeg", "jpg", "pbm", "pgm", "png"}
 _IMAGES |= {"pnm", "ppm", "tga", "tif", "tiff", "webp"}
@@ -93,3 +95,39 @@ def in_set(label: str, name: str) -> str:
         return name
     is_match = pattern and matches_glob(name.partition("[")[0], pattern)
     return join(folder if is_match else label, name)
+
+
+def split_pattern(location: str) -> tuple[str, str]:
+    """Split a location into the folder before the first wildcard and the pattern ("" if none)."""
+    parts = location.rstrip("/").split("/")
+    first = next((i for i, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+    return "".join(f"{part}/" for part in parts[:first]), "/".join(parts[first:])
+
+
+def matches_glob(name: str, pattern: str) -> bool:
+    """Tell whether a file, or one of its parent folders, matches a shell pattern.
+
+    Only `**` matches across a `/`.
+    """
+
+    def matches(parts: list[str], wanted: list[str]) -> bool:
+        if not wanted or not parts:
+            return not wanted
+        if wanted[0] == "**":
+            return matches(parts, wanted[1:]) or matches(parts[1:], wanted)
+        return fnmatchcase(parts[0], wanted[0]) and matches(parts[1:], wanted[1:])
+
+    return matches(name.split("/"), pattern.split("/"))
+
+
+def is_excluded(name: str, patterns: Sequence[str]) -> bool:
+    """Tell whether any pattern matches the file or one of its parent folders, at any depth."""
+    return any(_exclude_regex(pattern).match(name) for pattern in patterns)
+
+
+@lru_cache(256)
+def _exclude_regex(pattern: str) -> re.Pattern[str]:
+    pattern = pattern.removeprefix("./").rstrip("/")
+    spellings = {pattern, glob.escape(pattern)}  # also literally: a name may contain brackets
+    templates = ("{}", "*/{}", "{}/*", "*/{}/*")
+    return re.compile("|".join(translate(p.format(each)) for p in templates for each in spellings))

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_workers.sources import limits, names
 from fidfleet_workers.sources.container import Contents, Member, ReadOptions, refuse_option
-from fidfleet_workers.sources.patterns import is_excluded
 
 EVERY_COLUMN = "*"
 
@@ -25,7 +24,7 @@ def select_images(
     """
     images, excluded = [], []
     for file in files:
-        if options.exclude and is_excluded(file.name, options.exclude):
+        if options.exclude and names.is_excluded(file.name, options.exclude):
             excluded.append(file.name)
         elif (role := names.role(file.name)) is names.Role.UNDECODABLE:
             raise BadInput(
