@@ -11,7 +11,7 @@ from typer import Argument, Context, Exit, Option
 
 from fidfleet.cli import options as o
 from fidfleet.cli.commands import command_group, with_specs
-from fidfleet.cli.output import plain, print_json, print_rows
+from fidfleet.cli.output import plain, print_json, print_output, print_rows
 from fidfleet.config.option_sets import RUN
 from fidfleet_storage.errors import BadInput, FidfleetError
 
@@ -64,12 +64,8 @@ def _once(only: str | None, overrides: dict[str, str], retry: bool, as_json: boo
         raise
     with redirect_stdout(sys.stderr):
         outcomes = [run_pass(watch, retry) for watch in watches]
-    if as_json:
-        print_json(summarise(outcomes))
-    else:
-        for outcome in outcomes:
-            for line in outcome.lines():
-                print(plain(f"{outcome.watch}: {line}"))
+    lines = (plain(f"{outcome.watch}: {line}") for outcome in outcomes for line in outcome.lines())
+    print_output(as_json, summarise(outcomes), line="\n".join(lines))
     for outcome in outcomes:
         if outcome.error:
             print(plain(f"Error in watch {outcome.watch}: {outcome.error}"), file=sys.stderr)

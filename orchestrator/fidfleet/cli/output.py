@@ -65,9 +65,5 @@ def print_result(result: Result, as_json: bool = False) -> None:
     """Print a score with its provenance and notes."""
     from fidfleet.metrics.registry import format_of
 
-    if as_json:
-        print_json(result)
-        return
-    print_rows(result.rows(format_of))
-    for note in result.notes:
-        print_paragraph(f"Note: {note}")
+    notes = (f"Note: {note}" for note in result.notes)
+    print_output(as_json, result, result.rows(format_of), paragraphs=notes)

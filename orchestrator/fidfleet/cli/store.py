@@ -6,7 +6,7 @@ from typer import Argument, Exit, Option
 
 from fidfleet.cli import options as o
 from fidfleet.cli.commands import command_group
-from fidfleet.cli.output import plain, print_json, print_paragraph, print_rows
+from fidfleet.cli.output import plain, print_output
 from fidfleet.config.specs import RunSpec
 from fidfleet_storage.errors import BadInput
 
@@ -43,10 +43,7 @@ def check(
     from fidfleet_storage.repositories.repair import find_faults
 
     faults = list(find_faults(_open(run), data))
-    if as_json:
-        print_json({"faults": faults})
-    else:
-        _show(faults)
+    _show(faults, as_json)
     raise Exit(int(bool(faults)))
 
 
@@ -112,10 +109,10 @@ def _faults_at(store: "Store", keys: list[str]) -> "list[Fault]":
     return list(filter(None, faults.values()))
 
 
-def _show(faults: "list[Fault]") -> None:
-    print_rows([(fault.state, fault.key) for fault in faults] or [["Nothing is damaged."]])
-    for state in dict.fromkeys(fault.state for fault in faults):
-        print_paragraph(f"{state}: {_ADVICE[state]}")
+def _show(faults: "list[Fault]", as_json: bool = False) -> None:
+    rows = [[fault.state, fault.key] for fault in faults] or [["Nothing is damaged."]]
+    advice = dict.fromkeys(f"{fault.state}: {_ADVICE[fault.state]}" for fault in faults)
+    print_output(as_json, {"faults": faults}, rows, paragraphs=advice)
 
 
 app = command_group(

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from fidfleet.monitor.snapshot import QueueRow, Snapshot
-from fidfleet_workers.fleet.state import DURATION_BUCKETS, Totals
+from fidfleet_workers.fleet.state import DURATION_BUCKETS
 
 MAX_LABELS = 100  # limits the number of queues, and separately of watches
 _RETRIES = ("crashed", "lost", "refused", "damaged")
@@ -28,43 +28,19 @@ class _Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """Yield the metrics. One that is unknown during an outage is omitted, not set to zero."""
-        now = self.now
+        now, totals = self.now, self.now.totals
+        # "default" is added, so that an idle fleet reports zero. Only the busiest queues are kept.
+        named = {"default": QueueRow("default", 0, 0, 0, 0)} | {q.name: q for q in now.queues}
+        queues = sorted(named.values(), key=lambda queue: -queue.shards_pending)[:MAX_LABELS]
         yield GaugeMetricFamily("fidfleet_store_up", "Whether the store answers.", now.store_up)
         if now.broker_up is not None:
             yield GaugeMetricFamily("fidfleet_broker_up", "Whether Redis answers.", now.broker_up)
         if now.store_up:
-            yield from self._from_store()
-        if now.totals:
-            yield from self._from_broker(now.totals)
-
-    def _queues(self) -> list[QueueRow]:
-        """List the busiest queues. "default" is added, so that an idle fleet reports zero."""
-        named = {"default": QueueRow("default", 0, 0, 0, 0)} | {q.name: q for q in self.now.queues}
-        return sorted(named.values(), key=lambda queue: -queue.shards_pending)[:MAX_LABELS]
-
-    def _from_store(self) -> Iterator[Metric]:
-        now, queues = self.now, self._queues()
-        pending = {queue.name: queue.shards_pending for queue in queues}
-        yield _gauge("shards_pending", "Unfinished shards of open jobs.", "queue", pending)
-        yield _gauge("jobs_open", "Open jobs.", "queue", {q.name: q.jobs for q in queues})
-        waits = {queue.name: queue.oldest_wait for queue in queues}
-        yield _gauge("oldest_wait_seconds", "The age of the oldest open job.", "queue", waits)
-        retries = CounterMetricFamily(
-            "fidfleet_retries", "Tasks that had to be sent again.", labels=["kind"]
-        )
-        for kind in _RETRIES:
-            retries.add_metric([kind], now.failure_counts.get(kind, 0))
-        yield retries
-        failed = now.failure_counts.get("failed", 0)
-        yield CounterMetricFamily("fidfleet_job_failures", "Jobs that failed.", failed)
-        ages = {w.last.watch: now.time - (w.last_success or 0) for w in now.nightly[:MAX_LABELS]}
-        yield _gauge("nightly_success_age_seconds", "Since a pass last succeeded.", "watch", ages)
-
-    def _from_broker(self, totals: Totals) -> Iterator[Metric]:
-        now = self.now
+            yield from _from_store(now, queues)
+        if totals is None:  # the rest come from the broker
+            return
         if now.store_up:
-            workers = {queue.name: queue.workers for queue in self._queues()}
-            yield _gauge("workers", "Live workers.", "queue", workers)
+            yield _gauge("workers", "Live workers.", "queue", {q.name: q.workers for q in queues})
         busy = [worker for worker in now.workers if worker.job]
         yield GaugeMetricFamily("fidfleet_workers_busy", "Workers with a task.", len(busy))
         rate = sum(worker.images_per_second or 0 for worker in busy)
@@ -77,6 +53,24 @@ class _Metrics(Collector):
         )
         age = float("inf") if totals.since_dispatch is None else totals.since_dispatch
         yield GaugeMetricFamily("fidfleet_dispatch_age_seconds", "Since the last dispatch.", age)
+
+
+def _from_store(now: Snapshot, queues: list[QueueRow]) -> Iterator[Metric]:
+    pending = {queue.name: queue.shards_pending for queue in queues}
+    yield _gauge("shards_pending", "Unfinished shards of open jobs.", "queue", pending)
+    yield _gauge("jobs_open", "Open jobs.", "queue", {q.name: q.jobs for q in queues})
+    waits = {queue.name: queue.oldest_wait for queue in queues}
+    yield _gauge("oldest_wait_seconds", "The age of the oldest open job.", "queue", waits)
+    retries = CounterMetricFamily(
+        "fidfleet_retries", "Tasks that had to be sent again.", labels=["kind"]
+    )
+    for kind in _RETRIES:
+        retries.add_metric([kind], now.failure_counts.get(kind, 0))
+    yield retries
+    failed = now.failure_counts.get("failed", 0)
+    yield CounterMetricFamily("fidfleet_job_failures", "Jobs that failed.", failed)
+    ages = {w.last.watch: now.time - (w.last_success or 0) for w in now.nightly[:MAX_LABELS]}
+    yield _gauge("nightly_success_age_seconds", "Since a pass last succeeded.", "watch", ages)
 
 
 def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
