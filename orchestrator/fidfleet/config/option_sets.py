@@ -52,10 +52,8 @@ def parse_source(given: Mapping[str, Any], name_of: NameOf) -> specs.FileSpec | 
         raise _refusal("give either the samples or a generator, and not both", name_of)
     if "generator" in given:
         if wrong := next(filter(given.get, _FILES_ONLY), None):
-            problem = (
-                f"is for a set of files; the reference takes {as_option('reference_' + wrong)}"
-            )
-            raise _refusal(f"{as_option(wrong)} {problem}", name_of)
+            hint = f"the reference takes {as_option('reference_' + wrong)}"
+            raise _refusal(f"{as_option(wrong)} is for a set of files; {hint}", name_of)
         return MODEL.parse(given, name_of)
     if wrong := next(filter(given.get, _GENERATOR_ONLY), None):
         raise _refusal(f"{as_option(wrong)} needs --generator", name_of)

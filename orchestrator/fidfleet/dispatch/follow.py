@@ -8,7 +8,7 @@ from fidfleet.dispatch.dispatcher import OUTAGE_PAUSE_SECONDS, TICK_SECONDS, Dis
 from fidfleet.dispatch.view import JobView
 from fidfleet.progress import Progress
 from fidfleet.workspace import Workspace
-from fidfleet_storage.errors import JobFailed, Missing, NoUsableWorker, Unavailable
+from fidfleet_storage.errors import JobFailed, NoUsableWorker, Unavailable
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Event, Round
 from fidfleet_storage.records.result import Result
@@ -63,10 +63,9 @@ class _Follower:
             if not (was_open or view.finished or view.ending):
                 self._switch_round()
         if view.finished:
-            try:
-                return documents.read(self._log.store, keys.result(job), Result)
-            except Missing:
-                self._switch_round()
+            if result := documents.find(self._log.store, keys.result(job), Result):
+                return result
+            self._switch_round()
         if view.ending:
             raise JobFailed(_ending_message(job, view.ending))
         self._report_progress(fleet)

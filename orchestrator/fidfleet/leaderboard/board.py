@@ -6,11 +6,13 @@ from typing import Self
 
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.digest import make_id
-from fidfleet_storage.errors import BadInput, Missing, unknown
+from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.records.boards import EntryEvent, Rules
 from fidfleet_storage.repositories.references import check_name
+
+_RULES = f"{keys.BOARDS}rules/"
 
 
 def entry_id(name: str) -> str:
@@ -18,15 +20,9 @@ def entry_id(name: str) -> str:
     return make_id(" ".join(unicodedata.normalize("NFKC", name).casefold().split()))[:20]
 
 
-def board_names(store: Store) -> list[str]:
-    """List the boards in a store."""
-    prefix = f"{keys.BOARDS}rules/"
-    return [key[len(prefix) : -len(".json")] for key in list_keys(store, prefix)]
-
-
 def _rules_key(name: str) -> str:
     check_name("board", name)
-    return f"{keys.BOARDS}rules/{name}.json"
+    return f"{_RULES}{name}.json"
 
 
 @dataclass(frozen=True)
@@ -52,10 +48,10 @@ class Board:
     @classmethod
     def open(cls, store: Store, name: str) -> Self:
         """Read an existing board by name."""
-        try:
-            return cls(store, documents.read(store, _rules_key(name), Rules))
-        except Missing:
-            raise unknown("board", name, board_names(store) or ["(there are none)"]) from None
+        if rules := documents.find(store, _rules_key(name), Rules):
+            return cls(store, rules)
+        names = [key[len(_RULES) : -len(".json")] for key in list_keys(store, _RULES)]
+        raise unknown("board", name, names or ["(there are none)"])
 
     def history(self, entry: str | None = None) -> list[str]:
         """List the event keys of the entry named `entry`, or of all, oldest first per entry."""

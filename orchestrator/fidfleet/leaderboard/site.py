@@ -15,7 +15,7 @@ from fidfleet.report.pages import render
 from fidfleet_storage.backends.atomic import atomic_write
 from fidfleet_storage.backends.s3 import S3Store
 from fidfleet_storage.backends.store import open_store
-from fidfleet_storage.errors import BadInput, Missing, Unreadable
+from fidfleet_storage.errors import BadInput, Unreadable
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.report import ReportImages
@@ -97,10 +97,8 @@ def _page(entry: Standing) -> str:
 def _report(board: Board, entry: Standing, disclosure: Disclosure) -> str:
     assert entry.job
     result = documents.read(board.store, keys.result(entry.job), Result)
-    try:
-        images = documents.read(board.store, keys.report_images(entry.job), ReportImages)
-    except Missing:
-        images = ReportImages({}, {"samples": "Its pictures are no longer in the store."})
+    lost = ReportImages({}, {"samples": "Its pictures are no longer in the store."})
+    images = documents.find(board.store, keys.report_images(entry.job), ReportImages) or lost
     if not disclosure.reference_images:
         # Where many samples are known copies, the rest may be copies that were not recognised.
         private = {"copies", *(("samples", "worst") if entry.flags else ())} & {*images.pictures}

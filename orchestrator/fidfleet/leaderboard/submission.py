@@ -31,6 +31,8 @@ from fidfleet_storage.records.job import Job
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.sources.allowlist import AllowedSources
 
+_SAMPLING_RULES = ("n", "seed", "prepare", "classes", "labels")
+
 
 def submit_entries(
     board: Board,
@@ -158,13 +160,7 @@ def _plan(rules: Rules, source: FileSpec | ModelSpec, stager: InputStager) -> Jo
             f"The board {rules.name} has wrong prompts. {LINES_AS_PROMPTS} Create another."
         )
     else:
-        sampling = SamplingSpec(
-            n=rules.n,
-            seed=rules.seed,
-            prepare=rules.prepare,
-            classes=rules.classes,
-            labels=rules.labels,
-        )
+        sampling = SamplingSpec(**{name: getattr(rules, name) for name in _SAMPLING_RULES})
         template = plan_generator(GeneratorSpec(source, sampling), rules.shard_size, stager)
         samples = with_checkpoint(with_prompts(template, rules.prompts), source.checkpoint, stager)
     return assemble_job([rules.protocol], metrics, samples, rules.reference, for_board=True)

@@ -9,7 +9,7 @@ from fidfleet.metrics.feature_set import FeatureSet
 from fidfleet.metrics.frechet import Factored, distance
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.finished import finished_job, outputs_required
-from fidfleet.results.superseding import superseded_message
+from fidfleet.results.superseding import refuse_superseded
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.sets import Output
@@ -57,8 +57,7 @@ def verify_entry(board: Board, name: str, shards: int, stager: InputStager) -> l
             f"The board {board.rules.name} has no scored entry {name!r}. Check the name."
         )
     job, result, sets = finished_job(stager.inputs, event.job)
-    if result.superseded:
-        raise BadInput(superseded_message(result))
+    refuse_superseded(result)
     stager.hold(job)
     partial, checks = Output("partial", job.protocols[0].id), []
     policy = CodePolicy(tuple(each.partition(":")[0] for each in board.rules.generators), False)

@@ -51,5 +51,4 @@ def nearest_among(a: torch.Tensor, b: torch.Tensor, k: int) -> tuple[torch.Tenso
 
 
 def _smallest(best: torch.Tensor, block: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    values, places = torch.cat([best, block], dim=1).topk(best.shape[1], largest=False)
-    return values, places
+    return torch.cat([best, block], dim=1).topk(best.shape[1], largest=False)

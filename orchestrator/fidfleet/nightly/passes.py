@@ -170,25 +170,21 @@ class _Pass:
         digest, job_id = candidate.stamp, None  # the stamp identifies a file that cannot be read
         if digest in self._points:
             return None
+        location, step = candidate.location, candidate.step
         self._planned = True
         with self._stager.nested() as stager:
             try:
-                job = self._planner.job_for(
-                    with_checkpoint(self._template, candidate.location, stager)
-                )
+                job = self._planner.job_for(with_checkpoint(self._template, location, stager))
                 digest, job_id = job.samples.id, job.id
                 known = self._points.get(digest)
                 # `prepare_reuse` refuses a stored score that is known to be wrong, or retires it.
                 if not known or not (known.error or prepare_reuse(job, stager)[0]):
                     start_job(job, stager)
             except BadInput as error:
-                point = Point(digest, candidate.location, candidate.step, time.time(), job_id)
-                self._add(replace(point, error=str(error)))
+                self._add(Point(digest, location, step, time.time(), job_id, error=str(error)))
         if job_id is None:
             return None
-        record = SeenCheckpoint(
-            digest, job_id, candidate.location, candidate.step, candidate.modified
-        )
+        record = SeenCheckpoint(digest, job_id, location, step, candidate.modified)
         self._series.mark_seen(candidate.stamp, record)
         return record
 

@@ -10,7 +10,7 @@ import numpy as np
 from fidfleet.metrics.influence import Z_95, is_noise, standard_error
 from fidfleet.metrics.registry import find_metric, revisions_of
 from fidfleet.results.finished import finished_job, outputs_required
-from fidfleet.results.superseding import superseded_message
+from fidfleet.results.superseding import refuse_superseded
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import MetricValue, Result
@@ -68,8 +68,7 @@ def compare_jobs(workspace: Workspace, name_a: str, name_b: str, name: str = "fi
     job_a, a, inputs_a = finished_job(workspace.inputs, name_a, device)
     job_b, b, inputs_b = finished_job(workspace.inputs, name_b, device)
     for job, each in ((job_a, a), (job_b, b)):
-        if each.superseded:
-            raise BadInput(superseded_message(each))
+        refuse_superseded(each)
         revisions = {k: v for k, v in (job.revisions or {}).items() if k.split("/")[0] == name}
         if name not in each.metrics or revisions != (revisions_of([metric]) or {}):
             raise BadInput(f"Job {job.id} has no current {name}. Score it with --metrics {name}.")

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from fidfleet.results.superseding import why_superseded
 from fidfleet_storage.backends.store import Store
-from fidfleet_storage.errors import Missing
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.records.result import Result, Superseded
@@ -13,11 +12,8 @@ from fidfleet_storage.records.result import Result, Superseded
 
 def stored_result(store: Store, job_id: str) -> Result | None:
     """Return a job's result, if it has one, with `superseded` set if it is known to be wrong."""
-    try:
-        result = documents.read(store, keys.result(job_id), Result)
-    except Missing:
-        return None
-    return replace(result, superseded=why_superseded(store, result))
+    result = documents.find(store, keys.result(job_id), Result)
+    return replace(result, superseded=why_superseded(store, result)) if result else None
 
 
 def retire_result(store: Store, result: Result, reason: str) -> None:
@@ -25,9 +21,7 @@ def retire_result(store: Store, result: Result, reason: str) -> None:
     key = f"{keys.earlier_results(result.job)}{time.time_ns()}.json"
     documents.write(store, key, replace(result, superseded=Superseded(reason)))
     store.delete(keys.result(result.job))
-    store.delete(
-        keys.report_images(result.job)
-    )  # the next reduce draws the report's pictures again
+    store.delete(keys.report_images(result.job))  # the next reduce draws the pictures again
 
 
 def retired_result(store: Store, job_id: str) -> Result | None:

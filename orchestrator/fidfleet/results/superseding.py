@@ -18,7 +18,7 @@ from fidfleet.results.set_checks import odd_sizes
 from fidfleet_storage import FIRST_RELEASE
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.blobs.bundles import StoredFolder
-from fidfleet_storage.errors import FidfleetError, Missing, Unreadable
+from fidfleet_storage.errors import BadInput, FidfleetError, Missing, Unreadable
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.records.result import Result, Superseded
@@ -74,13 +74,13 @@ def why_superseded(store: Store, result: Result) -> Superseded | None:
     return Superseded(reason) if reason else None
 
 
-def superseded_message(result: Result) -> str:
-    """Return the error message for a superseded result: the reason, and what to do."""
-    assert result.superseded
-    return (
-        f"The result of job {result.job} is superseded. {result.superseded.reason} "
-        "Run its score command again."
-    )
+def refuse_superseded(result: Result, error: type[FidfleetError] = BadInput) -> None:
+    """Raise `error` if a result is superseded, with the reason and what to do."""
+    if result.superseded:
+        raise error(
+            f"The result of job {result.job} is superseded. {result.superseded.reason} "
+            "Run its score command again."
+        )
 
 
 def has_json_as_prompts(store: Store, prompts: Attachment) -> bool:

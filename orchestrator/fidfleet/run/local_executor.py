@@ -60,7 +60,7 @@ class LocalExecutor:
 
     def _compute(self, job: Job, pending: list[ShardWork]) -> None:
         """Compute the `pending` shards, storing each in the background while the next one runs."""
-        store, progress = self.stager.store, self.stager.progress
+        store, inputs, progress = self.stager.store, self.stager.inputs, self.stager.progress
         total = sum(each.shard.count for each in job.work().values())
         done = total - sum(each.shard.count for each in pending)
         samples = [each for each in pending if each.images is job.samples]
@@ -93,11 +93,9 @@ class LocalExecutor:
             _load_models(job, runner)
             compute(reference)
             if not job.is_for_board:
+                stored = StoredFeatures(inputs, job.reference, job.protocols[0], is_reference=True)
                 with suppress(Missing):  # the reduce will report the lost shard
-                    inputs, protocol = self.stager.inputs, job.protocols[0]
-                    merge_and_check(
-                        StoredFeatures(inputs, job.reference, protocol, is_reference=True)
-                    )
+                    merge_and_check(stored)
             compute(samples)
 
 

@@ -10,7 +10,7 @@ from fidfleet.dispatch.view import JobView, unreadable_job
 from fidfleet.progress import Progress
 from fidfleet.results.finished import find_job, find_job_id
 from fidfleet.results.stored import retired_result, stored_result
-from fidfleet.results.superseding import superseded_message
+from fidfleet.results.superseding import refuse_superseded
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput, JobFailed, Unavailable, Unreadable
 from fidfleet_storage.formats import documents, keys
@@ -103,8 +103,7 @@ def wait_for(workspace: Workspace, job: str, progress: Progress) -> Result:
     from fidfleet.dispatch.follow import follow  # Celery is slow to import
 
     if result := stored_result(workspace.retrying_store, job):
-        if result.superseded:
-            raise JobFailed(superseded_message(result))
+        refuse_superseded(result, JobFailed)
         return result
     latest = JobLog(workspace.retrying_store).latest_round(job)
     if latest is None:
