@@ -146,7 +146,7 @@ def test_an_entry_that_lacks_memory_or_a_package_fails_alone(
 ):
     troubles = ("package", "loading", "sampling")
     rows = "".join(f"{each},,mine:load,{each}\n" for each in troubles)
-    manifest = f"name,samples,generator,options.waiting_reason\n{rows}good,own\n"
+    manifest = f"name,samples,generator,options.trouble\n{rows}good,own\n"
     write_files(Path(), {"mine.py": TROUBLED, "entries.csv": manifest})
     write_folder(Path("own"), OWN)
     if on_fleet:
