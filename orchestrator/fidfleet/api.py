@@ -129,7 +129,7 @@ def features(job: str | Result, *, store: StoreLocation = None) -> tuple[np.ndar
     planned, _, inputs = finished_job(_connect(store).inputs, _job_id(job))
     if not planned.reference_outputs:
         raise BadInput(f"The reference of job {planned.id} is statistics, and has no features.")
-    with outputs_required(planned.id):
+    with outputs_required(planned):
         return inputs.samples.features, inputs.reference.features
 
 
@@ -151,7 +151,7 @@ def figures(
     from fidfleet.report.figures import draw_figures  # matplotlib is slow to import
 
     planned, _, inputs = finished_job(_connect(store).inputs, _job_id(job), device)
-    with outputs_required(planned.id):
+    with outputs_required(planned):
         return draw_figures(inputs, features)[0]
 
 

@@ -63,7 +63,7 @@ def report(
     except ValueError:
         raise BadInput("--features takes numbers with commas between them, as in 2,4,5.") from None
     planned, result, inputs = finished_job(Workspace.connect(run).inputs, job, run.device)
-    with atomic_write(out) as file, outputs_required(planned.id):
+    with atomic_write(out) as file, outputs_required(planned):
         images = make_report_images(planned, inputs, chosen)
         page = render("report.html", {"result": result, "images": images, "back": None})
         file.write_text(page, encoding="utf-8")

@@ -63,7 +63,7 @@ def verify_entry(board: Board, name: str, shards: int, stager: InputStager) -> l
     policy = CodePolicy(tuple(each.partition(":")[0] for each in board.rules.generators), False)
     runner = ShardRunner(stager.workspace.settings.device, stager.inputs, policy)
     chosen = random.SystemRandom().sample(job.samples.shards, min(shards, len(job.samples.shards)))
-    with closing(runner), outputs_required(job.id):
+    with closing(runner), outputs_required(job):
         for shard in sorted(chosen, key=lambda shard: shard.start):
             stored = read_output(board.store, shard.id, partial)
             work = ShardWork(job.samples, shard, (partial,))

@@ -14,6 +14,7 @@ from fidfleet.results.superseding import refuse_superseded
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import MetricValue, Result
+from fidfleet_storage.repositories.influences import find_influence
 
 Verdict = Literal["a", "b", "tie"]
 
@@ -83,9 +84,12 @@ def compare_jobs(workspace: Workspace, name_a: str, name_b: str, name: str = "fi
     first, second, influence = a.samples.generator, b.samples.generator, metric.influence
     paired = bool(influence and first and second and first.seed == second.seed)
     if paired and influence:  # subtracting sample by sample cancels the effect of the shared noise
-        with outputs_required(f"{a.job} or {b.job}"):
-            differences = np.subtract(influence(inputs_a), influence(inputs_b), dtype=float)
-        stderr = standard_error(differences)
+        influences = []
+        for job, inputs in ((job_a, inputs_a), (job_b, inputs_b)):
+            stored = find_influence(workspace.retrying_store, job.id, name)
+            with outputs_required(job):
+                influences.append(influence(inputs) if stored is None else stored)
+        stderr = standard_error(np.subtract(*influences, dtype=float))
     else:
         stderr = math.hypot(score_a.stderr or 0, score_b.stderr or 0)
     difference = score_a.value - score_b.value

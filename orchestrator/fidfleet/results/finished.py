@@ -47,12 +47,17 @@ def finished_job(
 
 
 @contextmanager
-def outputs_required(job: str) -> Iterator[None]:
+def outputs_required(job: Job) -> Iterator[None]:
     """Turn `Missing` inside the block into an error that says how to restore the features."""
     try:
         yield
     except Missing as error:
+        if "live" in (job.samples.kind, job.reference.kind):
+            raise BadInput(
+                f"Job {job.id} scored images from memory, and its features are not in the store. "
+                "Score them again with keep_features=True."
+            ) from error
         raise BadInput(
-            f"The features of job {job} are damaged or missing in the store ({error}) "
+            f"The features of job {job.id} are damaged or missing in the store ({error}) "
             "Run its score command again, which computes what is missing."
         ) from error

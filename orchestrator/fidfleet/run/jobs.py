@@ -13,16 +13,19 @@ from fidfleet_storage.records.sets import ImageSet
 from fidfleet_storage.repositories.joblog import JobLog
 
 
-def run_job(job: Job, stager: InputStager, recompute: bool = False) -> Result:
+def run_job(
+    job: Job, stager: InputStager, recompute: bool = False, executor: Executor | None = None
+) -> Result:
     """Compute whatever the store lacks for a job, and return the job's result.
 
     `stager` holds the inputs that planning collected. With `recompute`, the stored outputs of the
-    samples are deleted first.
+    samples are deleted first. The default `executor` is the fleet if a broker is set, and otherwise
+    this process.
     """
     result, pending = _work_left(job, stager, recompute)
     try:
         if pending or result is None:
-            result = _executor(stager).run(job, pending)
+            result = (executor or _executor(stager)).run(job, pending)
         else:
             result = replace(result, shards=ShardCounts(0, len(job.work())))
     except KeyboardInterrupt:

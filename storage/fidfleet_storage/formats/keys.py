@@ -89,6 +89,11 @@ def result(job_id: str) -> str:
     return f"{JOBS}{job_id}/result.json"
 
 
+def influences(job_id: str) -> str:
+    """Return the key of each sample's influence on a job's metrics."""
+    return f"{JOBS}{job_id}/influences.h5"
+
+
 def earlier_results(job_id: str) -> str:
     """Return the prefix of a job's results that have been replaced."""
     return f"{JOBS}{job_id}/earlier/"

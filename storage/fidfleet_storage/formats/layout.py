@@ -35,6 +35,7 @@ _CONTENTS: dict[str, Content] = {
     rf"{keys.JOBS}{_ID}/(?:result|earlier/\d+)\.json": Result,
     rf"{keys.SETS}{_ID}/faults/[\w-]+\.json": Superseded,
     rf"{keys.SETS}{_ID}/(?:rechecked|inspected)\.json": str,
+    rf"{keys.JOBS}{_ID}/influences\.h5": "hdf5",
     rf"{keys.JOBS}{_ID}/exhibits\.json": ReportImages,
     rf"{keys.JOBS}{_ID}/submissions/\d+\.json": Submission,
     rf"{keys.JOBS}{_ID}/events/\d+/{_ID}\.json": Event,

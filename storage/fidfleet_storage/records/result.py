@@ -184,6 +184,25 @@ class Result:
         """The FID under the first protocol that was asked for."""
         return self.metrics["fid"].value
 
+    def flat_dict(self, prefix: str = "") -> dict[str, float]:
+        """Return the scores as plain floats by name, for W&B, MLflow or TensorBoard.
+
+        A metric with an error bar gives four, such as "fid", "fid_stderr", "fid_low" and
+        "fid_high". Those of a further protocol start with its name, as in "dinov2/fid".
+
+        Args:
+            prefix: Put in front of every name, such as "eval/".
+        """
+        flat: dict[str, float] = {}
+        others = ((f"{each.protocol.name}/", each.metrics) for each in self.other_protocols)
+        for protocol, metrics in (("", self.metrics), *others):
+            for name, score in metrics.items():
+                low, high = score.interval or (None, None)
+                parts = {"": score.value, "_stderr": score.stderr, "_low": low, "_high": high}
+                start = prefix + protocol + name
+                flat |= {start + end: float(v) for end, v in parts.items() if v is not None}
+        return flat
+
     def _repr_html_(self) -> str:
         """Render the result as a table, for notebooks."""
         cell = '<{0} style="text-align: left">{1}</{0}>'.format

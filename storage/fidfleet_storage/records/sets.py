@@ -163,7 +163,7 @@ class Shard:
     """A range of `count` images of a set, from index `start`, that is computed as one task.
 
     Attributes:
-        content: The digest of its bundle or S3 listing. None if its images are generated.
+        content: The digest of its bundle or S3 listing. None if its images are generated or live.
     """
 
     id: str
@@ -191,6 +191,8 @@ class ImageSet:
 
     Attributes:
         label: Its name in messages and results. It is never part of an id.
+        kind: "live" is a set that was read once from a process's memory, as from a `DataLoader` or
+            a model in training. Its shards cannot be computed again.
         statistics: If present, FID uses these and not the shards.
         left_out: The number of files that were skipped because they are not images.
         drawn_from: The size of the set that this one is a seeded subsample of.
@@ -201,7 +203,7 @@ class ImageSet:
 
     id: str
     label: str
-    kind: Literal["generated", "files", "s3"]
+    kind: Literal["generated", "files", "s3", "live"]
     shards: tuple[Shard, ...]
     generator: Generator | None = None
     preparation: Preparation | None = None
