@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 LOWEST_TESTS := tests/test_dependencies.py tests/compatibility tests/scoring/test_diffusers_parts.py \
-	tests/scoring/test_diffusers_lora.py tests/scoring/test_diffusers_hub.py
+	tests/scoring/test_diffusers_lora.py tests/scoring/test_diffusers_hub.py \
+	tests/training/test_live_generator.py
 
 .PHONY: demo test test-lowest lint fleet servers
 
@@ -39,5 +40,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv --clear .venv-lowest
 	$(PYTHON) tests/support/lowest.py > .venv-lowest/constraints.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/constraints.txt \
-		--editable ".[diffusers,flower,parquet,tensorboard]" hypothesis psutil pytest-timeout pytest-xdist
+		--editable ".[diffusers,flower,parquet,tensorboard,torchmetrics]" hypothesis psutil pytest-timeout pytest-xdist
 	touch $@

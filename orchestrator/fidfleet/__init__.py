@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from fidfleet.metrics.metric import Metric as Metric
     from fidfleet.metrics.metric import MetricInputs as MetricInputs
     from fidfleet.metrics.registry import find_metric as find_metric
+    from fidfleet.training.scorer import Scorer as Scorer
     from fidfleet_storage.records.result import MetricValue as MetricValue
     from fidfleet_storage.records.result import Result as Result
     from fidfleet_storage.records.sets import Sample as Sample
@@ -44,6 +45,7 @@ _EXPORTS = {
     "fidfleet.metrics.frechet": "frechet_distance",
     "fidfleet.metrics.metric": "Metric MetricInputs",
     "fidfleet.metrics.registry": "find_metric",
+    "fidfleet.training.scorer": "Scorer",
     "fidfleet_storage.records.result": "MetricValue Result",
     "fidfleet_storage.records.sets": "Sample",
     "fidfleet_workers.checkpoints": "load_weights",

@@ -1,60 +1,75 @@
 """The Python API. Each function checks its arguments and calls into `run` or `results`."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fidfleet.config.option_sets import RUN, SCORE
-from fidfleet.config.specs import ScoreSpec
+from fidfleet.config.options import check_keywords, with_keywords
+from fidfleet.config.training import TRAINING
+from fidfleet.plan.files import is_live
 from fidfleet.progress import Progress
 from fidfleet.results.comparison import Comparison, compare_jobs
 from fidfleet.results.finished import find_job_id, finished_job, outputs_required
 from fidfleet.run.scoring import score_spec, submit_spec
 from fidfleet.run.status import JobStatus, cancel_job, job_status, retry_job, wait_for
 from fidfleet.workspace import Workspace
-from fidfleet_storage.errors import BadInput, unknown
+from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-F = TypeVar("F", bound=Callable[..., object])
 StoreLocation = str | PathLike[str] | None
 
 
-def _with_score_options(function: F) -> F:
-    """Add every option of `score` to a function's signature and docstring, for `help()`."""
-    signature, lines = inspect.signature(function), []
-    parameters = [signature.parameters["samples"]]
-    for name, each in sorted(SCORE.options.items(), key=lambda item: item[0] != "samples"):
-        lines.append(f"    {name}: {each.option.help}")
-        if name != "samples":
-            keyword = inspect.Parameter.KEYWORD_ONLY
-            parameters.append(inspect.Parameter(name, keyword, default=each.default))
-    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
-    return function
+_NOT_LIVE = "checkpoint", "options", "assets", "code"
 
 
-@_with_score_options
+@with_keywords(SCORE, TRAINING)
 def score(samples: Any = None, **options: Any) -> Result:
     """Score `samples`, or a `generator`, against a `reference`, and wait for the result.
 
-    The keywords are the options of `fidfleet score`. Either set may also be an array or a tensor,
-    and the reference may be a statistics file or a name in the store. `options` and `assets` are
-    dicts. With a `broker`, the work runs on a fleet. Raises `BadInput` for a request that cannot
-    succeed, and `JobFailed` if the job ends without a result.
+    The keywords are the options of `fidfleet score`. Either set may also be an array, a tensor, a
+    list of paths, a Dataset, a DataLoader or an iterator of batches. The reference may be a
+    statistics file or a name in the store. The generator may be any function of a `Batch`.
+    `options` and `assets` are dicts. With a `broker`, files and checkpoints are scored on a fleet.
+    Raises `BadInput` for a request that cannot succeed, and `JobFailed` if the job ends without a
+    result.
     """
-    return score_spec(_parse_options({"samples": samples, **options}))
+    check_keywords(options, SCORE, TRAINING)
+    given, training = {"samples": samples, **options}, TRAINING.parse(options, str)
+    function = given["generator"] if callable(given.get("generator")) else None
+    sets = [given[name] for name in ("samples", "reference") if given.get(name) is not None]
+    if not (function is not None or training.distributed or any(map(is_live, sets))):
+        if training.keep_features is False:
+            raise BadInput("keep_features=False is only for models and images in memory.")
+        return score_spec(SCORE.parse(given, str))
+
+    from fidfleet.run.live.scoring import score_live  # torch is slow to import
+    from fidfleet_workers.live.generator import name_of
+
+    if given.get("broker"):
+        raise BadInput("Ranks, and anything in memory, are scored in place. Leave out broker.")
+    if function is not None:
+        for name in filter(given.get, _NOT_LIVE):
+            raise BadInput(f"A generator that is a function takes no {name}. Load it yourself.")
+        given["generator"] = name_of(function)
+    return score_live(SCORE.parse(given, str), training, function)
 
 
-@_with_score_options
+@with_keywords(SCORE)
 def submit(samples: Any = None, **options: Any) -> str:
     """Like `score`, but hand the job to a fleet and return its id once its inputs are uploaded."""
-    return submit_spec(_parse_options({"samples": samples, **options}))
+    check_keywords(options, SCORE)
+    if callable(options.get("generator")):
+        raise BadInput(
+            "A function cannot be sent to a fleet. Save a checkpoint, and name its loader as "
+            'generator="MODULE:FUNCTION". Or call fidfleet.score, which runs it in place.'
+        )
+    return submit_spec(SCORE.parse({"samples": samples, **options}, str))
 
 
 def status(
@@ -153,12 +168,6 @@ def figures(
     planned, _, inputs = finished_job(_connect(store).inputs, _job_id(job), device)
     with outputs_required(planned):
         return draw_figures(inputs, features)[0]
-
-
-def _parse_options(options: Mapping[str, object]) -> ScoreSpec:
-    for name in options.keys() - SCORE.options.keys():
-        raise unknown("option", name, SCORE.options)
-    return SCORE.parse(options, name_of=str)
 
 
 def _connect(store: StoreLocation, broker: str | None = None) -> Workspace:

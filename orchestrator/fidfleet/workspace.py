@@ -8,7 +8,7 @@ from platformdirs import user_cache_path, user_data_path
 
 from fidfleet.config.specs import RunSpec
 from fidfleet_storage.backends.retrying import RetryingStore, RetryPolicy
-from fidfleet_storage.backends.store import open_store
+from fidfleet_storage.backends.store import Store, open_store
 from fidfleet_storage.blobs.cache import Cache
 from fidfleet_storage.errors import BadInput, Damaged, Unavailable, WorkerUnusable
 from fidfleet_storage.repositories.joblog import JobLog
@@ -37,9 +37,12 @@ class Workspace:
         inputs: Where this machine finds uploaded inputs and network weights.
     """
 
-    def __init__(self, settings: RunSpec) -> None:
+    def __init__(self, settings: RunSpec, store: Store | None = None) -> None:
+        """Create the clients. `store` takes the place of the one in the `settings`."""
         self.settings = settings
-        self.store = open_store(settings.store or str(user_data_path("fidfleet") / "store"))
+        self.store = store or open_store(
+            settings.store or str(user_data_path("fidfleet") / "store")
+        )
         self.retrying_store = RetryingStore(self.store, RetryPolicy(_OUTAGE_SECONDS, log.warning))
         self.log = JobLog(self.store)
         folder = (settings.cache or user_cache_path("fidfleet")).expanduser().absolute()

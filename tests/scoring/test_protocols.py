@@ -15,7 +15,7 @@ from fidfleet_workers.networks.protocols import find_protocol
 from fidfleet_workers.networks.resize import resize
 from making import pictures
 
-# ShardResult with each peer's own code on 200 + 200 CIFAR images, with the stand-in weights.
+# Computed with each peer's own code on 200 + 200 CIFAR images, with the stand-in weights.
 PEERS_VALUES = {
     "torchvision": 114.85769,
     "tensorflow": 152.59538,

@@ -89,7 +89,8 @@ def faked(device, watcher):
         mock.patch.object(torch.cuda, "empty_cache"),
         mock.patch.object(sampling.Sampling, "_check_values", read("check", lambda self: None)),
         mock.patch(
-            "fidfleet_workers.shard.runner._first_not_finite", read("finite", lambda features: None)
+            "fidfleet_workers.shard.extraction._first_not_finite",
+            read("finite", lambda features: None),
         ),
         mock.patch.object(FakeTensor, "numpy", zeros, create=True),
         mock.patch("fidfleet_workers.generators.global_random._torch_generators", lambda _: []),

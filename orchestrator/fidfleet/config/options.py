@@ -5,14 +5,17 @@ watches and manifests are all made from `OptionSet`s, so none of them lists the 
 Nothing here imports pydantic until values are parsed, which keeps `--help` quick.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, Generic, TypeVar, get_type_hints
 
 from fidfleet.config.validation import NameOf, as_option, validating
+from fidfleet_storage.errors import unknown
 from fidfleet_storage.formats.documents import from_json
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., object])
 Builder = Callable[[Mapping[str, Any], NameOf], T]
 """Builds a spec from the given options, by public name, and the `name_of` for error messages."""
 
@@ -103,3 +106,31 @@ def combined(build: Builder[T], *parts: OptionSet[Any]) -> OptionSet[T]:
     for part in parts:
         options |= {name: each for name, each in part.options.items() if name not in options}
     return OptionSet(options, build)
+
+
+def with_keywords(*sets: OptionSet[Any]) -> Callable[[F], F]:
+    """Decorate a function that takes `**options`, so that `help()` shows those of `sets`."""
+
+    def decorate(function: F) -> F:
+        signature, lines = inspect.signature(function), []
+        named = [
+            each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD
+        ]
+        options = {name: each for part in sets for name, each in part.options.items()}
+        for name in sorted(options, key=lambda name: name not in signature.parameters):
+            lines.append(f"    {name}: {options[name].option.help}")
+            if name not in signature.parameters:
+                keyword = inspect.Parameter.KEYWORD_ONLY
+                named.append(inspect.Parameter(name, keyword, default=options[name].default))
+        function.__signature__ = signature.replace(parameters=named)  # type: ignore[attr-defined]
+        function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
+        return function
+
+    return decorate
+
+
+def check_keywords(given: Mapping[str, object], *sets: OptionSet[Any]) -> None:
+    """Refuse a Python keyword that is in none of the `sets`, and suggest the closest."""
+    names = {name for each in sets for name in each.options}
+    for name in given.keys() - names:
+        raise unknown("option", name, names)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 
@@ -29,8 +30,26 @@ from fidfleet_workers.sources.splits import split_folders
 DEFAULT_SHARD_SIZE = 1000
 
 
+def is_live(source: Any) -> bool:
+    """Whether a set must be read in the caller's process, because it is not files or one array."""
+    return not (isinstance(source, str | os.PathLike) or _is_paths(source) or is_array(source))
+
+
+def is_array(source: Any) -> bool:
+    """Whether a set is one array or tensor, or a list of images that NumPy can stack into one."""
+    if isinstance(source, list | tuple):
+        shapes = {each.shape if isinstance(each, np.ndarray) else () for each in source}
+        return len(shapes) == 1 and len(shapes.pop()) in (2, 3)
+    return hasattr(source, "__array__") and hasattr(source, "dtype")
+
+
+def _is_paths(source: Any) -> bool:
+    is_list = isinstance(source, list | tuple) and len(source) > 0
+    return is_list and all(isinstance(each, str | os.PathLike) for each in source)
+
+
 def location_of(spec: FileSpec) -> str | None:
-    """Return the path or URL of a set, or None if it is an array in memory."""
+    """Return the path or URL of a set, or None if it is a list or is in memory."""
     return os.fspath(spec.source) if isinstance(spec.source, str | os.PathLike) else None
 
 
@@ -143,7 +162,13 @@ def _index(spec: FileSpec, stager: InputStager) -> ImageIndex:
     options = ReadOptions(spec.column, spec.layout, spec.value_range, spec.exclude)
     if (location := location_of(spec)) is not None:
         return index_images(location, options, stager.scratch, stager.allowed)
-    values = spec.source
+    if _is_paths(values := spec.source):
+        return index_images([os.fspath(each) for each in values], options, stager.scratch)
+    if is_live(values):
+        raise BadInput(
+            f"A {type(values).__name__} is not a set of images that can be uploaded or stored. "
+            "Give paths or one array, or pass it to fidfleet.score, which reads it in place."
+        )
     try:
         if hasattr(values, "detach"):  # detects a tensor without importing torch
             values = values.detach().cpu()

@@ -26,10 +26,13 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
 
 
-def plan_generator(spec: GeneratorSpec, shard_size: int | None, stager: InputStager) -> ImageSet:
+def plan_generator(
+    spec: GeneratorSpec, shard_size: int | None, stager: InputStager, is_live: bool = False
+) -> ImageSet:
     """Plan a generated set, except for its checkpoint, which `with_checkpoint` then adds.
 
     The two steps are separate because a nightly watch scores many checkpoints with the same plan.
+    A generator that `is_live` is a function in this process, so its code need not be found.
     """
     model, sampling, n = spec.model, spec.sampling, spec.sampling.n
     kind = kind_of(model.generator)
@@ -38,7 +41,8 @@ def plan_generator(spec: GeneratorSpec, shard_size: int | None, stager: InputSta
     preparation = parse_preparation(sampling.prepare) if sampling.prepare else None
     if model.generator in BUILT_IN:
         _check_built_in(spec)
-    code, snapshot = ({}, None) if model.generator in BUILT_IN else _hash_code(model, stager)
+    has_code = not (is_live or model.generator in BUILT_IN)
+    code, snapshot = _hash_code(model, stager) if has_code else ({}, None)
     prompts, listed = attach_prompts(sampling, stager)
     generator = Generator(
         name=model.generator,
@@ -140,6 +144,11 @@ def _hash_code(model: ModelSpec, stager: InputStager) -> tuple[dict[str, str], A
     module, _, function = model.generator.partition(":")
     if not function:
         raise unknown("generator", model.generator, [*BUILT_IN, "MODULE:FUNCTION"])
+    if module == "__main__":
+        raise BadInput(
+            f"{model.generator} cannot be imported by name. In Python, pass the sampling function "
+            "itself, as in generator=sample. For a fleet, move it into a module."
+        )
     if clash := sorted(model.options.keys() & model.assets.keys()):
         raise BadInput(f"{clash[0]} is both an --option and an --asset. Rename one.")
     root = Path(model.code).expanduser().resolve() if model.code else Path.cwd()

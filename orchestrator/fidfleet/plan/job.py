@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from fidfleet.config.specs import GeneratorSpec, MeasureSpec, ScoreSpec
+from fidfleet.config.specs import FileSpec, GeneratorSpec, MeasureSpec, ScoreSpec
 from fidfleet.metrics.feature_set import PerSample
 from fidfleet.metrics.metric import Metric
 from fidfleet.metrics.registry import find_metrics, revisions_of
@@ -17,7 +17,7 @@ from fidfleet_storage.digest import if_set, make_id
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.protocol import PinnedProtocol
-from fidfleet_storage.records.sets import ImageSet, Output
+from fidfleet_storage.records.sets import ImageSet, Output, Statistics
 from fidfleet_workers.networks.protocols import find_protocol
 
 
@@ -27,11 +27,18 @@ def plan_job(spec: ScoreSpec, stager: InputStager) -> Job:
     `stager` collects the local files that the job will need.
     """
     planner = JobPlanner(spec, stager)
-    if isinstance(spec.samples, GeneratorSpec):
-        template = plan_generator(spec.samples, spec.run.shard_size, stager)
-        return planner.job_for(with_checkpoint(template, spec.samples.model.checkpoint, stager))
-    with_names = any(metric.needs_names for metric in planner.metrics)
-    return planner.job_for(plan_files(spec.samples, spec.run.shard_size, stager, with_names))
+    return planner.job_for(plan_samples(spec.samples, planner.metrics, stager))
+
+
+def plan_samples(
+    spec: FileSpec | GeneratorSpec, metrics: Sequence[Metric], stager: InputStager
+) -> ImageSet:
+    """Plan the set to be scored, with its names if one of the `metrics` reads them."""
+    shard_size = stager.workspace.settings.shard_size
+    if isinstance(spec, GeneratorSpec):
+        template = plan_generator(spec, shard_size, stager)
+        return with_checkpoint(template, spec.model.checkpoint, stager)
+    return plan_files(spec, shard_size, stager, any(metric.needs_names for metric in metrics))
 
 
 class JobPlanner:
@@ -92,15 +99,7 @@ def assemble_job(
     """
     check_reference(metrics, protocols, reference)
     check_count(metrics, samples.label, samples.count)
-    reads: list[PerSample] = ["features", *(each for m in metrics for each in m.outputs)]
-    outputs = [output_record(each, protocol) for protocol in protocols for each in reads]
-    outputs.sort(key=lambda output: output.protocol is None)  # the order is part of the job's id
-    if thumbnails:
-        outputs.append(Output("thumbnails"))
-    if keep_images:
-        outputs.append(Output("images"))
-    sample_outputs = tuple(dict.fromkeys(outputs))
-
+    sample_outputs = outputs_of_samples(protocols, metrics, thumbnails, keep_images)
     names, revisions = tuple(metric.name for metric in metrics), revisions_of(metrics)
 
     # The id hashes all that could change the result. These parts and their order must stay. A newer
@@ -116,20 +115,37 @@ def assemble_job(
         samples=samples,
         reference=reference,
         sample_outputs=sample_outputs,
-        reference_outputs=_reference_outputs(sample_outputs, metrics, reference),
+        reference_outputs=outputs_of_reference(sample_outputs, metrics, reference.statistics),
         exhibits=for_board,
         revisions=revisions,
     )
 
 
-def _reference_outputs(
-    of_samples: Sequence[Output], metrics: Sequence[Metric], reference: ImageSet
+def outputs_of_samples(
+    protocols: Sequence[PinnedProtocol],
+    metrics: Sequence[Metric],
+    thumbnails: bool,
+    keep_images: bool,
+) -> tuple[Output, ...]:
+    """Return what each shard of the samples must produce. The arguments are `assemble_job`'s."""
+    reads: list[PerSample] = ["features", *(each for m in metrics for each in m.outputs)]
+    outputs = [output_record(each, protocol) for protocol in protocols for each in reads]
+    outputs.sort(key=lambda output: output.protocol is None)  # the order is part of the job's id
+    if thumbnails:
+        outputs.append(Output("thumbnails"))
+    if keep_images:
+        outputs.append(Output("images"))
+    return tuple(dict.fromkeys(outputs))
+
+
+def outputs_of_reference(
+    of_samples: Sequence[Output], metrics: Sequence[Metric], statistics: Statistics | None
 ) -> tuple[Output, ...]:
     """Return those of the samples' outputs that the reference's shards must produce too."""
     readers = [metric for metric in metrics if metric.needs_reference_images]
-    if reference.statistics and not readers:
+    if statistics and not readers:
         return ()
     # Full-size images are only for --save-samples, and imported statistics already cover sFID.
-    skipped = ("images", "spatial") if reference.statistics else ("images",)
+    skipped = ("images", "spatial") if statistics else ("images",)
     read = {output.record for metric in readers for output in metric.sample_outputs}
     return tuple(o for o in of_samples if o in read or o.kind not in (*skipped, "values"))

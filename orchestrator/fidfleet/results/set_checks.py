@@ -97,7 +97,7 @@ def odd_files_error(
 def _files_of_size(
     images: ImageSet, sizes: Mapping[str, int], shards: Sequence[Shard], inputs: Inputs
 ) -> Iterator[str]:
-    for shard in shards:
+    for shard in (each for each in shards if each.content):  # a live set has no files
         for file in inputs.images(images, shard):
             with pillow_settings(), open_image(file) as image:
                 size = f"{image.width}x{image.height}"

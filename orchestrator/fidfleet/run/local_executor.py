@@ -1,5 +1,6 @@
 """Runs a job in the calling process."""
 
+from collections.abc import Sequence, Set
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -11,10 +12,13 @@ from fidfleet.results.features import StoredFeatures
 from fidfleet.run.reduce import merge_and_check, reduce_job
 from fidfleet_storage.errors import JobFailed, Missing
 from fidfleet_storage.records.job import Event, Job, ShardWork
+from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.result import Result, ShardCounts
+from fidfleet_storage.records.sets import ImageSet
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_storage.repositories.outputs import missing_outputs
 from fidfleet_workers.generators.user_code import CodePolicy
+from fidfleet_workers.shard.sample_output import SampleOutput
 from fidfleet_workers.shard.writer import BackgroundWriter
 
 if TYPE_CHECKING:
@@ -23,9 +27,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LocalExecutor:
-    """Computes shards one at a time, reading the inputs in place instead of uploading them."""
+    """Computes shards one at a time, reading the inputs in place instead of uploading them.
+
+    Attributes:
+        stager: Holds the job's inputs.
+        computed: The ids of any shards that the caller has just computed, for the result's counts.
+    """
 
     stager: InputStager
+    computed: Set[str] = frozenset()
 
     def check(self, job: Job) -> None:
         with closing(self._runner()) as runner:
@@ -36,7 +46,7 @@ class LocalExecutor:
 
     def run(self, job: Job, pending: list[str]) -> Result:
         JobLog(self.stager.store).record_job(job)
-        work, computed, events = job.work(), set[str](), list[Event]()
+        work, computed, events = job.work(), set(self.computed), list[Event]()
         inputs, device = self.stager.inputs, self.stager.workspace.settings.device
         while True:  # repeats only if the reduce finds damaged or deleted shards
             if pending:
@@ -59,44 +69,63 @@ class LocalExecutor:
         return ShardRunner(settings.device, self.stager.inputs, CodePolicy(), settings.cuda_graphs)
 
     def _compute(self, job: Job, pending: list[ShardWork]) -> None:
-        """Compute the `pending` shards, storing each in the background while the next one runs."""
-        store, inputs, progress = self.stager.store, self.stager.inputs, self.stager.progress
-        total = sum(each.shard.count for each in job.work().values())
-        done = total - sum(each.shard.count for each in pending)
+        """Compute the `pending` shards, with the samples of a generator last."""
+        for each in (each for each in pending if each.images.kind == "live"):
+            raise JobFailed(
+                f"Features of {each.images.label} are damaged or missing, and its images are no "
+                "longer in memory. Score it again."
+            )
         samples = [each for each in pending if each.images is job.samples]
         reference = [each for each in pending if each.images is not job.samples]
-        runner, writer, declared = self._runner(), BackgroundWriter(), sample_outputs_of(job)
-        batch_size = self.stager.workspace.settings.batch_size
-
-        def show(images: int) -> None:
-            progress.advance_to(done + images)
-
-        def compute(shards: list[ShardWork]) -> None:
-            nonlocal done
-            try:
-                for each in shards:
-                    # Another process may have finished the shard since this job began.
-                    if outputs := missing_outputs(store, each):
-                        work = replace(each, outputs=outputs)
-                        computed = runner.compute(work, job.protocols, batch_size, show, declared)
-                        writer.write(store, computed.objects())
-                    done += each.shard.count
-            finally:
-                writer.wait()  # also after Ctrl-C, so that a finished shard is kept
-
-        with closing(runner), progress.stage("Scoring", total, done):
+        runner, declared, stager = self._runner(), sample_outputs_of(job), self.stager
+        total = sum(each.shard.count for each in pending)
+        with closing(runner), stager.progress.stage("Scoring", total):
             if not (samples and job.samples.generator):
-                compute(samples + reference)
+                compute_shards(samples + reference, job.protocols, declared, runner, stager)
                 return
             # Sampling is the expensive part, so every other step that can fail runs before it,
             # from the quickest to the slowest.
             _load_models(job, runner)
-            compute(reference)
+            compute_shards(reference, job.protocols, declared, runner, stager)
             if not job.is_for_board:
-                stored = StoredFeatures(inputs, job.reference, job.protocols[0], is_reference=True)
-                with suppress(Missing):  # the reduce will report the lost shard
-                    merge_and_check(stored)
-            compute(samples)
+                check_whole_reference(job.reference, job.protocols[0], stager)
+            done = sum(each.shard.count for each in reference)
+            compute_shards(samples, job.protocols, declared, runner, stager, done)
+
+
+def compute_shards(
+    pending: Sequence[ShardWork],
+    protocols: Sequence[PinnedProtocol],
+    declared: Sequence[SampleOutput],
+    runner: "ShardRunner",
+    stager: InputStager,
+    done: int = 0,
+) -> None:
+    """Compute some shards, storing each in the background while the next one runs.
+
+    `done` is the number of images that the progress bar shows already.
+    """
+    writer, batch_size = BackgroundWriter(), stager.workspace.settings.batch_size
+
+    def show(images: int) -> None:
+        stager.progress.advance_to(done + images)
+
+    try:
+        for each in pending:
+            # Another process may have finished the shard since this job began.
+            if outputs := missing_outputs(stager.store, each):
+                work = replace(each, outputs=outputs)
+                computed = runner.compute(work, protocols, batch_size, show, declared)
+                writer.write(stager.store, computed.objects())
+            done += each.shard.count
+    finally:
+        writer.wait()  # also after Ctrl-C, so that a finished shard is kept
+
+
+def check_whole_reference(images: ImageSet, protocol: PinnedProtocol, stager: InputStager) -> None:
+    """Merge a reference's shards, to find any fault of the whole set before sampling begins."""
+    with suppress(Missing):  # the reduce will report the lost shard
+        merge_and_check(StoredFeatures(stager.inputs, images, protocol, is_reference=True))
 
 
 def _load_models(job: Job, runner: "ShardRunner") -> None:

@@ -16,6 +16,7 @@ from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.job import Event, Job, Round, ShardWork
 from fidfleet_storage.records.result import MetricValue, ProtocolScore, Result, ShardCounts
+from fidfleet_storage.repositories.influences import write_influences
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_storage.repositories.outputs import read_output
 from fidfleet_workers.runtime.cpus import limit_blas_threads
@@ -103,6 +104,9 @@ def _reduce(job: Job, shards: ShardCounts, inputs: Inputs, device: str | None) -
         if protocol is job.protocols[0]:  # the sets are described under the main protocol
             summaries = summarise_set(samples), summarise_set(reference)
             of_samples = samples.provenances["features"]
+            if job.samples.kind == "live" and job.samples.generator:
+                influences = {m.name: m.influence(sets) for m in metrics if m.influence}
+                write_influences(inputs.store, job.id, influences)
     if job.is_for_board:  # which has only one protocol
         from fidfleet.report.images import make_report_images  # matplotlib is slow to import
 

@@ -18,16 +18,27 @@ class GlobalRandom:
         """Whether anything drew from them inside `seeded`."""
 
     @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        """Seed all of them for the block, and restore the caller's states afterwards."""
+    def preserved(self) -> Iterator[None]:
+        """Restore the caller's states after the block."""
         with ExitStack() as restore:
             for generator in self._torch:
                 restore.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(seed)
             restore.callback(np.random.set_state, np.random.get_state())
-            np.random.seed(seed)
             restore.callback(random.setstate, random.getstate())
-            random.seed(seed)
+            yield
+
+    def seed(self, seed: int) -> None:
+        """Seed all of them with a 32-bit number."""
+        for generator in self._torch:
+            generator.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seed all of them for the block, and restore the caller's states afterwards."""
+        with self.preserved():
+            self.seed(seed)
             fresh = self._fingerprint()
             yield
             self.used |= self._fingerprint() != fresh

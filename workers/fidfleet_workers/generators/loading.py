@@ -1,7 +1,6 @@
 """Loads the generator that a job's record describes."""
 
 import inspect
-import json
 import pkgutil
 import traceback
 from collections.abc import Callable, Iterator
@@ -67,8 +66,7 @@ def load_generator(
 
     checkpoint = local(generator.checkpoint) if generator.checkpoint else None
     assets = {name: local(asset) for name, asset in generator.assets.items()}
-    listed = generator.prompts
-    prompts = json.loads(inputs.attachment(listed).read_bytes()) if listed else None
+    prompts = inputs.prompts(generator)
 
     built_in, torch_settings = kind_of(generator.name).loader, TorchSettings()
     check_imports: Callable[[], None] = lambda: None  # noqa: E731

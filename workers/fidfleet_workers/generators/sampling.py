@@ -24,7 +24,7 @@ class Sampling:
     """One run of a generator over a range of samples, with statistics on its output values.
 
     Attributes:
-        random: The global random state. `random.used` says whether the generator drew from it.
+        noise_batch_size: The batch size, if the generator drew from a global random state.
         float_range: The lowest and highest float value checked so far; None for uint8 output.
     """
 
@@ -36,7 +36,8 @@ class Sampling:
         """
         self._record, self._loaded, self._device = record, loaded, device
         self._unchecked: list[tuple[range, torch.Tensor]] = []
-        self.random = GlobalRandom(device)
+        self._random = GlobalRandom(device)
+        self.noise_batch_size: int | None = None
         self.float_range: tuple[float, float] | None = None
         self._stated = None if record.name in BUILT_IN else record.value_range
         self._outside_sums, self._checked = torch.zeros(2, dtype=torch.float64), 0
@@ -52,18 +53,8 @@ class Sampling:
         next_check = 0.0
         for start in range(0, len(indices), batch_size):
             span = indices[start : start + batch_size]
-            batch = Batch(self._record, span, self._device, self._loaded.prompts)
-            with (
-                reported_as_bad_input(f"Generating {_label(span)} with {self._record.name}"),
-                self._loaded.torch_settings.applied(),
-                self.random.seeded(batch.seeds[0]),
-                torch.no_grad(),
-                torch.autocast(self._device.type, enabled=False),
-            ):
-                images = self._loaded.sample(batch)
-            # Reading a cached_property stores it in vars(batch), which shows what was used.
-            self._unread = {n: was and n not in vars(batch) for n, was in self._unread.items()}
-            pixels = self._to_pixels(images, span)
+            pixels = self._to_pixels(self.call(span), span)
+            self.noise_batch_size = batch_size if self._random.used else None
             if not start:
                 self._loaded.check_imports()
             if time.monotonic() > next_check:
@@ -75,6 +66,21 @@ class Sampling:
         is_enough = len(indices) >= value_range.MIN_SAMPLES_TO_CHECK
         if self.float_range and not self._record.value_range and is_enough:
             value_range.check_not_too_narrow(self._record.name, *self.float_range)
+
+    def call(self, span: range) -> object:
+        """Call the generator for one batch, and return its output unchecked."""
+        batch = Batch(self._record, span, self._device, self._loaded.prompts)
+        with (
+            reported_as_bad_input(f"Generating {_label(span)} with {self._record.name}"),
+            self._loaded.torch_settings.applied(),
+            self._random.seeded(batch.seeds[0]),
+            torch.no_grad(),
+            torch.autocast(self._device.type, enabled=False),
+        ):
+            images = self._loaded.sample(batch)
+        # Reading a cached_property stores it in vars(batch), which shows what was used.
+        self._unread = {n: was and n not in vars(batch) for n, was in self._unread.items()}
+        return images
 
     @property
     def far_outside(self) -> tuple[float, float] | None:
@@ -122,12 +128,8 @@ class Sampling:
         if images.is_floating_point():
             images = images.float()
             self._unchecked.append((span, self._summary(images.flatten(1))))
-            scale, offset = value_range.scale_and_offset(
-                *self._record.value_range or value_range.DEFAULT_RANGE
-            )
-            images = (images * scale + offset).clamp_(0, 255)
-        # Always a copy: a generator may write its next batch into the same buffer.
-        return images.to(torch.uint8, copy=True).expand(-1, 3, -1, -1)
+            return as_pixels(images, self._record.value_range or value_range.DEFAULT_RANGE)
+        return as_pixels(images, None)
 
     def _summary(self, values: torch.Tensor) -> torch.Tensor:
         """Compute each sample's minimum, maximum and fractions far outside any stated range."""
@@ -157,6 +159,17 @@ class Sampling:
         self._unchecked.clear()
         if self._checked >= value_range.MIN_SAMPLES_TO_CHECK:
             self.check_stated_range()
+
+
+def as_pixels(images: torch.Tensor, limits: tuple[float, float] | None) -> torch.Tensor:
+    """Quantise (N, 1 or 3, H, W) values within `limits` to uint8 RGB. None means 8-bit already.
+
+    The result is always a copy, since a generator may write its next batch into the same buffer.
+    """
+    if limits:
+        scale, offset = value_range.scale_and_offset(*limits)
+        images = (images.float() * scale + offset).clamp_(0, 255)
+    return images.to(torch.uint8, copy=True).expand(-1, 3, -1, -1)
 
 
 def _label(span: range) -> str:

@@ -97,10 +97,13 @@ _SETTINGS = (
 
 
 class TorchSettings:
-    """One generator's private copy of torch's settings, which starts from torch's defaults."""
+    """One generator's private copy of torch's settings.
 
-    def __init__(self) -> None:
-        self._values = [setting.default for setting in _SETTINGS]
+    It starts from torch's defaults or, with `inherit`, from the present values.
+    """
+
+    def __init__(self, inherit: bool = False) -> None:
+        self._values = _read_all() if inherit else [setting.default for setting in _SETTINGS]
 
     @contextmanager
     def applied(self) -> Iterator[None]:

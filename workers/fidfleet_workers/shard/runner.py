@@ -4,69 +4,56 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 
-from fidfleet_storage.errors import BadInput, WorkerUnusable
-from fidfleet_storage.formats import keys
-from fidfleet_storage.moments import Moments
+from fidfleet_storage.errors import WorkerUnusable
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.protocol import PinnedProtocol
-from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Generator, Output, Sample
-from fidfleet_storage.repositories.outputs import encode_array, encode_partial
-from fidfleet_workers.generators.loading import reported_as_bad_input
 from fidfleet_workers.generators.registry import kind_of
 from fidfleet_workers.generators.sampling import ImageBatches, Sampling
 from fidfleet_workers.generators.user_code import CodePolicy
-from fidfleet_workers.networks.pipeline import network_batch_size, run_batches
+from fidfleet_workers.networks.pipeline import network_batch_size
 from fidfleet_workers.networks.protocols import protocol_of
 from fidfleet_workers.runtime import devices
 from fidfleet_workers.runtime.torch_settings import TorchSettings
-from fidfleet_workers.runtime.versions import versions_in_use
 from fidfleet_workers.shard.earlier_samples import find_earlier
+from fidfleet_workers.shard.extraction import (
+    Extracted,
+    Extraction,
+    ShardResult,
+    prepared,
+    provenance_of,
+)
 from fidfleet_workers.shard.models import Models
 from fidfleet_workers.shard.sample_output import SampleOutput
 from fidfleet_workers.shard.samples import list_samples
-from fidfleet_workers.shard.thumbnails import thumbnails
 from fidfleet_workers.sources.decode import DecodeStats, decode
 from fidfleet_workers.sources.inputs import Inputs
-from fidfleet_workers.sources.preparation import prepare_all
 
 log = logging.getLogger(__name__)
 
-_NETWORK_OUTPUTS = {"partial": "features", "spatial": "spatial"}
+
+_IN_MEMORY = ""  # stands for the id of any set that `extract` is given
 
 
 @dataclass(frozen=True)
-class ShardResult:
-    """A finished shard in host memory, so that storing it can overlap with computing the next."""
+class Wanted:
+    """What to compute from images in memory.
 
-    shard_id: str
-    arrays: dict[Output, np.ndarray]
-    moments: dict[Output, Moments]
-    provenance: Provenance
+    Attributes:
+        protocols: Those whose networks the outputs need.
+        outputs: The outputs.
+        declared: The definitions of those `outputs` that metrics have declared.
+        batch_size: For the networks. None gives the device's default.
+    """
 
-    def objects(self) -> Iterator[tuple[str, bytes]]:
-        """Encode the outputs one at a time, and yield the key and bytes of each."""
-        for output, array in self.arrays.items():
-            key = keys.output(self.shard_id, output)
-            if output.protocol:
-                yield key, encode_partial(key, array, self.moments[output], self.provenance)
-            else:
-                yield key, encode_array(key, output, array, self.provenance)
-
-
-@dataclass
-class _Seen:
-    """What is gathered from a shard's images on their way to the networks."""
-
-    resolutions: Counter[str] = field(default_factory=Counter)
-    stats: DecodeStats = field(default_factory=DecodeStats)
-    images: list[np.ndarray] = field(default_factory=list)
-    declared: dict[Output, list[torch.Tensor]] = field(default_factory=dict)
+    protocols: Sequence[PinnedProtocol]
+    outputs: Sequence[Output]
+    declared: Sequence[SampleOutput] = ()
+    batch_size: int | None = None
 
 
 class ShardRunner:
@@ -102,8 +89,7 @@ class ShardRunner:
             declared: The definitions of any outputs in `work` that metrics have declared.
         """
         generator = work.images.generator
-        side = max(protocol_of(pinned).size for pinned in protocols)
-        network_batch = network_batch_size(self.device, batch_size, side)
+        network_batch = self._network_batch_size(protocols, batch_size)
         generator_batch = (batch_size or kind_of(generator.name).batch_size) if generator else 1
         earlier = find_earlier(self._inputs.store, work, protocols)
         wanted = earlier.add_check_output(work) if earlier else work
@@ -132,9 +118,32 @@ class ShardRunner:
                     f"{work.images.label} runs out of memory on {self.device} even {least} "
                     "at a time. Use a device with more free memory."
                 )
-            log.warning("Out of memory at a batch size of %d; halving it", max(sizes))
-            self._halvings[work.images.id] += 1
-            self._models.free_extractors()  # a CUDA graph holds on to its batch's memory
+            self._halve(work.images.id, max(sizes))
+
+    def extract(
+        self, runs: Sequence[torch.Tensor], wanted: Wanted, samples: Sequence[Sample] | None = None
+    ) -> Extracted:
+        """Compute the outputs of images that are in memory, halving the batch if memory runs out.
+
+        Args:
+            runs: The images, as (N, 3, H, W) uint8 tensors on this runner's device.
+            wanted: What to compute, and with which networks.
+            samples: The images' names and labels, if declared outputs may read them.
+        """
+        largest = self._network_batch_size(wanted.protocols, wanted.batch_size)
+        while True:
+            size = max(1, largest >> self._halvings[_IN_MEMORY])
+            try:
+                with self._device_context() as threads:
+                    extractors = self._models.extractors(wanted.protocols)
+                    extraction = Extraction(
+                        wanted.outputs, wanted.declared, extractors, self.device, threads, size
+                    )
+                    return extraction.run(runs, sum(map(len, runs)), samples, lambda done: None)
+            except (RuntimeError, MemoryError) as error:
+                if size == 1 or not devices.is_out_of_memory(error):
+                    raise
+            self._halve(_IN_MEMORY, size)
 
     def try_generator(
         self, record: Generator, count: int = 0, batch_size: int | None = None
@@ -146,12 +155,22 @@ class ShardRunner:
                 pass
             sampling.check_stated_range()
 
+    def _network_batch_size(self, protocols: Sequence[PinnedProtocol], given: int | None) -> int:
+        side = max(protocol_of(pinned).size for pinned in protocols)
+        return network_batch_size(self.device, given, side)
+
+    def _halve(self, set_id: str, size: int) -> None:
+        log.warning("Out of memory at a batch size of %d; halving it", size)
+        self._halvings[set_id] += 1
+        self._models.free_extractors()  # a CUDA graph holds on to its batch's memory
+
     @contextmanager
     def _device_context(self) -> Iterator[int]:
         """Use this device and torch's default settings. Yield the number of threads to use."""
         with (
             devices.use_device(self.device),
             TorchSettings().applied(),
+            torch.autocast(self.device.type, enabled=False),
             devices.limit_torch_threads() as threads,
         ):
             yield threads
@@ -188,105 +207,29 @@ class ShardRunner:
     ) -> ShardResult:
         """Make one attempt. `sizes` are the batch sizes of the networks and of the generator."""
         extractors = self._models.extractors(protocols)
-        record, shard, seen = work.images.generator, work.shard, _Seen()
-        sampling = None
-        if record:
+        extraction = Extraction(work.outputs, declared, extractors, self.device, threads, sizes[0])
+        images, shard, stats, sampling = work.images, work.shard, DecodeStats(), None
+        if record := images.generator:
             with self._refusing_if_out_of_memory(record.name):  # no batch size would help
                 sampling = Sampling(record, self._models.generator(record), self.device)
             runs = sampling.batches(range(shard.start, shard.start + shard.count), sizes[1])
         else:
-            runs = self._decode(work, threads, seen)
-
-        def step(batch: Sequence[torch.Tensor]) -> dict[Output, torch.Tensor]:
-            ids = dict.fromkeys(output.protocol for output in work.outputs if output.protocol)
-            named = {protocol: extractors[protocol](batch) for protocol in ids}
-            return {
-                output: named[output.protocol][_NETWORK_OUTPUTS[output.kind]]
-                if output.protocol
-                else thumbnails(batch)
-                for output in work.outputs
-                if output.protocol or output.kind == "thumbnails"
-            }
-
+            runs = self._decode(work, threads, stats)
+        samples = list_samples(images, [shard], self._inputs) if declared else None
         on_progress(0)
         with closing(runs):
-            images = self._collect(runs, work, declared, seen)
-            tensors = run_batches(
-                images, shard.count, step, sizes[0], self.device, threads, on_progress
-            )
-        moments = {out: self._moments(t, work) for out, t in tensors.items() if out.protocol}
-        tensors |= {output: torch.cat(parts) for output, parts in seen.declared.items()}
-        arrays = {output: devices.to_host(tensor) for output, tensor in tensors.items()}
-        if seen.images:
-            arrays[Output("images")] = np.concatenate(seen.images)
-        provenance = Provenance(
-            device=devices.device_name(self.device),
-            versions=versions_in_use(with_generator=record is not None),
-            resolutions=dict(seen.resolutions),
-            float_range=sampling.float_range if sampling else None,
-            noise_batch_size=sizes[1] if sampling and sampling.random.used else None,
-            notes=tuple(sampling.notes()) if sampling else (),
-            far_outside=sampling.far_outside if sampling else None,
-            **asdict(seen.stats),
-        )
-        return ShardResult(shard.id, arrays, moments, provenance)
+            ready = (prepared(run, images.preparation) for run in runs) if record else runs
+            extracted = extraction.run(ready, shard.count, samples, on_progress)
+        provenance = provenance_of(self.device, stats, sampling)
+        return ShardResult.of(images.label, shard, extracted, provenance)
 
-    def _decode(self, work: ShardWork, threads: int, seen: _Seen) -> ImageBatches:
+    def _decode(self, work: ShardWork, threads: int, total: DecodeStats) -> ImageBatches:
+        """Decode and prepare a shard's files, adding what the decoder notices to `total`."""
         images = work.images
         files = self._inputs.images(images, work.shard)
         with closing(decode(files, images.preparation, threads, images.value_range)) as runs:
             for run in runs:
                 for stats in run.stats:
-                    seen.stats += stats
-                yield self._to_device(run.pixels)
-
-    def _collect(
-        self, runs: ImageBatches, work: ShardWork, declared: Sequence[SampleOutput], seen: _Seen
-    ) -> Iterator[torch.Tensor]:
-        """Pass the images on to the networks, adding to `seen` what needs their pixels."""
-        samples = list_samples(work.images, [work.shard], self._inputs) if declared else None
-        for run in runs:
-            if work.images.generator and work.images.preparation:
-                pixels = run.permute(0, 2, 3, 1).cpu().numpy()
-                run = self._to_device(prepare_all(pixels, work.images.preparation))
-            first = seen.resolutions.total()
-            for output in declared:
-                described = samples and samples[first : first + len(run)]
-                seen.declared.setdefault(output.record, []).append(_rows_of(output, run, described))
-            seen.resolutions[f"{run.shape[3]}x{run.shape[2]}"] += len(run)
-            if Output("images") in work.outputs:
-                if len(seen.resolutions) > 1:
-                    raise BadInput(
-                        "--save-samples needs samples of one size. Add --prepare adm:SIZE."
-                    )
-                seen.images.append(run.permute(0, 2, 3, 1).cpu().numpy())
-            yield run
-
-    def _to_device(self, pixels: np.ndarray) -> torch.Tensor:
-        return devices.to_device(torch.from_numpy(pixels), self.device).permute(0, 3, 1, 2)
-
-    def _moments(self, features: torch.Tensor, work: ShardWork) -> Moments:
-        if (bad := _first_not_finite(features)) is not None:
-            raise BadInput(
-                f"Image {work.shard.start + bad} of {work.images.label} "
-                "has NaN or infinite features. Check --weights, and use --precision float32."
-            )
-        if self.device.type != "cuda":
-            return Moments.of(features.cpu().numpy())
-        centred = features.double()
-        mean = centred.mean(dim=0)
-        centred -= mean
-        return Moments(len(centred), devices.to_host(mean), devices.to_host(centred.T @ centred))
-
-
-def _rows_of(output: SampleOutput, run: torch.Tensor, samples: list[Sample] | None) -> torch.Tensor:
-    with reported_as_bad_input(f"Computing {output.name!r}", "its metric"), torch.no_grad():
-        rows = output.compute(run, samples).clone()  # it may be a view of the pixels
-        if rows.shape[:1] != run.shape[:1]:
-            raise ValueError(f"it must return one row for each image, and gave {tuple(rows.shape)}")
-    return rows
-
-
-def _first_not_finite(rows: torch.Tensor) -> int | None:
-    finite = rows.isfinite().all(dim=1)
-    return None if finite.all() else int(finite.int().argmin())
+                    total += stats
+                pixels = devices.to_device(torch.from_numpy(run.pixels), self.device)
+                yield pixels.permute(0, 3, 1, 2)

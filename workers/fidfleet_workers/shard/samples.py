@@ -1,10 +1,9 @@
 """Each sample's name, label and caption."""
 
-import json
 from collections.abc import Sequence
 
 from fidfleet_storage.formats import documents, keys
-from fidfleet_storage.records.sets import ImageSet, Sample, SampleList, Shard
+from fidfleet_storage.records.sets import Generator, ImageSet, Sample, SampleList, Shard
 from fidfleet_workers.generators import streams
 from fidfleet_workers.sources.inputs import Inputs
 
@@ -18,10 +17,22 @@ def list_samples(images: ImageSet, shards: Sequence[Shard], inputs: Inputs) -> l
                 return None
             samples += stored.samples
         return samples
-    file = generator.prompts
-    prompts = json.loads(inputs.attachment(file).read_bytes()) if file else [None]
-    for indices in (range(shard.start, shard.start + shard.count) for shard in shards):
-        labels = streams.labels(generator, indices).tolist() if generator.classes else None
-        for row, i in enumerate(indices):
-            samples.append(Sample(i, f"{i:06d}", labels and labels[row], prompts[i % len(prompts)]))
+    prompts = inputs.prompts(generator)
+    for shard in shards:
+        samples += generated_samples(
+            generator, range(shard.start, shard.start + shard.count), prompts
+        )
     return samples
+
+
+def generated_samples(
+    generator: Generator, indices: range, prompts: Sequence[str] | None
+) -> list[Sample]:
+    """Describe the samples at some `indices`, given all of the job's `prompts`."""
+    labels = streams.labels(generator, indices).tolist() if generator.classes else None
+    return [
+        Sample(
+            i, f"{i:06d}", labels and labels[row], prompts[i % len(prompts)] if prompts else None
+        )
+        for row, i in enumerate(indices)
+    ]

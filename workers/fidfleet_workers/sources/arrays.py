@@ -9,11 +9,16 @@ import numpy as np
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_workers.sources import limits
 from fidfleet_workers.sources.container import Contents, Member, NoImages, ReadOptions
-from fidfleet_workers.sources.value_range import check_mostly_inside, outlier_bounds, to_pixels
+from fidfleet_workers.sources.value_range import (
+    check_mostly_inside,
+    infer_range,
+    outlier_bounds,
+    to_pixels,
+    unclear_range,
+)
 
 _BLOCK_BYTES = 16 << 20
-_CHANNELS = (1, 3, 4)
-_OVERSHOOT = 0.01
+CHANNELS = (1, 3, 4)
 
 
 class Rows(Protocol):
@@ -40,7 +45,7 @@ class Array:
         are made in blocks of whole chunks.
         """
         self._label, self._rows, self._options = label, rows, options
-        self._layout = _infer_layout(label, rows.shape, options.layout)
+        self._layout = infer_layout(label, rows.shape, options.layout)
         if rows.dtype.kind not in "uif":
             raise BadInput(f"{label} holds {rows.dtype}, not numbers. Save the images as uint8.")
         height, width = (rows.shape[self._layout.index(axis)] for axis in "HW")
@@ -95,18 +100,9 @@ class Array:
         low, high = np.inf, -np.inf
         for block in self._blocks():
             low, high = min(low, float(block.min())), max(high, float(block.max()))
-        if low >= 0 and high <= 255 and (self._rows.dtype.kind != "f" or high > 32):
-            return 0, 255
-        if self._rows.dtype.kind == "f" and high <= 1 + _OVERSHOOT:
-            if -1 - _OVERSHOOT <= low < -0.5:
-                return -1, 1
-            if -_OVERSHOOT <= low < 0.25 and high > 0.5:
-                return 0, 1
-        raise BadInput(
-            f"{self._label} has values from {low:.4g} to {high:.4g}, which leaves its range "
-            "unclear. State it with --value-range LOW,HIGH (or --reference-value-range), "
-            "or save it as uint8."
-        )
+        if found := infer_range(low, high, is_float=self._rows.dtype.kind == "f"):
+            return found
+        raise unclear_range(self._label, low, high)
 
     def _check_range(self, stated: tuple[float, float]) -> None:
         (low, high), below, above, total = outlier_bounds(*stated), 0, 0, 0
@@ -170,17 +166,18 @@ def choose_column(
     return wanted or candidates[0]
 
 
-def _infer_layout(label: str, shape: tuple[int, ...], stated: str | None) -> str:
+def infer_layout(label: str, shape: tuple[int, ...], stated: str | None) -> str:
+    """Return the order of an array's axes, NHWC, NCHW or NHW, or refuse if that is not clear."""
     if len(shape) < 3:
         raise NoImages(f"{label} has shape {shape}, and so holds no images. Save (N, H, W, 3).")
-    if len(shape) == 3 and not stated and (shape[2] in _CHANNELS or shape[0] in (3, 4)):
+    if len(shape) == 3 and not stated and (shape[2] in CHANNELS or shape[0] in (3, 4)):
         raise BadInput(
             f"{label} has shape {shape}, which could be one image. Stack the images into one "
             "array of shape (N, H, W, 3), or for grey images give --layout NHW."
         )
     fits = {
-        "NHWC": len(shape) == 4 and shape[3] in _CHANNELS,
-        "NCHW": len(shape) == 4 and shape[1] in _CHANNELS,
+        "NHWC": len(shape) == 4 and shape[3] in CHANNELS,
+        "NCHW": len(shape) == 4 and shape[1] in CHANNELS,
         "NHW": len(shape) == 3,
     }
     possible = [name for name, fit in fits.items() if fit and stated in (None, name)]

@@ -146,7 +146,7 @@ def to_rgb(
             converted, stats.deep_peak = depth.to_8_bits(file.name, file.data, image, value_range)
         converted.load()
         rgb = converted if converted.mode == "RGB" else converted.convert("RGB")
-        stats.transparent = _is_transparent(image)
+        stats.transparent = is_transparent(image)
     stats.exif_rotated = _is_rotated(image)
     return rgb, stats
 
@@ -179,7 +179,8 @@ def _decode_task(
     return [DecodedBatch(np.stack(pixels), stats) for pixels, stats in groups]
 
 
-def _is_transparent(image: Image.Image) -> bool:
+def is_transparent(image: Image.Image) -> bool:
+    """Whether any pixel of an image is less than fully opaque."""
     if not image.has_transparency_data:
         return False
     alpha = (image if "A" in image.getbands() else image.convert("RGBA")).getchannel("A")

@@ -24,7 +24,14 @@ from fidfleet_workers.sources.container import (
     refuse_option,
 )
 from fidfleet_workers.sources.formats import open_container, unpack
-from fidfleet_workers.sources.locations import File, ResolvedLocation, find, open_file, size_of
+from fidfleet_workers.sources.locations import (
+    File,
+    ResolvedLocation,
+    find,
+    find_all,
+    open_file,
+    size_of,
+)
 from fidfleet_workers.sources.selection import select_images
 from fidfleet_workers.sources.splits import check_one_split
 from fidfleet_workers.sources.unread_formats import refuse_known_formats
@@ -110,17 +117,20 @@ def index_array(label: str, rows: Rows, options: ReadOptions) -> ImageIndex:
 
 
 def index_images(
-    location: str, options: ReadOptions, scratch: Path, allowed: AllowedSources | None = None
+    location: str | Sequence[str],
+    options: ReadOptions,
+    scratch: Path,
+    allowed: AllowedSources | None = None,
 ) -> ImageIndex:
     """Index the images of a folder, an S3 prefix, a container, or the matches of a pattern.
 
     Args:
-        location: A local path or an S3 URL, which may be a glob pattern.
+        location: A local path or an S3 URL, which may be a glob pattern. Or a list of those.
         options: The user's options for reading the set.
         scratch: The folder that compressed containers are unpacked into.
-        allowed: If given, the only places that may be read.
+        allowed: If given, the only places that one `location` may lead to.
     """
-    found = find(location, allowed)
+    found = find(location, allowed) if isinstance(location, str) else find_all(location)
     label = found.folder
     prefix = f"{label.rstrip('/')}/"  # shell completion puts this before an --exclude name
     options = replace(options, exclude=tuple(p.removeprefix(prefix) for p in options.exclude))

@@ -1,5 +1,6 @@
 """How a shard gets at its images and attachments, wherever they are."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from fidfleet_storage.blobs.bundles import Files, read_bundle
 from fidfleet_storage.blobs.cache import Cache
 from fidfleet_storage.errors import BadInput, Damaged, Missing
 from fidfleet_storage.formats import documents, keys
-from fidfleet_storage.records.sets import Attachment, ImageSet, Listing, Shard
+from fidfleet_storage.records.sets import Attachment, Generator, ImageSet, Listing, Shard
 from fidfleet_workers.sources import names
 from fidfleet_workers.sources.container import ImageFile
 
@@ -57,6 +58,11 @@ class Inputs:
     def attachment(self, wanted: Attachment) -> Path:
         """Return an attachment's local path, fetching it into the cache if necessary."""
         return self.cache.attachment(wanted, lambda: self.files(wanted.sha256, wanted.name))
+
+    def prompts(self, generator: Generator) -> list[str] | None:
+        """Return all of a generator's prompts, or None if it has none."""
+        listed = generator.prompts
+        return json.loads(self.attachment(listed).read_bytes()) if listed else None
 
     def images(self, images: ImageSet, shard: Shard) -> Iterator[ImageFile]:
         """Yield the undecoded images of one shard of a set that is not generated."""

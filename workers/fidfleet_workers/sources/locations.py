@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
@@ -61,6 +61,25 @@ def find(location: str, allowed: AllowedSources | None = None) -> ResolvedLocati
     if not files:
         raise BadInput(f"Nothing matches {location}. Check the pattern.")
     return ResolvedLocation(folder, files=files, by_pattern=True)
+
+
+def find_all(locations: Sequence[str]) -> ResolvedLocation:
+    """Find the files at several locations, named relative to the folder that has them all."""
+    files: dict[str, File] = {}
+    for location in locations:
+        found = find(location)
+        place = (
+            found.folder if "://" in location else os.path.abspath(Path(found.folder).expanduser())
+        )
+        inside = {f"{place.rstrip('/')}/{name}": file for name, file in found.files.items()}
+        for name, file in ({place: found.single} if found.single else inside).items():
+            if name in files:
+                raise BadInput(f"{name} is in the list of paths twice. Give each image once.")
+            files[name] = file
+        limits.check_count("The list of paths", len(files))
+    folder = "/".join(os.path.commonprefix([name.split("/")[:-1] for name in files]))  # noqa: RUF071
+    relative = {name.removeprefix(f"{folder}/"): file for name, file in files.items()}
+    return ResolvedLocation(folder, files=relative, by_pattern=True)
 
 
 def open_file(file: File) -> BinaryIO:

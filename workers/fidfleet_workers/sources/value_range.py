@@ -6,6 +6,8 @@ from fidfleet_storage.errors import BadInput
 
 DEFAULT_RANGE = (-1.0, 1.0)  # a generator's output range, unless one is stated
 MIN_SAMPLES_TO_CHECK = 100  # samples needed to check a range; the reducer also checks the whole set
+MAX_OVERSHOOT = 16  # a generator with larger values than this cannot be using the default range
+_OVERSHOOT = 0.01
 
 
 class WrongRange(BadInput):
@@ -28,13 +30,34 @@ def to_pixels(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return (values.astype(np.float32) * scale + offset).clip(0, 255).astype(np.uint8)
 
 
+def infer_range(low: float, high: float, is_float: bool) -> tuple[float, float] | None:
+    """Return the range that values from `low` to `high` plainly use, or None if it is unclear."""
+    if low >= 0 and high <= 255 and (not is_float or high > 32):
+        return 0, 255
+    if is_float and high <= 1 + _OVERSHOOT:
+        if -1 - _OVERSHOOT <= low < -0.5:
+            return -1, 1
+        if -_OVERSHOOT <= low < 0.25 and high > 0.5:
+            return 0, 1
+    return None
+
+
+def unclear_range(label: str, low: float, high: float) -> BadInput:
+    """Build the error for a set whose values, from `low` to `high`, do not show their range."""
+    return BadInput(
+        f"{label} has values from {low:.4g} to {high:.4g}, which leaves its range "
+        "unclear. State it with --value-range LOW,HIGH (or --reference-value-range), "
+        "or save it as uint8."
+    )
+
+
 def check_not_too_wide(label: str, low: float, high: float) -> None:
     """Refuse a generator whose values are far too large for the assumed range of -1..1.
 
     `low` and `high` are the smallest and largest values seen. A decoder overshoots only slightly,
     so one sample is enough for this check.
     """
-    if max(-low, high) > 16:
+    if max(-low, high) > MAX_OVERSHOOT:
         raise _mismatch(label, low, high, "0,255")
 
 

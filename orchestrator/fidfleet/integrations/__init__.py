@@ -1,0 +1,1 @@
+"""Classes that take the place of those of other libraries."""

@@ -1,0 +1,73 @@
+"""Shares the shards of a set of files, or of a checkpoint's samples, among ranks."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+
+from fidfleet.run.live.session import Session
+from fidfleet.run.local_executor import compute_shards
+from fidfleet_storage.errors import BadInput, FidfleetError
+from fidfleet_storage.records.job import ShardWork
+from fidfleet_storage.records.sets import ImageSet
+from fidfleet_storage.repositories.outputs import unfinished
+from fidfleet_workers.shard.runner import Wanted
+
+
+class PlannedSet:
+    """A set as rank 0 plans it. Any other rank that finds the same inputs helps to compute it.
+
+    Args:
+        session: This rank's session.
+        plan: Plans the set on this rank.
+        source: What the user gave on this rank.
+
+    Attributes:
+        images: The planned set.
+    """
+
+    def __init__(self, session: Session, plan: Callable[[], ImageSet], source: str) -> None:
+        self._session, self._plan = session, plan
+        self.images = session.ranks.first(plan)
+        if len(set(session.ranks.each(lambda: source))) > 1:
+            _ = self._helpers  # which refuses ranks that were given different images
+
+    def compute(self, wanted: Wanted) -> None:
+        """Compute the shards that rank 0's store lacks, and put them there."""
+        session, ranks, images = self._session, self._session.ranks, self.images
+        shards = images.shards if wanted.outputs else ()
+        work = {shard.id: ShardWork(images, shard, tuple(wanted.outputs)) for shard in shards}
+        if not (pending := ranks.first(lambda: list(unfinished(session.stager.store, work)))):
+            return
+        helpers = self._helpers
+        shares = [
+            pending[helpers.index(rank) :: len(helpers)] if rank in helpers else []
+            for rank in range(ranks.count)
+        ]
+        mine = [work[shard] for shard in shares[ranks.rank]]
+
+        def compute_mine() -> None:
+            with session.stager.progress.stage(images.label, sum(w.shard.count for w in mine)):
+                compute_shards(
+                    mine, wanted.protocols, wanted.declared, session.runner, session.stager
+                )
+
+        ranks.each(compute_mine)
+        session.collect(shares, wanted, session.stager.store)
+        session.computed.update(pending)
+
+    @cached_property
+    def _helpers(self) -> list[int]:
+        """The ranks that can read the set. The others hash it only now, when they are needed."""
+
+        def own_id() -> str | None:
+            with suppress(FidfleetError):  # with no shared disk, only rank 0 may have it
+                return self.images.id if self._session.ranks.is_first else self._plan().id
+            return None
+
+        found = self._session.ranks.each(own_id)
+        for rank in (rank for rank, each in enumerate(found) if each not in (None, found[0])):
+            raise BadInput(
+                f"Rank {rank} has other files for {self.images.label} than rank 0. Give every rank "
+                "the whole set, or give each rank's own images as a Dataset or to a Scorer."
+            )
+        return [rank for rank, each in enumerate(found) if each]

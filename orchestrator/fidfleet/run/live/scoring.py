@@ -1,0 +1,140 @@
+"""`score` for a request with something in memory, or with several ranks."""
+
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+
+from fidfleet.config.specs import FileSpec, GeneratorSpec, ScoreSpec
+from fidfleet.config.training import TrainingSpec
+from fidfleet.plan.files import is_array, is_live
+from fidfleet.plan.job import plan_samples
+from fidfleet.plan.reference import plan_reference
+from fidfleet.plan.requirements import check_count, check_reference
+from fidfleet.run import saving
+from fidfleet.run.live.generated import generate, plan_live_generator
+from fidfleet.run.live.planned import PlannedSet
+from fidfleet.run.live.ranks import Ranks
+from fidfleet.run.live.session import LiveSettings, Session
+from fidfleet.run.live.streamed import read_set
+from fidfleet.run.local_executor import check_whole_reference
+from fidfleet.run.rechecking import check_stored_reference
+from fidfleet.run.reuse import discard_samples
+from fidfleet_storage.errors import BadInput
+from fidfleet_storage.records.result import Result
+from fidfleet_storage.records.sets import ImageSet
+from fidfleet_workers.generators.batch import Sampler
+from fidfleet_workers.generators.global_random import GlobalRandom
+from fidfleet_workers.live.generator import LiveGenerator
+
+
+def score_live(spec: ScoreSpec, training: TrainingSpec, function: Sampler | None) -> Result:
+    """Score in this process, or on all ranks. `function` is the generator, if it is in memory."""
+    ranks, settings = (
+        Ranks(training.distributed),
+        LiveSettings(spec.measure, spec.run, spec.outputs, training),
+    )
+    generator = LiveGenerator(function) if function is not None else None
+    device = generator.device if generator else None
+    session = ranks.here(lambda: Session(settings, ranks, device))
+    with closing(session), GlobalRandom(session.runner.device).preserved():
+        samples = spec.samples
+        check_agreement(session, spec.reference, samples)
+        if destination := spec.outputs.save_samples:
+            saving.check_destination(destination)
+        if generator and isinstance(samples, GeneratorSpec):
+            planned, prompts = ranks.first(partial(plan_live_generator, session, samples))
+            make = partial(generate, session, generator, planned, prompts)
+            check_count(session.metrics, planned.label, planned.count)
+        elif isinstance(samples, FileSpec) and _is_streamed(session, samples):
+            make = partial(read_set, session, samples, False)
+        else:
+            make = partial(_compute, session, _plan(session, samples))
+        # Sampling is the expensive part, so everything else that can fail comes before it.
+        reference = GivenReference(session, spec.reference).compute()
+        ranks.each(lambda: session.runner.prepare(session.protocols))
+        return session.finish(checked(make()), reference)
+
+
+class GivenReference:
+    """A reference of any kind, which is read or planned once for any number of scores."""
+
+    def __init__(self, session: Session, spec: FileSpec) -> None:
+        self._session, self._planned, ranks = session, None, session.ranks
+        if _is_streamed(session, spec):
+            self.images = checked(read_set(session, spec, is_reference=True))
+        else:
+            measure, protocol = session.settings.measure, session.protocols[0]
+            needs_images = any(metric.needs_reference_images for metric in session.metrics)
+            plan = partial(plan_reference, spec, measure, protocol, session.stager, needs_images)
+            self._planned = PlannedSet(session, plan, _describe(spec))
+            self.images = self._planned.images
+            ranks.first(lambda: check_stored_reference(self.images, session.stager))
+        check_reference(session.metrics, session.protocols, self.images)
+        self._is_checked = False
+
+    def compute(self) -> ImageSet:
+        """Compute whichever of its shards are missing, check the whole set, and return it."""
+        session, images = self._session, self.images
+        if self._planned:
+            self._planned.compute(session.wanted(True, images.statistics))
+        if not self._is_checked:
+            check = partial(check_whole_reference, images, session.protocols[0], session.layered)
+            session.ranks.first(check)
+            self._is_checked = True
+        return images
+
+
+def check_agreement(
+    session: Session, reference: FileSpec | None, samples: FileSpec | GeneratorSpec
+) -> None:
+    """Refuse ranks whose requests differ in anything but where their inputs are."""
+    options: dict[str, object] = {
+        "protocol and weights": ", ".join(map(str, session.protocols)),
+        "metrics": ", ".join(metric.name for metric in session.metrics),
+        "batch_size": session.settings.run.batch_size,
+        "shard_size": session.settings.run.shard_size,
+        "recompute": session.settings.outputs.recompute,
+    }
+    if isinstance(samples, GeneratorSpec):
+        options |= asdict(samples.sampling) | {"value_range": samples.model.value_range}
+        del options["prompts"]
+    for prefix, files in (("", samples), ("reference_", reference)):
+        if isinstance(files, FileSpec):
+            options |= {prefix + name: v for name, v in vars(files).items() if name != "source"}
+            kind = "images in memory" if _is_streamed(session, files) else "files"
+            options[f"kind of {prefix.strip('_') or 'samples'}"] = kind
+    session.ranks.check_same(options)
+
+
+def checked(images: ImageSet) -> ImageSet:
+    """Return a set that came from memory, unless it is too small to score."""
+    if images.count < 2:
+        count = "one image" if images.count else "no images"
+        raise BadInput(
+            f"{images.label} gave {count}, and a score needs at least two. "
+            "An iterator can be read only once."
+        )
+    return images
+
+
+def _is_streamed(session: Session, spec: FileSpec) -> bool:
+    """Whether a set is read from memory. An array is, if each rank may have given its own part."""
+    return is_live(spec.source) or (session.ranks.count > 1 and is_array(spec.source))
+
+
+def _plan(session: Session, spec: FileSpec | GeneratorSpec) -> PlannedSet:
+    plan = partial(plan_samples, spec, session.metrics, session.stager)
+    planned = PlannedSet(session, plan, _describe(spec))
+    check_count(session.metrics, planned.images.label, planned.images.count)
+    return planned
+
+
+def _compute(session: Session, planned: PlannedSet) -> ImageSet:
+    if session.settings.outputs.recompute:
+        session.ranks.first(lambda: discard_samples(planned.images, session.stager.store))
+    planned.compute(session.wanted(is_reference=False))
+    return planned.images
+
+
+def _describe(spec: FileSpec | GeneratorSpec) -> str:
+    return repr(spec.source if isinstance(spec, FileSpec) else spec.model)

@@ -1,0 +1,179 @@
+"""One rank's store, networks and temporary files, for as long as it scores from memory."""
+
+import logging
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+import torch
+
+from fidfleet.config.specs import MeasureSpec, OutputSpec, RunSpec
+from fidfleet.config.training import TrainingSpec
+from fidfleet.metrics.registry import find_metrics
+from fidfleet.plan.job import assemble_job, outputs_of_reference, outputs_of_samples, pin_protocols
+from fidfleet.plan.stager import InputStager
+from fidfleet.progress import Progress
+from fidfleet.run import saving
+from fidfleet.run.jobs import run_job
+from fidfleet.run.live.ranks import Ranks
+from fidfleet.run.local_executor import LocalExecutor
+from fidfleet.workspace import Workspace
+from fidfleet_storage.backends.layered import LayeredStore
+from fidfleet_storage.backends.local import LocalStore
+from fidfleet_storage.backends.store import Store
+from fidfleet_storage.errors import BadInput, FidfleetError
+from fidfleet_storage.formats import keys
+from fidfleet_storage.records.job import Job
+from fidfleet_storage.records.result import Result
+from fidfleet_storage.records.sets import ImageSet, Output, Statistics
+from fidfleet_storage.repositories.factors import factor_key
+from fidfleet_workers.generators.user_code import CodePolicy
+from fidfleet_workers.shard.runner import ShardRunner, Wanted
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LiveSettings:
+    """All of a request but its two sets."""
+
+    measure: MeasureSpec
+    run: RunSpec
+    outputs: OutputSpec
+    training: TrainingSpec
+
+
+class Session:
+    """What one rank needs to compute shards, and rank 0 to reduce them and record the result.
+
+    Live shards go into a temporary store in the cache folder. The reduce reads that store in front
+    of the real one, and writes to it too. What is to be kept is moved across at the very end, so
+    that a full disk or quota there cannot cost a score whose samples are gone.
+
+    Creating a session waits for no other rank. `collect` and `finish` do.
+
+    Attributes:
+        stager: For planning. On rank 0 it writes to the real store; other ranks never do.
+        layered: The same, with the temporary store in front on every rank.
+        computed: The ids of the shards that any rank has computed since the last result.
+        temporary: The ids of the sets and shards that stay out of the real store.
+    """
+
+    def __init__(self, settings: LiveSettings, ranks: Ranks, device: torch.device | None) -> None:
+        """Open the store. `device` is where the images are, and is used unless one was set."""
+        run, outputs = replace(settings.run, broker=None), settings.outputs
+        if run.device is None and device and device.type != "cpu":
+            run = replace(run, device=str(device))
+        self.settings, self.ranks, self._notes = settings, ranks, list[str]()
+        self.computed, self.temporary = set[str](), set[str]()
+        keep = settings.training.keep_features
+        self.keeps_features = run.store is not None if keep is None else keep
+        self.metrics = find_metrics(settings.measure.metrics)
+        # Thumbnails are pixels, so they travel between ranks only if a metric reads them.
+        self._thumbnails = outputs.thumbnails and self.keeps_features and ranks.count == 1
+        if outputs.save_samples and ranks.count > 1:
+            raise BadInput("save_samples needs one process, since pixels stay on their rank.")
+        with ExitStack() as lifetime:
+            self._folder = lifetime.enter_context(Workspace(run).cache.scratch())
+            self.scratch = LocalStore(self._folder / "live")
+            real = self._connect(run)
+            in_front = Workspace(run, LayeredStore(self.scratch, real.store))
+            progress = Progress(outputs.progress and ranks.is_first)
+            self.layered = InputStager(in_front, progress, lifetime.enter_context(ExitStack()))
+            self.stager = replace(self.layered, workspace=real if ranks.is_first else in_front)
+            self.protocols = pin_protocols(settings.measure, self.stager)
+            runner = ShardRunner(run.device, self.stager.inputs, CodePolicy(), run.cuda_graphs)
+            self.runner = lifetime.enter_context(closing(runner))
+            self._everything = lifetime.pop_all()
+
+    def close(self) -> None:
+        """Unload the networks, and delete the temporary files."""
+        self._everything.close()
+
+    def wanted(self, is_reference: bool, statistics: Statistics | None = None) -> Wanted:
+        """Return what to compute from the samples, or from a reference with any `statistics`."""
+        keep_images = bool(self.settings.outputs.save_samples)
+        outputs = outputs_of_samples(self.protocols, self.metrics, self._thumbnails, keep_images)
+        if is_reference:
+            outputs = outputs_of_reference(outputs, self.metrics, statistics)
+        declared = {o.record: o for metric in self.metrics for o in metric.sample_outputs}
+        needed = [definition for record, definition in declared.items() if record in outputs]
+        return Wanted(self.protocols, outputs, needed, self.settings.run.batch_size)
+
+    def collect(self, shards: Sequence[Sequence[str]], wanted: Wanted, into: Store) -> None:
+        """Move the outputs that rank 0 lacks `into` a store there. `shards` has each rank's ids."""
+        if self.ranks.count == 1:
+            return
+        store, sender = self.layered.store, dict[str, int]()
+        for rank, ids in enumerate(shards):
+            for key in (keys.output(shard, output) for shard in ids for output in wanted.outputs):
+                sender.setdefault(key, rank)
+        missing = self.ranks.first(lambda: [key for key in sender if not store.exists(key)])
+        mine = ((key, store.get(key)) for key in missing if sender[key] == self.ranks.rank)
+        self.ranks.send_to_first(mine, lambda item: into.create(*item))
+        if not self.ranks.is_first:
+            self.discard(shards[self.ranks.rank])
+
+    def finish(self, samples: ImageSet, reference: ImageSet) -> Result:
+        """Have rank 0 reduce two sets whose shards it has, and return the result on every rank."""
+        os.utime(self._folder)  # or, after a week of training, it would be taken for abandoned
+        result = self.ranks.first(lambda: self._reduce(samples, reference))
+        self.computed.clear()
+        return result
+
+    def discard(self, shards: Collection[str]) -> None:
+        """Delete some shards from the temporary store."""
+        for shard in shards:
+            for key in (*self.scratch.keys(keys.shard(shard)), keys.sample_list(shard)):
+                self.scratch.delete(key)
+
+    def _connect(self, run: RunSpec) -> Workspace:
+        """Open the real store. Only one that the user has set, and only on rank 0, must work."""
+        try:
+            if self.ranks.is_first:
+                return Workspace.connect(run)
+            (workspace := Workspace(run)).store.exists(keys.STORE_ID)
+        except FidfleetError as error:
+            if run.store and self.ranks.is_first:
+                raise
+            self._notes.append(f"This result was not recorded. {error}")
+            workspace = Workspace(run, LocalStore(self._folder / "store"))
+        return workspace
+
+    def _reduce(self, samples: ImageSet, reference: ImageSet) -> Result:
+        save_to, sets = self.settings.outputs.save_samples, (samples, reference)
+        job = assemble_job(self.protocols, self.metrics, *sets, self._thumbnails, bool(save_to))
+        notes = list(self._notes)
+        try:
+            with (
+                self.layered.nested() as stager,
+                torch.autocast(self.runner.device.type, enabled=False),
+            ):
+                executor = LocalExecutor(stager, self.computed & job.work().keys())
+                result = run_job(job, stager, executor=executor)
+                if save_to:
+                    saving.save_samples(stager.inputs, job, save_to)
+        finally:
+            try:
+                self._record(job)
+            except FidfleetError as error:
+                notes.append(f"This result was not recorded. {error}")
+                log.warning("%s", notes[-1])
+        return replace(result, notes=(*result.notes, *notes))
+
+    def _record(self, job: Job) -> None:
+        """Move what is to be kept into the real store, with shards before what refers to them."""
+        left = set(self._temporary_keys(job))
+        for key in sorted(self.scratch.keys(""), key=lambda key: not key.startswith(keys.SHARDS)):
+            if key not in left:
+                self.stager.store.create(key, self.scratch.get(key))
+                self.scratch.delete(key)
+
+    def _temporary_keys(self, job: Job) -> Iterator[str]:
+        for name in self.temporary:
+            yield from (*self.scratch.keys(keys.shard(name)), keys.sample_list(name))
+        if job.reference.id in self.temporary:
+            yield from (factor_key(job.reference, protocol.id) for protocol in job.protocols)
+        if job.samples.kind == "live":
+            yield from (keys.output(shard.id, Output("images")) for shard in job.samples.shards)

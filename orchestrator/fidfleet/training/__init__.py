@@ -1,0 +1,1 @@
+"""Scoring from inside a training loop."""

@@ -1,0 +1,177 @@
+"""A score that is fed batch by batch."""
+
+import logging
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from fidfleet.config import option_sets as sets
+from fidfleet.config.options import check_keywords, with_keywords
+from fidfleet.config.training import TRAINING
+from fidfleet.run.live.ranks import Ranks
+from fidfleet.run.live.scoring import GivenReference, check_agreement
+from fidfleet.run.live.session import LiveSettings, Session
+from fidfleet.run.live.streamed import ImageStream, fingerprints_of, read_options
+from fidfleet_storage.digest import make_id
+from fidfleet_storage.errors import BadInput
+from fidfleet_storage.records.result import Result
+from fidfleet_storage.records.sets import ImageSet
+from fidfleet_workers.generators.global_random import GlobalRandom
+from fidfleet_workers.live.items import Images, ItemReader
+
+log = logging.getLogger(__name__)
+
+_SAMPLES = sets.SAMPLE_FILES.without("n", "seed", "exclude")
+_RUN = sets.RUN.only("store", "device", "shard_size", "batch_size")
+_OUTPUTS = sets.OUTPUTS.without("save_samples", "recompute")
+_OPTIONS = sets.REFERENCE, _SAMPLES.without("samples"), sets.MEASURE, _RUN, _OUTPUTS, TRAINING
+_LABELS = {False: "samples in memory", True: "real images in memory"}
+
+
+class Scorer:
+    """Takes images batch by batch, and gives the same `Result` as `fidfleet.score`.
+
+    The network is loaded once, on the device of the first batch, and the reference is extracted
+    once. With `distributed=True`, each rank gives `update` its own images, as often as it likes,
+    and all ranks call `compute`.
+    """
+
+    @with_keywords(*_OPTIONS)
+    def __init__(self, reference: Any = None, **options: Any) -> None:
+        """Check the options. Nothing is read or loaded until the first `update`.
+
+        The `reference` is anything that `score` takes, or None if `update` will be given it.
+        """
+        check_keywords(options, *_OPTIONS)
+        given = {**options, "samples": (), "reference": () if reference is None else reference}
+        self._specs = {False: _SAMPLES.parse(given, str), True: sets.REFERENCE.parse(given, str)}
+        self._has_reference = reference is not None
+        if not self._has_reference and (self._specs[True].count or self._specs[True].exclude):
+            raise BadInput("reference_count and reference_exclude need a reference.")
+        parts = sets.MEASURE, _RUN, _OUTPUTS, TRAINING
+        self._settings = LiveSettings(*(part.parse(given, str) for part in parts))  # type: ignore[arg-type]
+        self._session: Session | None = None
+        self._given: GivenReference | None = None
+        self._was_read = False
+        # Like `_specs`, these two are keyed by `real`.
+        self._streams: dict[bool, ImageStream] = {}
+        self._errors: dict[bool, Exception] = {}
+
+    def update(self, images: Any, real: bool = False) -> None:
+        """Add a batch. It stays on its device, and the caller may change it afterwards.
+
+        It never waits for other ranks. With `distributed=True` an error is logged, and then raised
+        by `compute` on every rank, since the others would wait for a rank that left early.
+
+        Args:
+            images: An (N, 3, H, W) tensor, or anything else that a loader may yield, such as an
+                array, a list of PIL images, or a pair of images and labels.
+            real: Add them to the reference, and not to the samples.
+        """
+        ranks, real = Ranks(self._settings.training.distributed), bool(real)
+        try:
+            if real not in self._errors:
+                reader = ItemReader(_LABELS[real], read_options(self._specs[real]))
+                for each in reader.read([images], "either"):
+                    self._add(each, real, ranks)
+        except Exception as error:
+            if ranks.count == 1:
+                raise
+            log.error("Rank %d: %s", ranks.rank, error)
+            self._errors[real] = error
+
+    def compute(self, name: str | None = None, tags: dict[str, Any] | None = None) -> Result:
+        """Score the samples so far, record the result, and return it on every rank.
+
+        Args:
+            name: A name for this result, in place of the scorer's own.
+            tags: Tags for this result, such as the step, in addition to the scorer's own.
+        """
+        ranks = Ranks(self._settings.training.distributed)
+        session = ranks.here(lambda: self._ready(ranks))
+        with GlobalRandom(session.runner.device).preserved():
+            check_agreement(session, self._specs[True], self._specs[False])
+            samples, added = (self._stream(session, real).join(True) for real in (False, True))
+            reference = self._with_given(session, added)
+            for images, argument in ((samples, ""), (reference, ", real=True")):
+                if images.count < 2 and not images.statistics:
+                    found = "is one" if images.count else "are none"
+                    raise BadInput(
+                        f"A score needs at least two {images.label}, and there "
+                        f"{found}. Call update(images{argument})."
+                    )
+            return session.finish(samples, reference)
+
+    def reset(self) -> None:
+        """Forget the samples. The reference stays, and a real image given again counts once."""
+        self._errors.pop(False, None)
+        if self._session and (stream := self._streams.pop(False, None)):
+            stream.collector.abandon()
+            shards = {shard.id for shard in (*stream.collector.shards, *stream.joined)}
+            self._session.discard(shards)
+            self._session.temporary -= shards
+        if real := self._streams.get(True):
+            real.collector.skip(fingerprints_of(real.joined))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the network and the images, so that a model with a scorer can be copied."""
+        return vars(self) | {"_session": None, "_given": None, "_streams": {}, "_errors": {}}
+
+    def _add(self, images: Images, real: bool, ranks: Ranks) -> None:
+        if self._session is None:
+            self._open(ranks, images)
+        assert self._session
+        if ranks.count == 1 and self._has_reference and self._given is None:
+            with GlobalRandom(self._session.runner.device).preserved():
+                self._read_given(self._session).compute()  # fails now, not after all the sampling
+        self._stream(self._session, real).add(images)
+
+    def _open(self, ranks: Ranks, first: Images | None) -> Session:
+        self._session = Session(self._settings, ranks, first.values.device if first else None)
+        weakref.finalize(self, self._session.close)
+        return self._session
+
+    def _ready(self, ranks: Ranks) -> Session:
+        for error in self._errors.values():
+            raise error
+        return self._session or self._open(ranks, None)
+
+    def _stream(self, session: Session, real: bool) -> ImageStream:
+        if real not in self._streams:
+            self._streams[real] = ImageStream(session, _LABELS[real], self._specs[real], real)
+        return self._streams[real]
+
+    def _read_given(self, session: Session) -> GivenReference:
+        if self._given is None:
+            if self._was_read and isinstance(self._specs[True].source, Iterator):
+                raise BadInput("The reference is an iterator that failed. Make a new Scorer.")
+            self._was_read = True
+            self._given = GivenReference(session, self._specs[True])
+        return self._given
+
+    def _with_given(self, session: Session, added: ImageSet) -> ImageSet:
+        """Return the reference that the scorer was created with, and any `added` images."""
+        if not self._has_reference:
+            return added
+        given = self._read_given(session).compute()
+        if not added.shards:
+            return given
+        if given.statistics:
+            raise BadInput(
+                f"{given.label} holds finished statistics, so real=True cannot add to it."
+            )
+        shifted = tuple(replace(shard, start=shard.start + given.count) for shard in added.shards)
+        both = make_id(given.id, added.id)
+        if added.id in session.temporary:
+            session.temporary.add(both)
+        label, notes = f"{given.label} and {added.label}", given.notes + added.notes
+        return replace(
+            given,
+            id=both,
+            label=label,
+            kind="live",
+            shards=given.shards + shifted,
+            drawn_from=None,
+            notes=notes,
+        )
