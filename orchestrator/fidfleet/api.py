@@ -25,9 +25,6 @@ if TYPE_CHECKING:
 StoreLocation = str | PathLike[str] | None
 
 
-_NOT_LIVE = "checkpoint", "options", "assets", "code"
-
-
 @with_keywords(SCORE, TRAINING)
 def score(samples: Any = None, **options: Any) -> Result:
     """Score `samples`, or a `generator`, against a `reference`, and wait for the result.
@@ -41,23 +38,14 @@ def score(samples: Any = None, **options: Any) -> Result:
     """
     check_keywords(options, SCORE, TRAINING)
     given, training = {"samples": samples, **options}, TRAINING.parse(options, str)
-    function = given["generator"] if callable(given.get("generator")) else None
     sets = [given[name] for name in ("samples", "reference") if given.get(name) is not None]
-    if not (function is not None or training.distributed or any(map(is_live, sets))):
-        if training.keep_features is False:
-            raise BadInput("keep_features=False is only for models and images in memory.")
-        return score_spec(SCORE.parse(given, str))
+    if training.distributed or callable(given.get("generator")) or any(map(is_live, sets)):
+        from fidfleet.run.live.scoring import score_live  # torch is slow to import
 
-    from fidfleet.run.live.scoring import score_live  # torch is slow to import
-    from fidfleet_workers.live.generator import name_of
-
-    if given.get("broker"):
-        raise BadInput("Ranks, and anything in memory, are scored in place. Leave out broker.")
-    if function is not None:
-        for name in filter(given.get, _NOT_LIVE):
-            raise BadInput(f"A generator that is a function takes no {name}. Load it yourself.")
-        given["generator"] = name_of(function)
-    return score_live(SCORE.parse(given, str), training, function)
+        return score_live(given, training)
+    if training.keep_features is False:
+        raise BadInput("keep_features=False is only for models and images in memory.")
+    return score_spec(SCORE.parse(given, str))
 
 
 @with_keywords(SCORE)

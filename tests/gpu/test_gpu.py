@@ -172,3 +172,23 @@ def test_a_second_gpu_leaves_the_first_untouched(weights, real):
         "assert not torch._C._cuda_hasPrimaryContext(0)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_scorer_and_a_live_generator_follow_the_model_to_its_gpu(weights, monkeypatch):
+    monkeypatch.delenv("FIDFLEET_DEVICE")
+    torch.manual_seed(0)
+    model, made = DCGAN().cuda(), []
+    options = dict(reference=pictures(20), protocol="tensorflow", weights=weights)
+
+    def sample(batch):
+        made.append(model(batch.noise(64)))
+        return made[-1]
+
+    live = fidfleet.score(generator=sample, n=130, value_range=(-1, 1), **options)
+    scorer = fidfleet.Scorer(value_range=(-1, 1), **options)
+    for images in made:
+        scorer.update(images)
+    cpu = fidfleet.score(torch.cat(made), value_range=(-1, 1), device="cpu", store="cpu", **options)
+    for result in (live, scorer.compute()):
+        assert result.devices == (torch.cuda.get_device_name(),)
+        assert result.fid == pytest.approx(cpu.fid, rel=1e-5)

@@ -143,6 +143,16 @@ def generator_fails():
     return score(generator=sample, n=N, batch_size=10)
 
 
+def nan_from_a_sharded_model():
+    """Rank 0's fault is found only at the end of a shard, and no rank may be left in the model."""
+    network = sharded()
+
+    def sample(batch):
+        return network(batch.noise(16)) * (torch.nan if batch.indices.start == 10 else 1)
+
+    return score(generator=sample, n=N, batch_size=10, shard_size=20)
+
+
 def update_fails():
     scorer = fidfleet.Scorer(REFERENCE, distributed=True)
     scorer.update(torch.rand(5, 3, 8, 8) * (torch.nan if RANK == RANKS - 1 else 1))

@@ -3,6 +3,7 @@
 import functools
 import os
 import random
+import types
 from pathlib import Path
 
 import numpy as np
@@ -110,7 +111,14 @@ def by_global_name(network):
     return eval("lambda batch: [G(z) for z in [batch.noise(16)]][0]", {"G": network})
 
 
+def in_another_module(network):
+    models = types.ModuleType("models")
+    models.ema = network
+    return eval("lambda batch: models.ema(batch.noise(16))", {"models": models})
+
+
 WAYS = {
+    "in an imported module": in_another_module,
     "closure": lambda network: lambda batch: network(batch.noise(16)),
     "global, as in a notebook": by_global_name,
     "partial": lambda network: functools.partial(with_network, network),

@@ -26,6 +26,7 @@ OF_IMAGES = (
 LOADERS = "padding_loader", "accelerates_loader"
 ERRORS = {
     "generator_fails": "the last rank's fault",
+    "nan_from_a_sharded_model": "Sample 10 of sample in memory has NaN",
     "update_fails": "NaN",
     "reference_is_missing": "nowhere does not exist",
     "seeds_differ": "must give the same seed",

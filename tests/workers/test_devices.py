@@ -26,6 +26,7 @@ from fidfleet.plan.stager import open_stager
 from fidfleet_storage.errors import WorkerUnusable
 from fidfleet_workers.generators import sampling
 from fidfleet_workers.generators.user_code import CodePolicy
+from fidfleet_workers.live import fingerprints
 from fidfleet_workers.networks import resize
 from fidfleet_workers.runtime import devices
 from fidfleet_workers.shard.runner import ShardRunner
@@ -98,6 +99,7 @@ def faked(device, watcher):
         yield
     resize._tensorflow_taps.cache_clear()
     resize._pillow_weights.cache_clear()
+    fingerprints._keys.cache_clear()
 
 
 def run_shard(device, **options):
@@ -161,6 +163,20 @@ def test_a_generated_shard_stays_on_its_gpu_and_never_waits(kind):
 def test_these_tests_notice_a_wrong_device_or_a_value_being_read(expression):
     with pytest.raises(fidfleet.BadInput, match=r"(?i)device|DataDependent"):
         run_shard("cuda:1", **define(expression))
+
+
+def test_a_scorer_follows_its_images_to_their_gpu_and_never_waits(monkeypatch):
+    monkeypatch.delenv("FIDFLEET_DEVICE")
+    watcher, scorer = Watcher(), fidfleet.Scorer(metrics="copies")
+    with faked("cuda:1", watcher), FakeTensorMode(allow_non_fake_inputs=True), watcher:
+        images = torch.zeros(130, 3, 9, 7, dtype=torch.uint8, device="cuda:1")
+        scorer.update(images)
+        watcher.log.clear()
+        scorer.update(images)
+        extracted = scorer._streams[False].collector._open.extracted
+        scorer._session.close()
+    assert {str(rows.device) for part in extracted for rows in part.rows.values()} == {"cuda:1"}
+    assert (len(extracted), watcher.log) == (2, [])
 
 
 def test_these_tests_notice_a_copy_to_the_host():

@@ -78,9 +78,12 @@ def _modules_reached_from(function: object) -> list[nn.Module]:
         new = {id(each): each for each in level if id(each) not in seen}
         seen |= new
         level = [inner for each in new.values() for inner in _references(each)]
-    # `isinstance` would run the code of lazy proxies.
-    found: list[Any] = [each for each in seen.values() if issubclass(type(each), nn.Module)]
+    found: list[Any] = list(filter(_is_module, seen.values()))
     return list({id(inner): inner for each in found for inner in each.modules()}.values())
+
+
+def _is_module(value: object) -> bool:
+    return issubclass(type(value), nn.Module)  # `isinstance` would run the code of lazy proxies
 
 
 def _references(value: Any) -> Iterator[object]:
@@ -90,15 +93,20 @@ def _references(value: Any) -> Iterator[object]:
             with suppress(ValueError):  # a variable that has no value yet
                 yield cell.cell_contents
         yield from chain(value.__defaults__ or (), (value.__kwdefaults__ or {}).values())
-        yield from (value.__globals__.get(name) for name in _names_in(value.__code__))
+        names = set(_names_in(value.__code__))
+        for found in map(value.__globals__.get, names):
+            yield found
+            if type(found) is ModuleType:  # as in `import models`, and then `models.ema(z)`
+                yield from filter(_is_module, map(vars(found).get, names))
     elif kind is MethodType:
         yield from (value.__self__, value.__func__)
     elif kind is functools.partial:
         yield from (value.func, *value.args, *value.keywords.values())
     elif issubclass(kind, dict | list | tuple):
         if len(value) <= _MAX_ITEMS:
-            yield from dict.values(value) if issubclass(kind, dict) else value
+            yield from list(dict.values(value) if issubclass(kind, dict) else value)
     elif not issubclass(kind, type | ModuleType | torch.Tensor):
+        yield vars(kind).get("__call__")
         with suppress(AttributeError):
             yield from list(object.__getattribute__(value, "__dict__").values())
 

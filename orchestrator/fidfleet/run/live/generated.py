@@ -59,13 +59,18 @@ def generate(
     def steps() -> Iterator[int]:
         """Call the generator once for each step, and yield the number of samples so far."""
         for span in spans:
-            sampling, start = Sampling(record, loaded, model_device), span.start
-            for pixels in sampling.batches(span, size):
-                indices = range(start, start := start + len(pixels))
+            sampling = Sampling(record, loaded, model_device)
+            batches = sampling.batches(span, size)
+            for start in span[::size]:
+                indices = range(start, min(start + size, span.stop))
                 samples = generated_samples(record, indices, prompts) if wanted.declared else []
-                collector.add(pixels, samples)
+                collector.add(next(batches), samples)
+                if indices.stop == span.stop:
+                    # The last checks run in this step. If they failed in the next, the other ranks
+                    # would be inside the generator by then.
+                    next(batches, None)
+                    collector.end_shard(sampling)
                 yield collector.count
-            collector.end_shard(sampling)
         if sum(-(-len(span) // size) for span in spans) < calls:  # one call short of the others
             filler = (spans[-1] if spans else range(planned.count))[:_FILLER_SAMPLES]
             Sampling(record, loaded, model_device).call(filler)

@@ -1,9 +1,12 @@
 """`score` for a request with something in memory, or with several ranks."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
+from fidfleet.config.option_sets import SCORE
 from fidfleet.config.specs import FileSpec, GeneratorSpec, ScoreSpec
 from fidfleet.config.training import TrainingSpec
 from fidfleet.plan.files import is_array, is_live
@@ -19,21 +22,19 @@ from fidfleet.run.live.streamed import read_set
 from fidfleet.run.local_executor import check_whole_reference
 from fidfleet.run.rechecking import check_stored_reference
 from fidfleet.run.reuse import discard_samples
+from fidfleet_storage.digest import sha256
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.records.sets import ImageSet
-from fidfleet_workers.generators.batch import Sampler
 from fidfleet_workers.generators.global_random import GlobalRandom
-from fidfleet_workers.live.generator import LiveGenerator
+from fidfleet_workers.live.generator import LiveGenerator, name_of
 
 
-def score_live(spec: ScoreSpec, training: TrainingSpec, function: Sampler | None) -> Result:
-    """Score in this process, or on all ranks. `function` is the generator, if it is in memory."""
-    ranks, settings = (
-        Ranks(training.distributed),
-        LiveSettings(spec.measure, spec.run, spec.outputs, training),
-    )
-    generator = LiveGenerator(function) if function is not None else None
+def score_live(given: Mapping[str, Any], training: TrainingSpec) -> Result:
+    """Score in this process, or on all ranks. `given` has the keywords of Python's `score`."""
+    ranks = Ranks(training.distributed)
+    spec, generator = ranks.here(lambda: _parse(given))
+    settings = LiveSettings(spec.measure, spec.run, spec.outputs, training)
     device = generator.device if generator else None
     session = ranks.here(lambda: Session(settings, ranks, device))
     with closing(session), GlobalRandom(session.runner.device).preserved():
@@ -53,6 +54,16 @@ def score_live(spec: ScoreSpec, training: TrainingSpec, function: Sampler | None
         reference = GivenReference(session, spec.reference).compute()
         ranks.each(lambda: session.runner.prepare(session.protocols))
         return session.finish(checked(make()), reference)
+
+
+def _parse(given: Mapping[str, Any]) -> tuple[ScoreSpec, LiveGenerator | None]:
+    if given.get("broker"):
+        raise BadInput("Ranks, and anything in memory, are scored in place. Leave out broker.")
+    if not callable(function := given.get("generator")):
+        return SCORE.parse(given, str), None
+    for name in filter(given.get, ("checkpoint", "options", "assets", "code")):
+        raise BadInput(f"A generator that is a function takes no {name}. Load it yourself.")
+    return SCORE.parse({**given, "generator": name_of(function)}, str), LiveGenerator(function)
 
 
 class GivenReference:
@@ -137,4 +148,5 @@ def _compute(session: Session, planned: PlannedSet) -> ImageSet:
 
 
 def _describe(spec: FileSpec | GeneratorSpec) -> str:
-    return repr(spec.source if isinstance(spec, FileSpec) else spec.model)
+    """Return a short text that differs between ranks if they name different inputs."""
+    return sha256(ascii(spec.source if isinstance(spec, FileSpec) else spec.model).encode())
