@@ -4,6 +4,7 @@ import json
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from itertools import zip_longest
 
 from fidfleet_storage.records.result import Result
 
@@ -40,15 +41,13 @@ def print_json(value: object) -> None:
 
 def print_rows(rows: Rows) -> None:
     """Print aligned columns. Nothing is wrapped or cut, so that ids and keys can be copied."""
-    from rich.console import Console
-    from rich.table import Table
+    from rich.cells import cell_len  # Rich's own tables take seconds for a few thousand rows
 
-    table = Table.grid(padding=(0, 2, 0, 0))
-    for row in rows:
-        table.add_row(*(plain(str(cell)) for cell in row))
-    console = Console(width=1_000_000, markup=False, emoji=False, highlight=False)
-    for line in console.render_lines(table, pad=False) if table.rows else ():
-        print("".join(segment.text for segment in line).rstrip())
+    table = [[plain(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*table, fillvalue="")]
+    for row in table:
+        cells = zip(row, widths, strict=False)
+        print("  ".join(cell + " " * (width - cell_len(cell)) for cell, width in cells).rstrip())
 
 
 def print_paragraph(text: str) -> None:
