@@ -26,9 +26,9 @@ def follow(workspace: Workspace, round_: Round, progress: Progress) -> Result:
     """
     view = JobView(JobLog(workspace.retrying_store), round_)
     progress.note(f"Job {round_.job}")
-    total, done = view.total_images, view.images_done({})
+    total, reused = view.total_images, view.images_done({})
     follower = _Follower(workspace, view, progress)
-    with closing(Dispatcher(workspace)) as dispatcher, progress.stage("Scoring", total, done):
+    with closing(Dispatcher(workspace)) as dispatcher, progress.stage("Scoring", total, reused):
         while True:
             try:
                 if result := follower.poll(dispatcher.tick()):
