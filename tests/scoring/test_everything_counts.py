@@ -85,6 +85,8 @@ CHANGES = dict(
     priority=3,
     time_limit=5,
     progress=False,
+    name="run-7",
+    tags={"step": 900},
 )
 
 

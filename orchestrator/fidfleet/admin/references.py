@@ -15,6 +15,7 @@ from fidfleet.results.features import StoredFeatures
 from fidfleet.run.jobs import run_job
 from fidfleet_storage.backends.atomic import atomic_write
 from fidfleet_storage.errors import BadInput
+from fidfleet_storage.records.labels import JobLabel
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.sets import ImageSet
 from fidfleet_storage.repositories import references
@@ -64,4 +65,5 @@ def export_reference(
 
 def _extract(images: ImageSet, protocols: Sequence[PinnedProtocol], stager: InputStager) -> None:
     """Extract a set's features by scoring it against itself, which computes each shard once."""
-    run_job(assemble_job(protocols, find_metrics(["fid"]), images, images), stager)
+    job = assemble_job(protocols, find_metrics(["fid"]), images, images)
+    run_job(job, stager, label=JobLabel(tags={"reference": images.label}))

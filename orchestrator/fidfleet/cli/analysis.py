@@ -1,18 +1,23 @@
 """fidfleet compare and fidfleet report."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from fidfleet.cli import options as o
 from fidfleet.cli.output import print_output
 from fidfleet_storage.errors import BadInput
+from fidfleet_storage.records.labels import JobLabel, pairs_text
 from fidfleet_storage.records.result import MetricValue
+
+if TYPE_CHECKING:
+    from fidfleet.results.comparison import Side
 
 
 def compare(
-    job_a: Annotated[str, Argument(help="A finished job.")],
+    job_a: Annotated[str, Argument(help="A finished job's name or id.")],
     job_b: Annotated[str, Argument(help="Another, with the same protocol, reference and count.")],
     run: o.Store,
     metric: Annotated[str, Option(metavar="NAME", help="Any metric with an error bar.")] = "fid",
@@ -20,8 +25,9 @@ def compare(
 ) -> None:
     """Say whether one job's score is really better than another's.
 
-    Example:
+    Examples:
       fidfleet compare 3f9a1c 7be204
+      fidfleet compare run-7@step=900 baseline
     """
     from fidfleet.metrics.registry import format_of
     from fidfleet.results.comparison import compare_jobs
@@ -33,11 +39,20 @@ def compare(
     tie = "tie: the difference is within sampling noise"
     rows = [
         ("a", f"{name} {found.a.score:{spec}}, {found.a.label}"),
+        *_about(found.a, found.b),
         ("b", f"{name} {found.b.score:{spec}}, {found.b.label}"),
+        *_about(found.b, found.a),
         ("a - b", f"{difference:{spec}}, {'paired by noise' if found.paired else 'unpaired'}"),
         ("verdict", tie if found.verdict == "tie" else f"{found.verdict} is better"),
     ]
     print_output(as_json, found, rows, paragraphs=(f"Note: {note}" for note in found.notes))
+
+
+def _about(side: "Side", other: "Side") -> Iterator[tuple[str, str]]:
+    """The lines under one side of a comparison: which job it is, and the options that differ."""
+    yield "", f"job {side.job} {JobLabel(side.name, side.tags)}"
+    if options := dict.fromkeys(other.options, "(not set)") | side.options:
+        yield "", pairs_text(dict(sorted(options.items())))
 
 
 def report(

@@ -127,6 +127,28 @@ def show(name: Name, run: o.Store, as_json: o.Json = False) -> None:
     raise Exit(int(any(entry.state == "unreadable" for entry in entries)))
 
 
+def list_(run: o.Store, as_json: o.Json = False) -> None:
+    """List the boards, with their leaders and rules.
+
+    Example:
+      fidfleet board list
+    """
+    from fidfleet.leaderboard.overview import summarise_boards
+    from fidfleet.workspace import Workspace
+
+    boards = summarise_boards(Workspace.connect(run).retrying_store)
+    rows = [["Board", "Entries", "Leader", "FID", "Rules"]]
+    for each in boards:
+        leader = each.leader
+        best = [leader.name, f"{leader.metrics['fid'].value:.2f}"] if leader else ["", ""]
+        entries = "" if each.entries is None else f"{each.entries:,}"
+        rows.append([each.name, entries, *best, each.rules or "unreadable"])
+    nothing = [["There are no boards. Make one with: fidfleet board create"]]
+    print_output(as_json, {"boards": boards}, rows if boards else nothing)
+    if errors := [each.error for each in boards if each.error]:
+        raise Unreadable(" ".join(errors))
+
+
 def withdraw(name: Name, entry: EntryName, run: o.Store) -> None:
     """Take an entry off the board. Its history stays.
 
@@ -237,5 +259,5 @@ def _show(
 
 
 app = command_group(
-    "Run a leaderboard.", [create, submit, show, withdraw, history, publish, verify]
+    "Run a leaderboard.", [create, list_, submit, show, withdraw, history, publish, verify]
 )

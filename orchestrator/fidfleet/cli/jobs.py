@@ -13,15 +13,17 @@ from typer import Argument, Option
 
 import fidfleet
 from fidfleet.cli import options as o
-from fidfleet.cli.output import print_json, print_paragraph, print_result, print_rows
+from fidfleet.cli.output import plain, print_json, print_paragraph, print_result, print_rows
 from fidfleet.config.specs import RunSpec
+from fidfleet_storage.records.labels import pairs_text, time_text
+from fidfleet_storage.records.result import label_rows
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def status(
     run: o.StoreAndBroker,
-    job: Annotated[str | None, Argument(help="Without one, the whole fleet.")] = None,
+    job: Annotated[str | None, Argument(help="A name or id. Without one, the fleet.")] = None,
     watch: Annotated[bool, Option("--watch", help="Refresh every two seconds.")] = False,
     as_json: o.Json = False,
 ) -> None:
@@ -30,7 +32,10 @@ def status(
     Examples:
       fidfleet status --watch
       fidfleet status 3f9a1c --json
+      fidfleet status run-7@step=900
     """
+    if job and watch:
+        job = _job_id(job, run)
     show = partial(_show_job, job, run, as_json) if job else _fleet_view(run, as_json)
     if not watch:
         show()
@@ -58,6 +63,7 @@ def cancel(job: o.Job, run: o.StoreAndBroker, as_json: o.Json = False) -> None:
     Example:
       fidfleet cancel 3f9a1c
     """
+    job = _job_id(job, run)
     fidfleet.cancel(job, store=run.store)
     _show_job(job, run, as_json)
 
@@ -68,8 +74,17 @@ def retry(job: o.Job, run: o.StoreAndBroker, as_json: o.Json = False) -> None:
     Example:
       fidfleet retry 3f9a1c
     """
+    job = _job_id(job, run)
     fidfleet.retry(job, store=run.store)
     _show_job(job, run, as_json)
+
+
+def _job_id(name: str, run: RunSpec) -> str:
+    """Look a name up once, for a command of several steps, since it may move to a newer job."""
+    from fidfleet.results.lookup import find_job_id
+    from fidfleet.workspace import Workspace
+
+    return find_job_id(Workspace.connect(run).store, name)
 
 
 def _show_job(job: str, run: RunSpec, as_json: bool) -> None:
@@ -78,8 +93,11 @@ def _show_job(job: str, run: RunSpec, as_json: bool) -> None:
         fields = asdict(found)
         result = fields.pop("result") or {}
         print_json(fields | result)
-    elif found.result:
+        return
+    if found.result:
         print_result(found.result)
+        if found.result.superseded and found.message != found.result.superseded.reason:
+            print_paragraph(str(found.message))
     else:
         done = found.progress
         print(
@@ -88,6 +106,10 @@ def _show_job(job: str, run: RunSpec, as_json: bool) -> None:
         )
         if found.message:
             print_paragraph(found.message)
+        options = [("options", pairs_text(found.options))] if found.options else []
+        print_rows([*options, *label_rows(found.name, found.tags, found.time)])
+    for label in found.other_labels:
+        print(plain(f"Also scored as {label}, on {time_text(label.time)}"))
 
 
 def _fleet_view(run: RunSpec, as_json: bool) -> Callable[[], None]:

@@ -6,7 +6,18 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from fidfleet.cli import admin, analysis, board, jobs, nightly, reference, score, services, store
+from fidfleet.cli import (
+    admin,
+    analysis,
+    board,
+    jobs,
+    listing,
+    nightly,
+    reference,
+    score,
+    services,
+    store,
+)
 from fidfleet.cli.commands import command_group
 from fidfleet.cli.output import plain
 from fidfleet_storage import VERSION
@@ -16,7 +27,7 @@ app = command_group(
     "Score image generators by FID, in one process or on a fleet.",
     [
         *(score.score, score.metrics, analysis.compare, analysis.report),
-        *(jobs.status, jobs.wait, jobs.cancel, jobs.retry),
+        *(listing.list_, jobs.status, jobs.wait, jobs.cancel, jobs.retry),
         *(services.worker, services.orchestrator, services.monitor),
         *(admin.doctor, admin.gc),
     ],

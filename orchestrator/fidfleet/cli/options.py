@@ -7,7 +7,7 @@ from typer import Argument, Option
 from fidfleet.config.option_sets import MEASURE, RUN
 from fidfleet.config.specs import MeasureSpec, RunSpec
 
-Job = Annotated[str, Argument(metavar="JOB", help="A job's id, or its first few characters.")]
+Job = Annotated[str, Argument(metavar="JOB", help="A job's name, its id, or the start of that.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Detach = Annotated[bool, Option("--detach", help="Submit it to the fleet, and do not wait.")]
 

@@ -19,7 +19,7 @@ def score(
     The reference is real images, a file of their statistics, or a name from `reference add`.
 
     Examples:
-      fidfleet score samples/ --reference real/ --metrics kid
+      fidfleet score samples/ --reference real/ --metrics kid --name baseline --tag step=900
       fidfleet score --generator dcgan --checkpoint g.pt -n 50000 --reference real/
     """
     from fidfleet.run.scoring import score_spec, submit_spec

@@ -36,6 +36,7 @@ REFERENCE = options_of(
 MEASURE = _settings_of(specs.MeasureSpec, "What to measure")
 RUN = _settings_of(specs.RunSpec, "Where it runs")
 OUTPUTS = options_of(specs.OutputSpec, "Outputs")
+LIST = options_of(specs.ListSpec, "Which jobs")
 
 _OF_GENERATORS = {*SAMPLING.options, *MODEL.options, "save_samples"}
 _GENERATOR_ONLY = sorted(_OF_GENERATORS - SAMPLE_FILES.options.keys())

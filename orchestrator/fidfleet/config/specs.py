@@ -16,6 +16,7 @@ from annotated_types import Ge, Gt, Le, MinLen
 
 from fidfleet.config import validation as v
 from fidfleet.config.options import Option
+from fidfleet_storage.records.job import ListedState
 from fidfleet_workers.sources.limits import MAX_IMAGES
 
 ImageCount = Annotated[int, Ge(2), Le(MAX_IMAGES)]
@@ -166,8 +167,14 @@ class RunSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSpec:
-    """What a job keeps, reuses and shows, apart from its result."""
+    """What a job is called, and what it keeps, reuses and shows, apart from its result."""
 
+    name: Annotated[
+        v.JobName | None, Option("NAME", "Call the job this. Many jobs may share a name.")
+    ] = None
+    tags: Annotated[
+        v.Tags, Option("KEY=VALUE", "Facts to find the job by, such as its step.", repeat=True)
+    ] = field(default_factory=dict)
     save_samples: Annotated[
         v.Location | None,
         Option("PATH", "Keep generated samples, as FILE.npz or a folder of PNGs."),
@@ -186,3 +193,24 @@ class ScoreSpec:
     measure: MeasureSpec
     run: RunSpec
     outputs: OutputSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListSpec:
+    """Which of a store's jobs to list."""
+
+    name: Annotated[
+        v.JobName | None, Option("PATTERN", "Only jobs with this name. * and ? are wildcards.")
+    ] = None
+    tags: Annotated[v.Tags, Option("KEY=VALUE", "Only jobs with these tags.", repeat=True)] = field(
+        default_factory=dict
+    )
+    since: Annotated[
+        v.Moment | None, Option("DATE", "Such as 2026-03-14, 2026-03-14T09:30, today or 7d.")
+    ] = None
+    state: Annotated[
+        ListedState | None, Option("STATE", "Such as done, running, failed or superseded.")
+    ] = None
+    limit: Annotated[
+        v.Count | None, Option("N", "Only the newest N. Default: 50, and with --out all.")
+    ] = None

@@ -2,20 +2,27 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
 from annotated_types import Ge, Gt, Lt, MinLen
 
 from fidfleet_storage.errors import BadInput
+from fidfleet_storage.records.labels import TagValue, value_text
 
 NameOf = Callable[[str], str]
 """Maps a field or option to another spelling of it. It is given "" for the request as a whole."""
 
-_FLAGS = {"": "", "n": "-n", "options": "--option", "assets": "--asset"}
+_FLAGS = {"": "", "n": "-n", "options": "--option", "assets": "--asset", "tags": "--tag"}
+_MAX_TAGS, _MAX_NAME, _MAX_TAG_KEY, _MAX_TAG_VALUE = 50, 200, 100, 500
+_JOINERS = "\u200c\u200d"  # in emoji and in Persian
+_AGE_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 @dataclass(frozen=True)
@@ -52,12 +59,14 @@ def _split(value: Any) -> Any:
     return value
 
 
-def _pairs(value: Any, read: Callable[[str], Any] = str) -> Any:
+def _pairs(
+    value: Any, read: Callable[[str], Any] = str, is_key: Callable[[str], bool] = str.isidentifier
+) -> Any:
     """Parse the command line's KEY=VALUE texts into a dict, applying `read` to each value."""
     if not isinstance(value, list):
         return value
     parts = [str(text).partition("=") for text in value]
-    pairs = {key: read(text) for key, equals, text in parts if equals and key.isidentifier()}
+    pairs = {key: read(text) for key, equals, text in parts if equals and is_key(key)}
     if len(pairs) < len(parts):
         raise ValueError("write each as KEY=VALUE, and give each key once")
     return pairs
@@ -75,6 +84,75 @@ def _check_range(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def is_visible(text: str) -> bool:
+    """Whether text shows something, and has no line break or other control character."""
+    shown = [each for each in text if each not in _JOINERS and unicodedata.category(each) != "Zs"]
+    return bool(shown) and "".join(shown).isprintable()  # Zs is the category of spaces
+
+
+def _check_text(text: str, what: str, limit: int, may_be_blank: bool = False) -> str:
+    if len(text) > limit:
+        raise ValueError(f"{what} has {len(text):,} characters. Shorten it to {limit}")
+    if not (is_visible(text) or (may_be_blank and not text.strip(" "))):
+        raise ValueError(f"{what} must be one line of visible text, without control characters")
+    return text
+
+
+def _typed_tag(text: str) -> TagValue:
+    """Read a typed tag as a number or a bool only if that loses nothing, unlike 1.10 or 007."""
+    value = typed_value(text)
+    return value if isinstance(value, int | float) and value_text(value) == text else text
+
+
+def _tag_value(key: str, value: Any) -> TagValue:
+    """Convert a tag's value, which may be a NumPy or torch scalar, to plain JSON."""
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+        is_single = str(getattr(value, "dtype", "")).endswith("float32")
+        value = value.item()
+        if is_single:  # 0.1, and not 0.10000000149
+            import numpy as np
+
+            value = float(str(np.float32(value)))
+    if isinstance(value, Path) or (isinstance(value, float) and not math.isfinite(value)):
+        value = str(value)  # JSON has no NaN
+    if not isinstance(value, TagValue):
+        raise ValueError(f"the value of {key} must be text, one number, True or False")
+    text = value if isinstance(value, str) else value_text(value)
+    _check_text(text, f"the value of {key}", _MAX_TAG_VALUE, may_be_blank=True)
+    return value
+
+
+def _tags(value: Any) -> dict[str, TagValue]:
+    pairs = _pairs(value, _typed_tag, is_key=bool)
+    if not isinstance(pairs, Mapping):
+        raise ValueError('give a dict, as in {"step": 900}')
+    if len(pairs) > _MAX_TAGS:
+        raise ValueError(f"there are {len(pairs):,}. Give at most {_MAX_TAGS}")
+    for key in pairs:
+        if not isinstance(key, str) or "=" in key:
+            raise ValueError("each key must be text, without = in it")
+        _check_text(key, "a key", _MAX_TAG_KEY)
+    return {key: _tag_value(key, each) for key, each in pairs.items()}
+
+
+def _moment(value: Any) -> float:
+    """Convert a date, a time or an age to seconds since the epoch. The default zone is local."""
+    with suppress(ValueError, OverflowError, OSError):
+        if isinstance(value, str):
+            if age := re.fullmatch(r"(\d+)([mhdw])", value):
+                value = datetime.now() - timedelta(**{_AGE_UNITS[age[2]]: int(age[1])})
+            elif value in ("today", "yesterday"):
+                value = date.today() - timedelta(days=value == "yesterday")
+            else:
+                value = datetime.fromisoformat(value)
+        if isinstance(value, date):
+            exact = value if isinstance(value, datetime) else datetime.combine(value, time())
+            return exact.timestamp()
+        if isinstance(value, int | float) and math.isfinite(value):
+            return value
+    raise ValueError("write it as 2026-03-14, 2026-03-14T09:30, today, yesterday, 12h, 7d or 2w")
+
+
 Count = Annotated[int, Gt(0)]
 Seed = Annotated[int, Ge(0), Lt(2**64)]
 Location = Annotated[str, Convert(lambda v: str(v) if isinstance(v, Path) else v)]
@@ -89,6 +167,9 @@ Keywords = Annotated[
     dict[str, Any], Convert(lambda v: _pairs(v, typed_value)), Convert(_check_json, after=True)
 ]
 Locations = Annotated[dict[str, Location], Convert(_pairs)]
+JobName = Annotated[str, Convert(lambda v: _check_text(v, "it", _MAX_NAME), after=True)]
+Tags = Annotated[dict[str, TagValue], Convert(_tags)]
+Moment = Annotated[float, Convert(_moment)]
 
 
 def as_option(name: str) -> str:

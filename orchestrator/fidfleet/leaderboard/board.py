@@ -20,6 +20,11 @@ def entry_id(name: str) -> str:
     return make_id(" ".join(unicodedata.normalize("NFKC", name).casefold().split()))[:20]
 
 
+def board_names(store: Store) -> list[str]:
+    """Return the names of the store's boards."""
+    return [key[len(_RULES) : -len(".json")] for key in list_keys(store, _RULES)]
+
+
 def _rules_key(name: str) -> str:
     check_name("board", name)
     return f"{_RULES}{name}.json"
@@ -50,8 +55,7 @@ class Board:
         """Read an existing board by name."""
         if rules := documents.find(store, _rules_key(name), Rules):
             return cls(store, rules)
-        names = [key[len(_RULES) : -len(".json")] for key in list_keys(store, _RULES)]
-        raise unknown("board", name, names or ["(there are none)"])
+        raise unknown("board", name, board_names(store) or ["(there are none)"])
 
     def history(self, entry: str | None = None) -> list[str]:
         """List the event keys of the entry named `entry`, or of all, oldest first per entry."""

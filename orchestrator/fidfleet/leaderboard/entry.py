@@ -8,7 +8,7 @@ from pydantic import AfterValidator, ConfigDict, Field, with_config
 
 from fidfleet.config.option_sets import ENTRY
 from fidfleet.config.specs import FileSpec, ModelSpec
-from fidfleet.config.validation import NameOf, validating
+from fidfleet.config.validation import NameOf, is_visible, validating
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.formats.documents import from_json
 from fidfleet_workers.sources.allowlist import implicitly_allowed
@@ -16,8 +16,7 @@ from fidfleet_workers.sources.allowlist import implicitly_allowed
 
 def _one_line(text: str) -> str:
     line = " ".join(text.split())
-    visible = line.replace("\u200c", "").replace("\u200d", "")  # joiners, in emoji and in Persian
-    if not visible or not visible.isprintable():
+    if not is_visible(line):
         raise ValueError("it must be visible text, without control characters")
     return line
 

@@ -28,6 +28,7 @@ from fidfleet_storage.errors import (
 )
 from fidfleet_storage.records.boards import EntryEvent, Rules
 from fidfleet_storage.records.job import Job
+from fidfleet_storage.records.labels import JobLabel
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.sources.allowlist import AllowedSources
 
@@ -109,7 +110,8 @@ def _submit(board: Board, entry: Entry, recompute: bool, stager: InputStager) ->
             "Choose another, or withdraw that entry first."
         )
     with _isolating_failure(board, event):
-        start_job(job, stager, recompute)
+        label = JobLabel(f"{board.rules.name}/{about.name}", {"board": board.rules.name})
+        start_job(job, stager, recompute, label)
     return job.id
 
 

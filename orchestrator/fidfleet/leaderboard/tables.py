@@ -1,11 +1,10 @@
 """Formats a board as text, CSV and Markdown. Entrants' text is never treated as markup."""
 
-import re
 from collections.abc import Sequence
 
 from fidfleet.leaderboard.standings import Standing
 from fidfleet.metrics.registry import format_of
-from fidfleet.report.pages import as_csv
+from fidfleet.report.tables import as_csv, as_markdown, markdown_text
 from fidfleet_storage.records.boards import Rules
 
 
@@ -70,6 +69,5 @@ def markdown_table(rules: Rules, entries: Sequence[Standing]) -> str:
     """Format the board as a Markdown page, escaping names and teams."""
     header, *rows = display_rows(rules, entries)
     for row in rows:
-        row[1:3] = (re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", text) for text in row[1:3])
-    lines = (f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-    return "\n".join([f"# {rules.name}", "", f"{describe_rules(rules)}.", "", *lines, ""])
+        row[1:3] = map(markdown_text, row[1:3])
+    return f"# {rules.name}\n\n{describe_rules(rules)}.\n\n{as_markdown([header, *rows])}"

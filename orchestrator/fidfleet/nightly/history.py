@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fidfleet.nightly.series import Series, series_ids
-from fidfleet.report.pages import as_base64, as_csv, render
+from fidfleet.report.pages import as_base64, render
+from fidfleet.report.tables import as_csv
 from fidfleet_storage.backends.atomic import atomic_write
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import BadInput, WorkerUnusable, unknown

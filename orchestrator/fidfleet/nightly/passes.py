@@ -16,10 +16,12 @@ from fidfleet.results.comparison import compare_jobs
 from fidfleet.results.finished import find_job
 from fidfleet.results.stored import stored_result
 from fidfleet.run.jobs import start_job
+from fidfleet.run.labelling import label_of
 from fidfleet.run.reuse import prepare_reuse
 from fidfleet.run.status import wait_for
 from fidfleet_storage.errors import BadInput, FidfleetError, JobFailed, NoUsableWorker
 from fidfleet_storage.locks.lock import locked
+from fidfleet_storage.records.labels import JobLabel
 from fidfleet_storage.records.nightly import Pass, Point, SeenCheckpoint
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.repositories.passes import record_pass
@@ -179,7 +181,7 @@ class _Pass:
                 known = self._points.get(digest)
                 # `prepare_reuse` refuses a stored score that is known to be wrong, or retires it.
                 if not known or not (known.error or prepare_reuse(job, stager)[0]):
-                    start_job(job, stager)
+                    start_job(job, stager, label=self._label(step))
             except BadInput as error:
                 self._add(Point(digest, location, step, time.time(), job_id, error=str(error)))
         if job_id is None:
@@ -192,9 +194,15 @@ class _Pass:
         """Resume a job with the watch's current settings, such as a corrected queue."""
         with self._stager.nested() as stager:
             try:
-                start_job(find_job(self._store, record.job), stager)
+                start_job(find_job(self._store, record.job), stager, label=self._label(record.step))
             except BadInput as error:
                 self._add(replace(_point(record), error=str(error)))
+
+    def _label(self, step: int | None) -> JobLabel:
+        """Name a checkpoint's job after the watch, and tag it with its step."""
+        name, given = self._watch.config.name, label_of(self._watch.spec)
+        tags = {"watch": name, **({} if step is None else {"step": step}), **given.tags}
+        return replace(given, name=name, tags=tags)
 
     def _adopt_step(self, point: Point, copy: SeenCheckpoint) -> None:
         """Give a point without a step the name and step of an identical, numbered checkpoint."""

@@ -15,7 +15,7 @@ from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_storage.repositories.references import check_name
 
 NotNegative = Annotated[float, Field(ge=0)]
-_SCORE_OPTIONS = SCORE.without("checkpoint", "save_samples", "recompute", "progress")
+_SCORE_OPTIONS = SCORE.without("name", "checkpoint", "save_samples", "recompute", "progress")
 _SCORE_KEYS = _SCORE_OPTIONS.options.keys()
 
 
@@ -88,6 +88,8 @@ def _parse(table: dict[str, Any], number: int, overrides: Mapping[str, str]) -> 
     options = {"n" if key == "samples" else key: value for key, value in table.items()}
     spec = _SCORE_OPTIONS.parse({**options, **overrides}, name_of)
     check_name("watch", config.name)
+    if taken := sorted(spec.outputs.tags.keys() & {"watch", "step"}):
+        raise BadInput(f"tags in {place} cannot have {taken[0]}, which it sets itself. Rename it.")
     if "**" in config.checkpoints:
         raise BadInput(f"checkpoints in {place} cannot have **. Write one * for each folder.")
     return Watch(config, spec)

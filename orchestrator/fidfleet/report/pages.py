@@ -1,9 +1,8 @@
-"""Renders self-contained HTML pages and CSV tables, with users' text escaped."""
+"""Renders self-contained HTML pages, with users' text escaped."""
 
 import base64
-import csv
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import jinja2
@@ -32,17 +31,3 @@ def as_base64(figure: "Figure") -> str:
     """Encode a figure as a PNG file in base64."""
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=130, metadata={"Software": None})
     return base64.b64encode(buffer.getvalue()).decode()
-
-
-def as_csv(rows: Iterable[Iterable[object]]) -> str:
-    """Format rows as CSV, escaping text that a spreadsheet would run as a formula."""
-
-    def escape_formula(cell: object) -> object:
-        risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if risky else cell
-
-    text = io.StringIO()
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(
-        map(escape_formula, row) for row in rows
-    )
-    return text.getvalue()

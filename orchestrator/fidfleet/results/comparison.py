@@ -10,9 +10,11 @@ import numpy as np
 from fidfleet.metrics.influence import Z_95, is_noise, standard_error
 from fidfleet.metrics.registry import find_metric, revisions_of
 from fidfleet.results.finished import finished_job, outputs_required
+from fidfleet.results.options import differing
 from fidfleet.results.superseding import refuse_superseded
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput
+from fidfleet_storage.records.labels import TagValue
 from fidfleet_storage.records.result import MetricValue, Result
 from fidfleet_storage.repositories.influences import find_influence
 
@@ -21,12 +23,21 @@ Verdict = Literal["a", "b", "tie"]
 
 @dataclass(frozen=True)
 class Side:
-    """One of two compared jobs, with its FID and its `score` on the compared metric."""
+    """One of two compared jobs.
+
+    Attributes:
+        label: Where its samples came from.
+        score: Its score on the compared metric.
+        options: As text, those of its options that the other job does not share.
+    """
 
     job: str
     label: str
     fid: MetricValue
     score: MetricValue
+    name: str | None
+    tags: dict[str, TagValue]
+    options: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,7 @@ def verdict(difference: float, stderr: float) -> Verdict:
 
 
 def compare_jobs(workspace: Workspace, name_a: str, name_b: str, name: str = "fid") -> Comparison:
-    """Compare two finished jobs, each given by id or id prefix, on the metric called `name`."""
+    """Compare two finished jobs, each given by id or name, on the metric called `name`."""
     metric, device = find_metric(name), workspace.settings.device
     job_a, a, inputs_a = finished_job(workspace.inputs, name_a, device)
     job_b, b, inputs_b = finished_job(workspace.inputs, name_b, device)
@@ -95,8 +106,8 @@ def compare_jobs(workspace: Workspace, name_a: str, name_b: str, name: str = "fi
     difference = score_a.value - score_b.value
     return Comparison(
         metric=name,
-        a=Side(a.job, a.samples.label, a.metrics["fid"], score_a),
-        b=Side(b.job, b.samples.label, b.metrics["fid"], score_b),
+        a=_side(a, score_a, b),
+        b=_side(b, score_b, a),
         difference=difference,
         stderr=stderr,
         interval=(difference - Z_95 * stderr, difference + Z_95 * stderr),
@@ -104,6 +115,13 @@ def compare_jobs(workspace: Workspace, name_a: str, name_b: str, name: str = "fi
         verdict=verdict(difference if metric.better == "lower" else -difference, stderr),
         notes=tuple(f"{each}, and that alone can move the score." for each in _confounders(a, b)),
     )
+
+
+def _side(result: Result, score: MetricValue, other: Result) -> Side:
+    options = result.options or {}
+    own = {key: options[key] for key in differing([options, other.options or {}]) if key in options}
+    label, fid = result.samples.label, result.metrics["fid"]
+    return Side(result.job, label, fid, score, result.name, result.tags or {}, own)
 
 
 def _incompatibilities(a: Result, b: Result) -> Iterator[str]:

@@ -1,11 +1,12 @@
-"""Finds a job by its id, and opens a finished one for further analysis."""
+"""Reads a job's record, and opens a finished job for further analysis."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fidfleet.metrics.metric import MetricInputs
 from fidfleet.results.features import StoredFeatures, metric_inputs
+from fidfleet.results.labels import label_for, label_history, labelled
+from fidfleet.results.lookup import find_job_id as find_job_id
 from fidfleet.results.stored import stored_result
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import BadInput, Missing
@@ -15,18 +16,8 @@ from fidfleet_storage.records.result import Result
 from fidfleet_workers.sources.inputs import Inputs
 
 
-def find_job_id(store: Store, name: str) -> str:
-    """Return the full id of the job whose id is `name`, or uniquely starts with it."""
-    found = store.keys(keys.JOBS + name) if re.fullmatch("[0-9a-f]{4,}", name) else []
-    ids = sorted({job for key in found if key == keys.job(job := key.split("/")[2])})
-    if len(ids) != 1:
-        problem = f"Several jobs start with {name}" if ids else f"There is no job {name!r}"
-        raise BadInput(f"{problem} in the store {store.url}. Check the id and --store.")
-    return ids[0]
-
-
 def find_job(store: Store, name: str) -> Job:
-    """Read the job whose id is `name`, or starts with it."""
+    """Read the job that `name` stands for. See `find_job_id`."""
     return documents.read(store, keys.job(find_job_id(store, name)), Job)
 
 
@@ -35,12 +26,13 @@ def finished_job(
 ) -> tuple[Job, Result, MetricInputs]:
     """Return a finished job, its result, and its feature sets under its first protocol.
 
-    `name` is the job's id or a prefix of it. The features are read only when they are used.
+    `name` is as in `find_job_id`. The features are read only when they are used.
     """
     job = find_job(inputs.store, name)
     result = stored_result(inputs.store, job.id)
     if result is None:
         raise BadInput(f"Job {job.id} has no result. To learn why: fidfleet status {job.id}")
+    result = labelled(result, label_for(label_history(inputs.store, job.id), name))
     samples = StoredFeatures(inputs, job.samples, job.protocols[0])
     reference = StoredFeatures(inputs, job.reference, job.protocols[0], is_reference=True)
     return job, result, metric_inputs(samples, reference, device)

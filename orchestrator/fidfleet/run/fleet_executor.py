@@ -34,7 +34,6 @@ class FleetExecutor:
     def _submit(self, job: Job, pending: list[str]) -> Round:
         log, settings = JobLog(self.stager.store), self.stager.workspace.settings
         self.stager.stage()
-        log.record_job(job)
         submission = Submission(
             time=time.time(),
             queue=settings.queue,

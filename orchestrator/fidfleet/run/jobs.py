@@ -1,31 +1,47 @@
 """Runs a planned job: reuses what the store has, and passes the rest to an executor."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from fidfleet.plan.stager import InputStager
+from fidfleet.results.labels import labelled
 from fidfleet.run.executor import Executor
 from fidfleet.run.fleet_executor import FleetExecutor
+from fidfleet.run.labelling import record_label
 from fidfleet.run.local_executor import LocalExecutor
 from fidfleet.run.reuse import discard_samples, prepare_reuse
+from fidfleet_storage.errors import FidfleetError, Unavailable, describe
 from fidfleet_storage.records.job import Job
+from fidfleet_storage.records.labels import JobLabel
 from fidfleet_storage.records.result import Result, SetSummary, ShardCounts
 from fidfleet_storage.records.sets import ImageSet
 from fidfleet_storage.repositories.joblog import JobLog
+from fidfleet_workers.sources.names import printable
+
+NO_LABEL = JobLabel()
 
 
 def run_job(
-    job: Job, stager: InputStager, recompute: bool = False, executor: Executor | None = None
+    job: Job,
+    stager: InputStager,
+    recompute: bool = False,
+    executor: Executor | None = None,
+    label: JobLabel = NO_LABEL,
 ) -> Result:
     """Compute whatever the store lacks for a job, and return the job's result.
 
     `stager` holds the inputs that planning collected. With `recompute`, the stored outputs of the
     samples are deleted first. The default `executor` is the fleet if a broker is set, and otherwise
-    this process.
+    this process. `label` has the job's name and tags, which are stored with the time.
     """
     result, pending = _work_left(job, stager, recompute)
+    label = record_label(stager.store, job.id, label, is_done=result is not None)
+    executor = executor or _executor(stager)
     try:
         if pending or result is None:
-            result = (executor or _executor(stager)).run(job, pending)
+            with _recording_failure(job, stager, executor):
+                result = executor.run(job, pending)
         else:
             result = replace(result, shards=ShardCounts(0, len(job.work())))
     except KeyboardInterrupt:
@@ -33,14 +49,37 @@ def run_job(
         raise
     samples = _relabel(result.samples, job.samples)
     reference = _relabel(result.reference, job.reference)
-    return replace(result, samples=samples, reference=reference)
+    return labelled(replace(result, samples=samples, reference=reference), label)
 
 
-def start_job(job: Job, stager: InputStager, recompute: bool = False) -> None:
+def start_job(
+    job: Job, stager: InputStager, recompute: bool = False, label: JobLabel = NO_LABEL
+) -> None:
     """Like `run_job`, but return as soon as the job's input files are free to change."""
     result, pending = _work_left(job, stager, recompute)
+    record_label(stager.store, job.id, label, is_done=result is not None)
     if pending or result is None:
-        _executor(stager).start(job, pending)
+        with _recording_failure(job, stager, executor := _executor(stager)):
+            executor.start(job, pending)
+
+
+@contextmanager
+def _recording_failure(job: Job, stager: InputStager, executor: Executor) -> Iterator[None]:
+    """Forget the job's last failure in one process, and store any new one for `status` to show.
+
+    Ctrl-C is not a failure, and a fleet keeps a log of its own.
+    """
+    log = JobLog(stager.store)
+    log.clear_local_failure(job.id)
+    try:
+        yield
+    except Exception as error:
+        store_is_down = isinstance(error, Unavailable) and stager.store.url in str(error)
+        if not (isinstance(executor, FleetExecutor) or store_is_down):
+            message = str(error) if isinstance(error, FidfleetError) else f"{describe(error)}."
+            with suppress(FidfleetError):  # the caller needs the first error, and not this one
+                log.record_local_failure(job.id, printable(message))
+        raise
 
 
 def _executor(stager: InputStager) -> Executor:
@@ -48,14 +87,13 @@ def _executor(stager: InputStager) -> Executor:
 
 
 def _work_left(job: Job, stager: InputStager, recompute: bool) -> tuple[Result | None, list[str]]:
-    """Return the reusable result, if there is one, and the ids of the shards to compute."""
+    """Record the job, and return any reusable result and the ids of the shards to compute."""
     result, pending = prepare_reuse(job, stager)
     if recompute:
         _executor(stager).check(job)
         discard_samples(job.samples, stager.store)
         result, pending = prepare_reuse(job, stager)
-    if result:
-        JobLog(stager.store).record_job(job)  # restores the job's record if it is damaged
+    JobLog(stager.store).record_job(job)  # this also restores a damaged record
     return result, pending
 
 

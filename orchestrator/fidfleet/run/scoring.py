@@ -5,6 +5,7 @@ from fidfleet.plan.job import plan_job
 from fidfleet.plan.stager import open_stager
 from fidfleet.run import saving
 from fidfleet.run.jobs import run_job, start_job
+from fidfleet.run.labelling import label_of
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import Result
 
@@ -15,7 +16,7 @@ def score_spec(spec: ScoreSpec) -> Result:
         saving.check_destination(destination)
     with open_stager(spec.run, spec.outputs.progress) as stager:
         job = plan_job(spec, stager)
-        result = run_job(job, stager, spec.outputs.recompute)
+        result = run_job(job, stager, spec.outputs.recompute, label=label_of(spec))
         if destination:
             saving.save_samples(stager.inputs, job, destination)
         return result
@@ -30,7 +31,7 @@ def submit_spec(spec: ScoreSpec) -> str:
     with open_stager(spec.run, spec.outputs.progress) as stager:
         stager.workspace.check_broker()  # raises if none is configured
         job = plan_job(spec, stager)
-        start_job(job, stager, spec.outputs.recompute)
+        start_job(job, stager, spec.outputs.recompute, label_of(spec))
         workspace, note = stager.workspace, "The job waits for `fidfleet orchestrator`."
         if workspace.log.has_open_round(job.id) and not workspace.broker.has_dispatcher():
             stager.progress.note(f"Nothing is dispatching. {note}")

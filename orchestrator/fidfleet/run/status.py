@@ -2,24 +2,26 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
 
 from fidfleet.dispatch import policy
 from fidfleet.dispatch.view import JobView, unreadable_job
 from fidfleet.progress import Progress
-from fidfleet.results.finished import find_job, find_job_id
-from fidfleet.results.stored import retired_result, stored_result
+from fidfleet.results.finished import find_job
+from fidfleet.results.labels import label_for, label_history, labelled, other_labels
+from fidfleet.results.lookup import find_job_id
+from fidfleet.results.options import options_of
+from fidfleet.results.states import outcome_of, state_after
+from fidfleet.results.stored import stored_result
 from fidfleet.results.superseding import refuse_superseded
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput, JobFailed, Unavailable, Unreadable
 from fidfleet_storage.formats import documents, keys
-from fidfleet_storage.records.job import Event, Job, Round
+from fidfleet_storage.records.job import Job, Round, State
+from fidfleet_storage.records.labels import JobLabel, TagValue
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_storage.repositories.outputs import unfinished
-
-State = Literal["running", "done", "superseded", "failed", "cancelled", "local"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class JobStatus:
         progress: How much of it is done.
         message: Why it is in this state or why it is waiting, if that is known.
         result: Set if it is done or superseded.
+        name: Its name, if it has one.
+        tags: Its tags.
+        time: When it was last started or renamed, in seconds since the epoch.
+        options: As text, what its samples are made or read with.
+        other_labels: The other names and tags that it has been given, newest first.
     """
 
     job: str
@@ -50,78 +57,90 @@ class JobStatus:
     progress: JobProgress
     message: str | None = None
     result: Result | None = None
+    name: str | None = None
+    tags: dict[str, TagValue] = field(default_factory=dict)
+    time: float | None = None
+    options: dict[str, str] = field(default_factory=dict)
+    other_labels: tuple[JobLabel, ...] = ()
 
 
 def job_status(workspace: Workspace, name: str) -> JobStatus:
-    """Return the status of the job whose id is, or starts with, `name`."""
-    job_id = find_job_id(workspace.store, name)
+    """Return the status of a job, given its id, the start of that, or its name."""
+    job_id, job = find_job_id(workspace.store, name), None
     try:
-        return _status(workspace, documents.read(workspace.store, keys.job(job_id), Job))
-    except Unreadable as error:  # the job's log may still tell its state
-        latest = workspace.log.latest_round(job_id)
-        if latest is None or workspace.store.exists(keys.result(job_id)):
-            raise
-        unknown = JobProgress(0, 0, 0, 0)
-        if workspace.log.is_open(latest):
-            return JobStatus(job_id, "running", unknown, unreadable_job(job_id, error))
-        if ending := workspace.log.ending(latest):
-            return JobStatus(job_id, _state_after(ending), unknown, ending.message)
-        raise
-
-
-def _state_after(ending: Event) -> State:
-    return "cancelled" if ending.kind == "cancelled" else "failed"
+        job = documents.read(workspace.store, keys.job(job_id), Job)
+        status = _status(workspace, job)
+    except Unreadable as error:
+        status = _status_from_log(workspace, job_id, error)
+    history = label_history(workspace.store, job_id)
+    label = label_for(history, name)
+    return replace(
+        status,
+        result=status.result and labelled(status.result, label),
+        name=label.name,
+        tags=label.tags,
+        time=label.time,
+        options=options_of(job.samples, label) if job else {},
+        other_labels=other_labels(history, label),
+    )
 
 
 def _status(workspace: Workspace, job: Job) -> JobStatus:
-    work = job.work()
+    work, outcome = job.work(), outcome_of(workspace.store, job.id)
 
     def progress(pending: Collection[str]) -> JobProgress:
         images = sum(each.shard.count for each in work.values())
         left = sum(work[shard].shard.count for shard in pending)
         return JobProgress(len(work) - len(pending), len(work), images - left, images)
 
-    result, latest = stored_result(workspace.store, job.id), workspace.log.latest_round(job.id)
-    if result is None and not (latest and workspace.log.is_open(latest)):
-        result = retired_result(workspace.store, job.id)
-    if result and result.superseded:
-        return JobStatus(job.id, "superseded", progress([]), result.superseded.reason, result)
-    if result:
-        return JobStatus(job.id, "done", progress([]), result=result)
-    if latest is None:
-        message = "It is running in one process, or was stopped. The same command resumes it."
-        pending = list(unfinished(workspace.store, work))
-        return JobStatus(job.id, "local", progress(pending), message)
-    view = JobView(workspace.log, latest)
-    if ending := view.ending:
-        return JobStatus(job.id, _state_after(ending), progress(view.pending), ending.message)
-    return JobStatus(job.id, "running", progress(view.pending), _waiting_reason(workspace, view))
+    if outcome.round:
+        view = JobView(workspace.log, outcome.round)
+        reason = _waiting_reason(workspace, view)
+        return JobStatus(job.id, outcome.state, progress(view.pending), reason)
+    pending = [] if outcome.result else list(unfinished(workspace.store, work))
+    return JobStatus(job.id, outcome.state, progress(pending), outcome.message, outcome.result)
+
+
+def _status_from_log(workspace: Workspace, job: str, error: Unreadable) -> JobStatus:
+    """The state of a job with an unreadable record, if its log can tell. If not, raise `error`."""
+    latest, unknown = workspace.log.latest_round(job), JobProgress(0, 0, 0, 0)
+    if latest is None or workspace.store.exists(keys.result(job)):
+        raise error
+    if workspace.log.is_open(latest):
+        return JobStatus(job, "running", unknown, unreadable_job(job, error))
+    if ending := workspace.log.ending(latest):
+        return JobStatus(job, state_after(ending), unknown, ending.message)
+    raise error
 
 
 def wait_for(workspace: Workspace, job: str, progress: Progress) -> Result:
     """Wait for the job with the full id `job`, and return its result or raise `JobFailed`."""
     from fidfleet.dispatch.follow import follow  # Celery is slow to import
 
-    if result := stored_result(workspace.retrying_store, job):
+    log = JobLog(workspace.retrying_store)
+    if result := stored_result(log.store, job):
         refuse_superseded(result, JobFailed)
-        return result
-    latest = JobLog(workspace.retrying_store).latest_round(job)
-    if latest is None:
+    elif not log.has_open_round(job) and (failure := log.local_failure(job)):
+        raise JobFailed(f"Job {job} failed. {failure.message}")
+    elif latest := log.latest_round(job):
+        result = follow(workspace, latest, progress)
+    else:
         raise JobFailed(f"Job {job} was never sent to a fleet. Run its command again.")
-    return follow(workspace, latest, progress)
+    return labelled(result, label_history(log.store, job)[-1])
 
 
 def cancel_job(workspace: Workspace, name: str) -> None:
-    """Cancel a job by id or id prefix. Finished shards are kept; running ones stop in seconds."""
+    """Cancel a job by id or name. Finished shards are kept; running ones stop in seconds."""
     job, latest = _unfinished_round(workspace, name, "cancel")
     workspace.log.record(latest, "cancelled", f"To go on with it: fidfleet retry {job}")
 
 
 def retry_job(workspace: Workspace, name: str) -> Round:
-    """Open a new round of a job, by id or id prefix, with no attempts or refusals counted."""
+    """Open a new round of a job, by id or name, with no attempts or refusals counted."""
     job, latest = _unfinished_round(workspace, name, "retry")
     work, earlier = find_job(workspace.store, job).work(), workspace.log.submission(latest)
     reused = len(work) - sum(1 for _ in unfinished(workspace.store, work))
+    workspace.log.clear_local_failure(job)
     return workspace.log.reopen(latest, replace(earlier, time=time.time(), reused=reused))
 
 

@@ -8,6 +8,7 @@ STORE_ID = "store.json"
 _ROOT = f"v{FORMAT}/"
 OPEN = f"{_ROOT}open/"
 JOBS = f"{_ROOT}jobs/"
+JOB_NAMES = f"{_ROOT}job-names/"
 REFERENCES = f"{_ROOT}references/"
 SHARDS = f"{_ROOT}shards/"
 FACTORS = f"{_ROOT}factors/"
@@ -87,6 +88,21 @@ def job(job_id: str) -> str:
 def result(job_id: str) -> str:
     """Return the key of a job's current result."""
     return f"{JOBS}{job_id}/result.json"
+
+
+def labels(job_id: str) -> str:
+    """Return the prefix of a job's labels."""
+    return f"{JOBS}{job_id}/labels/"
+
+
+def named(name_id: str) -> str:
+    """Return the prefix of the labels that gave one name, whose hash is `name_id`, to any job."""
+    return f"{JOB_NAMES}{name_id}/"
+
+
+def local_failure(job_id: str) -> str:
+    """Return the key of the `Event` that ended a job's last run in one process."""
+    return f"{JOBS}{job_id}/failure.json"
 
 
 def influences(job_id: str) -> str:

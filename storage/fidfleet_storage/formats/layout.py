@@ -7,6 +7,7 @@ from fidfleet_storage.backends.store import Store
 from fidfleet_storage.formats import keys
 from fidfleet_storage.records.boards import EntryEvent, Rules
 from fidfleet_storage.records.job import Event, Failure, GcHold, Job, Round, Submission
+from fidfleet_storage.records.labels import JobLabel
 from fidfleet_storage.records.nightly import Pass, Point, SeenCheckpoint
 from fidfleet_storage.records.objects import Manifest
 from fidfleet_storage.records.report import ReportImages
@@ -18,6 +19,7 @@ Content = type | Literal["hdf5", "chunk"]
 
 _NAME = r"[A-Za-z0-9][\w.-]*"
 _ID = r"\w+"
+_LABEL = r"\d+\.\w+\.[\w/-]*\.json"
 
 _CONTENTS: dict[str, Content] = {
     keys.STORE_ID: str,
@@ -39,6 +41,9 @@ _CONTENTS: dict[str, Content] = {
     rf"{keys.JOBS}{_ID}/exhibits\.json": ReportImages,
     rf"{keys.JOBS}{_ID}/submissions/\d+\.json": Submission,
     rf"{keys.JOBS}{_ID}/events/\d+/{_ID}\.json": Event,
+    rf"{keys.JOBS}{_ID}/failure\.json": Event,
+    rf"{keys.JOBS}{_ID}/labels/{_LABEL}": JobLabel,
+    rf"{keys.JOB_NAMES}{_ID}/{_LABEL}": JobLabel,
     rf"{keys.OPEN}{_ID}\.\d+": Round,
     rf"{keys.FAILURES}\d+/[\d.]+-{_ID}\.[a-z]+": Failure,
     rf"{keys.BOARDS}rules/{_NAME}\.json": Rules,

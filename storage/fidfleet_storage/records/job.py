@@ -109,6 +109,14 @@ class Submission:
     reused: int
 
 
+State = Literal["running", "done", "superseded", "failed", "cancelled", "local"]
+"""Where a job stands. "local" means that it was started without a fleet and has not finished, and
+"superseded" that its result is known to be wrong.
+"""
+
+ListedState = Literal[State, "unreadable"]
+"""In a list, a job whose records cannot be read has a state too."""
+
 EventKind = Literal[
     "failed",  # ends the round
     "cancelled",  # ends the round

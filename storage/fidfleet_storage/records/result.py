@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from html import escape
 
+from fidfleet_storage.records.labels import TagValue, pairs_text, time_text
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.sets import Generator
 
@@ -107,6 +108,16 @@ class MetricValue:
     interval: tuple[float, float] | None = None
     details: dict[str, float] = field(default_factory=dict)
 
+    def flat_dict(self, name: str) -> dict[str, float]:
+        """Return the value, and any standard error and interval, as plain floats by name.
+
+        Args:
+            name: The value's name. The others add "_stderr", "_low" and "_high" to it.
+        """
+        low, high = self.interval or (None, None)
+        parts = {"": self.value, "_stderr": self.stderr, "_low": low, "_high": high}
+        return {name + end: float(value) for end, value in parts.items() if value is not None}
+
     def __str__(self) -> str:
         return format(self)
 
@@ -164,6 +175,11 @@ class Result:
         superseded: Set, with the reason, if this stored result is known to be wrong.
         faults_seen: The faults that were already on record for its sets when it was computed, and
             which therefore do not supersede it.
+        name: The job's name, if it has one. This and the next three are filled in on reading, and
+            are None in the stored record.
+        tags: The job's tags.
+        time: When the job was last started or renamed, in seconds since the epoch.
+        options: As text, what the samples were made or read with, such as a generator's options.
     """
 
     job: str
@@ -178,6 +194,10 @@ class Result:
     notes: tuple[str, ...]
     superseded: Superseded | None = None
     faults_seen: tuple[str, ...] = ()
+    name: str | None = None
+    tags: dict[str, TagValue] | None = None
+    time: float | None = None
+    options: dict[str, str] | None = None
 
     @property
     def fid(self) -> float:
@@ -197,10 +217,7 @@ class Result:
         others = ((f"{each.protocol.name}/", each.metrics) for each in self.other_protocols)
         for protocol, metrics in (("", self.metrics), *others):
             for name, score in metrics.items():
-                low, high = score.interval or (None, None)
-                parts = {"": score.value, "_stderr": score.stderr, "_low": low, "_high": high}
-                start = prefix + protocol + name
-                flat |= {start + end: float(v) for end, v in parts.items() if v is not None}
+                flat |= score.flat_dict(prefix + protocol + name)
         return flat
 
     def _repr_html_(self) -> str:
@@ -223,6 +240,19 @@ class Result:
                 yield "FID" if name == "fid" else name, format(value, format_of(name))
             yield "protocol", str(score.protocol)
         yield "samples", str(self.samples)
+        # The line above has the seed and the preparation.
+        options = {k: v for k, v in (self.options or {}).items() if k not in ("seed", "prepare")}
+        if options:
+            yield "options", pairs_text(options)
         yield "reference", str(self.reference)
+        yield from label_rows(self.name, self.tags, self.time)
         shards = f"shards: {self.shards.computed} computed, {self.shards.reused} reused"
         yield "job", f"{self.job} ({shards})"
+
+
+def label_rows(
+    name: str | None, tags: dict[str, TagValue] | None, time: float | None
+) -> Iterator[tuple[str, str]]:
+    """Yield a line for each of a job's name, tags and time that is set."""
+    rows = {"name": name, "tags": tags and pairs_text(tags), "time": time and time_text(time)}
+    return ((heading, str(text)) for heading, text in rows.items() if text)

@@ -36,6 +36,20 @@ class JobLog:
         """Store a job's own record, replacing a damaged copy of it."""
         documents.write_or_restore(self.store, keys.job(job.id), job)
 
+    def record_local_failure(self, job: str, message: str) -> None:
+        """Store why a job failed in one process, in place of any earlier failure."""
+        self.clear_local_failure(job)
+        event = Event("failed", time.time(), redact(message))
+        documents.write(self.store, keys.local_failure(job), event)
+
+    def clear_local_failure(self, job: str) -> None:
+        """Forget that a job failed in one process, because it is being run again."""
+        self.store.delete(keys.local_failure(job))
+
+    def local_failure(self, job: str) -> Event | None:
+        """Return the failure of a job's last run, if that was in one process and failed."""
+        return documents.find(self.store, keys.local_failure(job), Event)
+
     def open_rounds(self) -> list[Round]:
         """Return the open rounds of all jobs."""
         markers = list_keys(self.store, keys.OPEN)
