@@ -1,8 +1,10 @@
-"""How a board's and the monitor's costs grow with what the store holds.
+"""How the costs of a board, the monitor and `list` grow with what the store holds.
 
 python benchmarks/services.py
 """
 
+import json
+import os
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -19,17 +21,19 @@ from fidfleet.leaderboard.standings import standings
 from fidfleet.monitor.prometheus import exposition
 from fidfleet.monitor.snapshot import FleetObserver
 from fidfleet.workspace import Workspace
+from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.report import ReportImages
 from fidfleet_storage.records.result import Result
+from many_jobs import copy_job, counted_requests
 
 
 def main(folder: Path) -> None:
     for seed, name in enumerate(("real", "fake")):
         images = np.random.RandomState(seed).randint(0, 256, (200, 32, 32, 3), np.uint8)
         np.save(folder / f"{name}.npy", images)
-    with harness.local_servers(folder) as (redis, _):
+    with harness.local_servers(folder) as (redis, s3):
         settings = {"store": str(folder / "store"), "broker": redis.url}
         place = ["--store", settings["store"]]
         rules = ["--reference", folder / "real.npy", "-n", 200, "--protocol", "tiny"]
@@ -63,8 +67,26 @@ def main(folder: Path) -> None:
                 status = best(lambda: run([*FIDFLEET, "status", *place, "--broker", redis.url]))
                 metrics_cost = best(lambda: exposition(FleetObserver(workspace).snapshot()), 30)
                 monitor.append([count, status, metrics_cost])
-    table("A board in a folder", boards)
-    table("The monitor", monitor)
+        table("A board in a folder", boards)
+        table("The monitor", monitor)
+        measure_list(s3, job, result)
+
+
+def measure_list(s3, job: Job, result: Result) -> None:
+    """Counts the HTTP requests of whole commands, at a relay in front of the S3 server."""
+    os.environ.update(s3.environment)
+    rows = [["Stored by", "Command", "Jobs shown", "Requests", "Seconds"]]
+    filters = ["list --name run-7", "list --tag step=700", "status run-7@step=700"]
+    for labelled, lines in ((False, ["list"]), (True, ["list", *filters])):
+        url = f"s3://{s3.bucket}/{labelled}"
+        copy_job(open_store(url), job, result, range(10_000), labelled)
+        for line in lines:
+            with counted_requests(s3) as requests:
+                done = run([*FIDFLEET, *line.split(), "--store", url, "--json"])
+            shown = len(json.loads(done.output).get("jobs", [None]))
+            writer = "This release" if labelled else "An earlier release"
+            rows.append([writer, line, shown, len(requests), done.seconds])
+    table("10,000 jobs of a fleet on S3", rows)
 
 
 def best(action, times: int = 3) -> float:
