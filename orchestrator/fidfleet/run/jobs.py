@@ -77,7 +77,7 @@ def _recording_failure(job: Job, stager: InputStager, executor: Executor) -> Ite
         store_is_down = isinstance(error, Unavailable) and stager.store.url in str(error)
         if not (isinstance(executor, FleetExecutor) or store_is_down):
             message = str(error) if isinstance(error, FidfleetError) else f"{describe(error)}."
-            with suppress(FidfleetError):  # the caller needs the first error, and not this one
+            with suppress(Exception):  # the caller needs the first error, and not this one
                 log.record_local_failure(job.id, printable(message))
         raise
 
