@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fidfleet.api import compare as compare
     from fidfleet.api import features as features
     from fidfleet.api import figures as figures
+    from fidfleet.api import list_jobs as list_jobs
     from fidfleet.api import retry as retry
     from fidfleet.api import score as score
     from fidfleet.api import status as status
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 # `import fidfleet` loads neither torch nor NumPy. Type checkers read the imports above instead,
 # where `x as x` marks a name as public, so a new name must be added in both places.
 _EXPORTS = {
-    "fidfleet.api": "cancel compare features figures retry score status submit wait",
+    "fidfleet.api": "cancel compare features figures list_jobs retry score status submit wait",
     "fidfleet.metrics.feature_set": "FeatureSet InMemoryFeatures",
     "fidfleet.metrics.frechet": "frechet_distance",
     "fidfleet.metrics.metric": "Metric MetricInputs",

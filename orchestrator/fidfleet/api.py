@@ -1,18 +1,21 @@
 """The Python API. Each function checks its arguments and calls into `run` or `results`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import date
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fidfleet.config.option_sets import RUN, SCORE
+from fidfleet.config.option_sets import LIST, RUN, SCORE
 from fidfleet.config.options import check_keywords, with_keywords
 from fidfleet.config.training import TRAINING
 from fidfleet.plan.files import is_live
 from fidfleet.progress import Progress
+from fidfleet.results import listing
 from fidfleet.results.comparison import Comparison, compare_jobs
-from fidfleet.results.finished import find_job_id, finished_job, outputs_required
+from fidfleet.results.finished import finished_job, outputs_required
+from fidfleet.results.lookup import find_job_id
 from fidfleet.run.scoring import score_spec, submit_spec
 from fidfleet.run.status import JobStatus, cancel_job, job_status, retry_job, wait_for
 from fidfleet.workspace import Workspace
@@ -66,7 +69,7 @@ def status(
     """Return a job's `state`, `progress` and `message`, and its `result` once it is done.
 
     Args:
-        job: The job's id, a unique prefix of the id, or its result.
+        job: The job's id, a unique prefix of the id, its name, or its result.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
         broker: The fleet's Redis URL. With it, the message can say why a job is waiting.
     """
@@ -79,7 +82,7 @@ def wait(
     """Wait for a submitted job. Raises `JobFailed` if it ends without a result.
 
     Args:
-        job: The id that `submit` returned.
+        job: The id that `submit` returned, or the job's name.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
         broker: The fleet's Redis URL. The default comes from the settings.
         progress: Whether to show progress on standard error.
@@ -92,7 +95,7 @@ def cancel(job: str, *, store: StoreLocation = None) -> None:
     """Stop a job on a fleet. Its finished shards are kept.
 
     Args:
-        job: The job's id, or a unique prefix of the id.
+        job: The job's id, a unique prefix of the id, or its name.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
     """
     cancel_job(_connect(store), job)
@@ -102,10 +105,34 @@ def retry(job: str, *, store: StoreLocation = None) -> None:
     """Reopen a failed or cancelled job. Its earlier attempts no longer count against it.
 
     Args:
-        job: The job's id, or a unique prefix of the id.
+        job: The job's id, a unique prefix of the id, or its name.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
     """
     retry_job(_connect(store), job)
+
+
+def list_jobs(
+    *,
+    name: str | None = None,
+    tags: Mapping[str, object] | None = None,
+    since: str | date | float | None = None,
+    state: str | None = None,
+    limit: int | None = 50,
+    store: StoreLocation = None,
+) -> listing.JobList:
+    """Return the store's `jobs`, newest first, and whether the limit left out `more`.
+
+    Args:
+        name: Only jobs with this name, in which * and ? are wildcards.
+        tags: Only jobs with all of these tags.
+        since: Only jobs from this date or time on, or within an age such as "7d".
+        state: Only jobs in this state, such as "done" or "failed".
+        limit: The most jobs to return, or None for all.
+        store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
+    """
+    wanted = LIST.parse(dict(name=name, tags=tags, since=since, state=state, limit=limit), str)
+    workspace = Workspace(RUN.parse({"store": store}, str))  # `connect` may write to the store
+    return listing.list_jobs(workspace.retrying_store, wanted)
 
 
 def compare(
@@ -114,7 +141,7 @@ def compare(
     """Test whether one job's score is better than another's by more than sampling noise.
 
     Args:
-        a: A finished job's id or result.
+        a: A finished job's id, name or result.
         b: Another finished job, with the same protocol, reference and sample count.
         metric: Any metric that both jobs have, and that has an error bar.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
@@ -126,7 +153,7 @@ def features(job: str | Result, *, store: StoreLocation = None) -> tuple[np.ndar
     """Load the (N, D) float32 features of a job's samples and of its reference, in that order.
 
     Args:
-        job: A finished job's id or result.
+        job: A finished job's id, name or result.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
     """
     planned, _, inputs = finished_job(_connect(store).inputs, _job_id(job))
@@ -146,7 +173,7 @@ def figures(
     """Draw the report's plots as matplotlib figures, named "pairs", "components" and "counts".
 
     Args:
-        job: A finished job's id or result.
+        job: A finished job's id, name or result.
         features: The indices of the 2 to 8 features that the pair plot shows.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
         device: The torch device for any heavy arithmetic.

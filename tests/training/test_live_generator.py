@@ -240,3 +240,24 @@ def test_a_store_that_takes_no_more_writes_does_not_cost_the_score():
     result = score(sample)
     assert result.fid == expected
     assert "was not recorded" in result.notes[-1]
+
+
+def test_named_calls_can_be_found_again_and_so_can_one_that_failed():
+    def run(step, gain):
+        def sample(batch):
+            return batch.noise(3, 8, 8).tanh() * gain
+
+        return score(sample, name="run-7", tags={"step": torch.tensor(step)}, keep_features=False)
+
+    first, second = run(1, 1), run(2, 0.9)
+    with pytest.raises(BadInput, match="NaN"):
+        run(3, torch.nan)
+    jobs = fidfleet.list_jobs(name="run-*").jobs
+    assert [(job.tags["step"], job.state) for job in jobs] == [
+        (3, "failed"),
+        (2, "done"),
+        (1, "done"),
+    ]
+    assert "has NaN" in fidfleet.status("run-7@step=3").message
+    assert (second.name, second.tags) == ("run-7", {"step": 2})
+    assert fidfleet.compare("run-7@step=1", "run-7@step=2").difference == first.fid - second.fid

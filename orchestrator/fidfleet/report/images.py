@@ -28,7 +28,7 @@ def make_report_images(
     figures, left_out = draw_figures(inputs, features)
     pictures = {name: as_base64(figure) for name, figure in figures.items()}
     if Output("thumbnails") not in job.sample_outputs:
-        reason = "The job was run with --no-thumbnails."
+        reason = "The job kept no thumbnails: it had --no-thumbnails, or ran on several ranks."
         left_out |= dict.fromkeys(("samples", "worst", "copies"), reason)
         return ReportImages(pictures, left_out)
 

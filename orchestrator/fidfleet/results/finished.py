@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from fidfleet.metrics.metric import MetricInputs
 from fidfleet.results.features import StoredFeatures, metric_inputs
 from fidfleet.results.labels import label_for, label_history, labelled
-from fidfleet.results.lookup import find_job_id as find_job_id
+from fidfleet.results.lookup import find_job_id
 from fidfleet.results.stored import stored_result
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import BadInput, Missing

@@ -11,6 +11,7 @@ from fidfleet.run.fleet_executor import FleetExecutor
 from fidfleet.run.labelling import record_label
 from fidfleet.run.local_executor import LocalExecutor
 from fidfleet.run.reuse import discard_samples, prepare_reuse
+from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import FidfleetError, Unavailable, describe
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.labels import JobLabel
@@ -69,17 +70,21 @@ def _recording_failure(job: Job, stager: InputStager, executor: Executor) -> Ite
 
     Ctrl-C is not a failure, and a fleet keeps a log of its own.
     """
-    log = JobLog(stager.store)
-    log.clear_local_failure(job.id)
+    JobLog(stager.store).clear_local_failure(job.id)
     try:
         yield
     except Exception as error:
-        store_is_down = isinstance(error, Unavailable) and stager.store.url in str(error)
-        if not (isinstance(executor, FleetExecutor) or store_is_down):
-            message = str(error) if isinstance(error, FidfleetError) else f"{describe(error)}."
-            with suppress(Exception):  # the caller needs the first error, and not this one
-                log.record_local_failure(job.id, printable(message))
+        if not isinstance(executor, FleetExecutor):
+            record_failure(stager.store, job, error)
         raise
+
+
+def record_failure(store: Store, job: Job, error: Exception) -> None:
+    """Store why a job failed outside a fleet, if the store allows. It never raises."""
+    if not (isinstance(error, Unavailable) and store.url in str(error)):
+        message = str(error) if isinstance(error, FidfleetError) else f"{describe(error)}."
+        with suppress(Exception):
+            JobLog(store).record_local_failure(job.id, printable(message))
 
 
 def _executor(stager: InputStager) -> Executor:

@@ -8,10 +8,11 @@ from typing import Any
 
 from fidfleet.config import option_sets as sets
 from fidfleet.config.options import check_keywords, with_keywords
+from fidfleet.config.specs import FileSpec, ScoreSpec
 from fidfleet.config.training import TRAINING
 from fidfleet.run.live.ranks import Ranks
 from fidfleet.run.live.scoring import GivenReference, check_agreement
-from fidfleet.run.live.session import LiveSettings, Session
+from fidfleet.run.live.session import Session
 from fidfleet.run.live.streamed import ImageStream, fingerprints_of, read_options
 from fidfleet_storage.digest import make_id
 from fidfleet_storage.errors import BadInput
@@ -45,16 +46,20 @@ class Scorer:
         """
         check_keywords(options, *_OPTIONS)
         given = {**options, "samples": (), "reference": () if reference is None else reference}
-        self._specs = {False: _SAMPLES.parse(given, str), True: sets.REFERENCE.parse(given, str)}
-        self._has_reference = reference is not None
-        if not self._has_reference and (self._specs[True].count or self._specs[True].exclude):
+        self._spec = ScoreSpec(
+            _SAMPLES.parse(given, str),
+            sets.REFERENCE.parse(given, str),
+            sets.MEASURE.parse(given, str),
+            _RUN.parse(given, str),
+            _OUTPUTS.parse(given, str),
+        )
+        self._training, self._has_reference = TRAINING.parse(given, str), reference is not None
+        if reference is None and (self._spec.reference.count or self._spec.reference.exclude):
             raise BadInput("reference_count and reference_exclude need a reference.")
-        parts = sets.MEASURE, _RUN, _OUTPUTS, TRAINING
-        self._settings = LiveSettings(*(part.parse(given, str) for part in parts))  # type: ignore[arg-type]
         self._session: Session | None = None
         self._given: GivenReference | None = None
         self._was_read = False
-        # Like `_specs`, these two are keyed by `real`.
+        # These two are keyed by `real`.
         self._streams: dict[bool, ImageStream] = {}
         self._errors: dict[bool, Exception] = {}
 
@@ -69,10 +74,10 @@ class Scorer:
                 array, a list of PIL images, or a pair of images and labels.
             real: Add them to the reference, and not to the samples.
         """
-        ranks, real = Ranks(self._settings.training.distributed), bool(real)
+        ranks, real = Ranks(self._training.distributed), bool(real)
         try:
             if real not in self._errors:
-                reader = ItemReader(_LABELS[real], read_options(self._specs[real]))
+                reader = ItemReader(_LABELS[real], read_options(self._options(real)))
                 for each in reader.read([images], "either"):
                     self._add(each, real, ranks)
         except Exception as error:
@@ -88,10 +93,10 @@ class Scorer:
             name: A name for this result, in place of the scorer's own.
             tags: Tags for this result, such as the step, in addition to the scorer's own.
         """
-        ranks = Ranks(self._settings.training.distributed)
-        session = ranks.here(lambda: self._ready(ranks))
+        ranks = Ranks(self._training.distributed)
+        session = ranks.here(lambda: self._ready(ranks, name, tags))
         with GlobalRandom(session.runner.device).preserved():
-            check_agreement(session, self._specs[True], self._specs[False])
+            check_agreement(session)
             samples, added = (self._stream(session, real).join(True) for real in (False, True))
             reference = self._with_given(session, added)
             for images, argument in ((samples, ""), (reference, ", real=True")):
@@ -128,26 +133,37 @@ class Scorer:
         self._stream(self._session, real).add(images)
 
     def _open(self, ranks: Ranks, first: Images | None) -> Session:
-        self._session = Session(self._settings, ranks, first.values.device if first else None)
+        self._session = Session(
+            self._spec, self._training, ranks, first.values.device if first else None
+        )
         weakref.finalize(self, self._session.close)
         return self._session
 
-    def _ready(self, ranks: Ranks) -> Session:
+    def _ready(self, ranks: Ranks, name: str | None, tags: dict[str, Any] | None) -> Session:
+        """Raise any error of `update`, and return the session with the next result's label."""
         for error in self._errors.values():
             raise error
-        return self._session or self._open(ranks, None)
+        own, new = self._spec.outputs, _OUTPUTS.parse({"name": name, "tags": tags}, str)
+        outputs = replace(own, name=new.name or own.name, tags=own.tags | new.tags)
+        session = self._session or self._open(ranks, None)
+        session.spec = replace(self._spec, outputs=outputs)
+        return session
+
+    def _options(self, real: bool) -> FileSpec:
+        assert isinstance(self._spec.samples, FileSpec)
+        return self._spec.reference if real else self._spec.samples
 
     def _stream(self, session: Session, real: bool) -> ImageStream:
         if real not in self._streams:
-            self._streams[real] = ImageStream(session, _LABELS[real], self._specs[real], real)
+            self._streams[real] = ImageStream(session, _LABELS[real], self._options(real), real)
         return self._streams[real]
 
     def _read_given(self, session: Session) -> GivenReference:
         if self._given is None:
-            if self._was_read and isinstance(self._specs[True].source, Iterator):
+            if self._was_read and isinstance(self._spec.reference.source, Iterator):
                 raise BadInput("The reference is an iterator that failed. Make a new Scorer.")
             self._was_read = True
-            self._given = GivenReference(session, self._specs[True])
+            self._given = GivenReference(session, self._spec.reference)
         return self._given
 
     def _with_given(self, session: Session, added: ImageSet) -> ImageSet:

@@ -1,5 +1,6 @@
 """Samples a generator that is in memory, with each rank making its share."""
 
+import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -7,7 +8,6 @@ from fidfleet.config.specs import GeneratorSpec
 from fidfleet.plan.generated import plan_generator
 from fidfleet.run.live.session import Session
 from fidfleet.run.live.streamed import SAMPLE_SHARD_SIZE, in_sequence
-from fidfleet_storage.digest import make_id
 from fidfleet_storage.errors import WorkerUnusable
 from fidfleet_storage.records.sets import ImageSet
 from fidfleet_workers.generators.registry import kind_of
@@ -23,10 +23,11 @@ _FILLER_SAMPLES = 2  # not 1, which a stray squeeze() in a model would turn into
 
 def plan_live_generator(session: Session, spec: GeneratorSpec) -> tuple[ImageSet, list[str] | None]:
     """Plan a live generator's samples, and read its prompts, which only rank 0 needs to have."""
-    size = session.settings.run.shard_size or SAMPLE_SHARD_SIZE
-    if session.settings.outputs.save_samples:  # a shard's pixels are then in memory together
-        size = session.settings.run.shard_size or kind_of(spec.model.generator).shard_size
+    size = session.spec.run.shard_size or SAMPLE_SHARD_SIZE
+    if session.spec.outputs.save_samples:  # a shard's pixels are then in memory together
+        size = session.spec.run.shard_size or kind_of(spec.model.generator).shard_size
     images = plan_generator(spec, size, session.stager, is_live=True)
+    images = replace(images, id=uuid.uuid4().hex, kind="live")  # the weights may have changed
     assert images.generator
     return images, session.stager.inputs.prompts(images.generator)
 
@@ -41,9 +42,9 @@ def generate(
     """
     record, ranks, progress = planned.generator, session.ranks, session.stager.progress
     assert record
-    size = session.settings.run.batch_size or kind_of(record.name).batch_size
+    size = session.spec.run.batch_size or kind_of(record.name).batch_size
     device = session.runner.device
-    model_device = device if session.settings.run.device else generator.device or device
+    model_device = device if session.spec.run.device else generator.device or device
     wanted, loaded = session.wanted(is_reference=False), generator.loaded(model_device, prompts)
     collector = ShardCollector(
         planned.label,
@@ -99,11 +100,11 @@ def generate(
     parts = ranks.each(lambda: collector.shards)
     session.collect([[shard.id for shard in part] for part in parts], wanted, session.scratch)
     shards = in_sequence([shard for part in parts for shard in part])
-    ids = [shard.id for shard in shards]  # new in every call, since the weights may have changed
+    ids = [shard.id for shard in shards]
     session.computed.update(ids)
     if not session.keeps_features:
         session.temporary.update(ids)
-    return replace(planned, id=make_id("live", ids), kind="live", shards=shards)
+    return replace(planned, shards=shards)
 
 
 def _spans(planned: ImageSet, size: int, share: Share) -> tuple[list[range], int]:

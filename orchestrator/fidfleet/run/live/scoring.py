@@ -17,7 +17,7 @@ from fidfleet.run import saving
 from fidfleet.run.live.generated import generate, plan_live_generator
 from fidfleet.run.live.planned import PlannedSet
 from fidfleet.run.live.ranks import Ranks
-from fidfleet.run.live.session import LiveSettings, Session
+from fidfleet.run.live.session import Session
 from fidfleet.run.live.streamed import read_set
 from fidfleet.run.local_executor import check_whole_reference
 from fidfleet.run.rechecking import check_stored_reference
@@ -34,26 +34,31 @@ def score_live(given: Mapping[str, Any], training: TrainingSpec) -> Result:
     """Score in this process, or on all ranks. `given` has the keywords of Python's `score`."""
     ranks = Ranks(training.distributed)
     spec, generator = ranks.here(lambda: _parse(given))
-    settings = LiveSettings(spec.measure, spec.run, spec.outputs, training)
     device = generator.device if generator else None
-    session = ranks.here(lambda: Session(settings, ranks, device))
+    session = ranks.here(lambda: Session(spec, training, ranks, device))
     with closing(session), GlobalRandom(session.runner.device).preserved():
         samples = spec.samples
-        check_agreement(session, spec.reference, samples)
+        planned: ImageSet | None
+        check_agreement(session)
         if destination := spec.outputs.save_samples:
             saving.check_destination(destination)
         if generator and isinstance(samples, GeneratorSpec):
             planned, prompts = ranks.first(partial(plan_live_generator, session, samples))
             make = partial(generate, session, generator, planned, prompts)
-            check_count(session.metrics, planned.label, planned.count)
         elif isinstance(samples, FileSpec) and _is_streamed(session, samples):
-            make = partial(read_set, session, samples, False)
+            planned, make = None, partial(read_set, session, samples, False)
         else:
-            make = partial(_compute, session, _plan(session, samples))
+            plan = partial(plan_samples, samples, session.metrics, session.stager)
+            shared = PlannedSet(session, plan, _describe(samples))
+            planned, make = shared.images, partial(_compute, session, shared)
+        if planned:
+            check_count(session.metrics, planned.label, planned.count)
         # Sampling is the expensive part, so everything else that can fail comes before it.
         reference = GivenReference(session, spec.reference).compute()
-        ranks.each(lambda: session.runner.prepare(session.protocols))
-        return session.finish(checked(make()), reference)
+        with session.recording_failure(planned, reference):
+            ranks.each(lambda: session.runner.prepare(session.protocols))
+            made = checked(make())
+        return session.finish(made, reference)
 
 
 def _parse(given: Mapping[str, Any]) -> tuple[ScoreSpec, LiveGenerator | None]:
@@ -74,7 +79,7 @@ class GivenReference:
         if _is_streamed(session, spec):
             self.images = checked(read_set(session, spec, is_reference=True))
         else:
-            measure, protocol = session.settings.measure, session.protocols[0]
+            measure, protocol = session.spec.measure, session.protocols[0]
             needs_images = any(metric.needs_reference_images for metric in session.metrics)
             plan = partial(plan_reference, spec, measure, protocol, session.stager, needs_images)
             self._planned = PlannedSet(session, plan, _describe(spec))
@@ -95,16 +100,15 @@ class GivenReference:
         return images
 
 
-def check_agreement(
-    session: Session, reference: FileSpec | None, samples: FileSpec | GeneratorSpec
-) -> None:
+def check_agreement(session: Session) -> None:
     """Refuse ranks whose requests differ in anything but where their inputs are."""
+    samples, reference = session.spec.samples, session.spec.reference
     options: dict[str, object] = {
         "protocol and weights": ", ".join(map(str, session.protocols)),
         "metrics": ", ".join(metric.name for metric in session.metrics),
-        "batch_size": session.settings.run.batch_size,
-        "shard_size": session.settings.run.shard_size,
-        "recompute": session.settings.outputs.recompute,
+        "batch_size": session.spec.run.batch_size,
+        "shard_size": session.spec.run.shard_size,
+        "recompute": session.spec.outputs.recompute,
     }
     if isinstance(samples, GeneratorSpec):
         options |= asdict(samples.sampling) | {"value_range": samples.model.value_range}
@@ -133,15 +137,8 @@ def _is_streamed(session: Session, spec: FileSpec) -> bool:
     return is_live(spec.source) or (session.ranks.count > 1 and is_array(spec.source))
 
 
-def _plan(session: Session, spec: FileSpec | GeneratorSpec) -> PlannedSet:
-    plan = partial(plan_samples, spec, session.metrics, session.stager)
-    planned = PlannedSet(session, plan, _describe(spec))
-    check_count(session.metrics, planned.images.label, planned.images.count)
-    return planned
-
-
 def _compute(session: Session, planned: PlannedSet) -> ImageSet:
-    if session.settings.outputs.recompute:
+    if session.spec.outputs.recompute:
         session.ranks.first(lambda: discard_samples(planned.images, session.stager.store))
     planned.compute(session.wanted(is_reference=False))
     return planned.images

@@ -3,19 +3,20 @@
 import logging
 import os
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 
 import torch
 
-from fidfleet.config.specs import MeasureSpec, OutputSpec, RunSpec
+from fidfleet.config.specs import RunSpec, ScoreSpec
 from fidfleet.config.training import TrainingSpec
 from fidfleet.metrics.registry import find_metrics
 from fidfleet.plan.job import assemble_job, outputs_of_reference, outputs_of_samples, pin_protocols
 from fidfleet.plan.stager import InputStager
 from fidfleet.progress import Progress
 from fidfleet.run import saving
-from fidfleet.run.jobs import run_job
+from fidfleet.run.jobs import record_failure, run_job
+from fidfleet.run.labelling import label_of, record_label
 from fidfleet.run.live.ranks import Ranks
 from fidfleet.run.local_executor import LocalExecutor
 from fidfleet.workspace import Workspace
@@ -28,20 +29,11 @@ from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.records.sets import ImageSet, Output, Statistics
 from fidfleet_storage.repositories.factors import factor_key
+from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.shard.runner import ShardRunner, Wanted
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class LiveSettings:
-    """All of a request but its two sets."""
-
-    measure: MeasureSpec
-    run: RunSpec
-    outputs: OutputSpec
-    training: TrainingSpec
 
 
 class Session:
@@ -54,22 +46,25 @@ class Session:
     Creating a session waits for no other rank. `collect` and `finish` do.
 
     Attributes:
+        spec: The request.
         stager: For planning. On rank 0 it writes to the real store; other ranks never do.
         layered: The same, with the temporary store in front on every rank.
         computed: The ids of the shards that any rank has computed since the last result.
         temporary: The ids of the sets and shards that stay out of the real store.
     """
 
-    def __init__(self, settings: LiveSettings, ranks: Ranks, device: torch.device | None) -> None:
+    def __init__(
+        self, spec: ScoreSpec, training: TrainingSpec, ranks: Ranks, device: torch.device | None
+    ) -> None:
         """Open the store. `device` is where the images are, and is used unless one was set."""
-        run, outputs = replace(settings.run, broker=None), settings.outputs
+        run, outputs = replace(spec.run, broker=None), spec.outputs
         if run.device is None and device and device.type != "cpu":
             run = replace(run, device=str(device))
-        self.settings, self.ranks, self._notes = settings, ranks, list[str]()
+        self.spec, self.ranks, self._notes = spec, ranks, list[str]()
         self.computed, self.temporary = set[str](), set[str]()
-        keep = settings.training.keep_features
+        keep = training.keep_features
         self.keeps_features = run.store is not None if keep is None else keep
-        self.metrics = find_metrics(settings.measure.metrics)
+        self.metrics = find_metrics(spec.measure.metrics)
         # Thumbnails are pixels, so they travel between ranks only if a metric reads them.
         self._thumbnails = outputs.thumbnails and self.keeps_features and ranks.count == 1
         if outputs.save_samples and ranks.count > 1:
@@ -82,7 +77,7 @@ class Session:
             progress = Progress(outputs.progress and ranks.is_first)
             self.layered = InputStager(in_front, progress, lifetime.enter_context(ExitStack()))
             self.stager = replace(self.layered, workspace=real if ranks.is_first else in_front)
-            self.protocols = pin_protocols(settings.measure, self.stager)
+            self.protocols = pin_protocols(spec.measure, self.stager)
             runner = ShardRunner(run.device, self.stager.inputs, CodePolicy(), run.cuda_graphs)
             self.runner = lifetime.enter_context(closing(runner))
             self._everything = lifetime.pop_all()
@@ -93,13 +88,13 @@ class Session:
 
     def wanted(self, is_reference: bool, statistics: Statistics | None = None) -> Wanted:
         """Return what to compute from the samples, or from a reference with any `statistics`."""
-        keep_images = bool(self.settings.outputs.save_samples)
+        keep_images = bool(self.spec.outputs.save_samples)
         outputs = outputs_of_samples(self.protocols, self.metrics, self._thumbnails, keep_images)
         if is_reference:
             outputs = outputs_of_reference(outputs, self.metrics, statistics)
         declared = {o.record: o for metric in self.metrics for o in metric.sample_outputs}
         needed = [definition for record, definition in declared.items() if record in outputs]
-        return Wanted(self.protocols, outputs, needed, self.settings.run.batch_size)
+        return Wanted(self.protocols, outputs, needed, self.spec.run.batch_size)
 
     def collect(self, shards: Sequence[Sequence[str]], wanted: Wanted, into: Store) -> None:
         """Move the outputs that rank 0 lacks `into` a store there. `shards` has each rank's ids."""
@@ -118,9 +113,23 @@ class Session:
     def finish(self, samples: ImageSet, reference: ImageSet) -> Result:
         """Have rank 0 reduce two sets whose shards it has, and return the result on every rank."""
         os.utime(self._folder)  # or, after a week of training, it would be taken for abandoned
-        result = self.ranks.first(lambda: self._reduce(samples, reference))
+        result = self.ranks.first(lambda: self._reduce(self._job(samples, reference)))
         self.computed.clear()
         return result
+
+    @contextmanager
+    def recording_failure(self, samples: ImageSet | None, reference: ImageSet) -> Iterator[None]:
+        """If the block fails to make the planned `samples`, record their job as failed."""
+        try:
+            yield
+        except Exception as error:
+            with suppress(FidfleetError):  # the caller needs the first error, and not this one
+                if samples and self.ranks.is_first:
+                    job, store = self._job(samples, reference), self.stager.store
+                    JobLog(store).record_job(job)
+                    record_label(store, job.id, label_of(self.spec), is_done=False)
+                    record_failure(store, job, error)
+            raise
 
     def discard(self, shards: Collection[str]) -> None:
         """Delete some shards from the temporary store."""
@@ -141,17 +150,19 @@ class Session:
             workspace = Workspace(run, LocalStore(self._folder / "store"))
         return workspace
 
-    def _reduce(self, samples: ImageSet, reference: ImageSet) -> Result:
-        save_to, sets = self.settings.outputs.save_samples, (samples, reference)
-        job = assemble_job(self.protocols, self.metrics, *sets, self._thumbnails, bool(save_to))
-        notes = list(self._notes)
+    def _job(self, samples: ImageSet, reference: ImageSet) -> Job:
+        kept = self._thumbnails, bool(self.spec.outputs.save_samples)
+        return assemble_job(self.protocols, self.metrics, samples, reference, *kept)
+
+    def _reduce(self, job: Job) -> Result:
+        save_to, notes = self.spec.outputs.save_samples, list(self._notes)
         try:
             with (
                 self.layered.nested() as stager,
                 torch.autocast(self.runner.device.type, enabled=False),
             ):
                 executor = LocalExecutor(stager, self.computed & job.work().keys())
-                result = run_job(job, stager, executor=executor)
+                result = run_job(job, stager, executor=executor, label=label_of(self.spec))
                 if save_to:
                     saving.save_samples(stager.inputs, job, save_to)
         finally:

@@ -50,7 +50,7 @@ class ImageStream:
         self._preparation = parse_preparation(spec.prepare) if spec.prepare else None
         self._quantiser = Quantiser(label, spec.value_range, is_generated=not is_reference)
         self._has_names = not is_reference and any(m.needs_names for m in session.metrics)
-        size = session.settings.run.shard_size
+        size = session.spec.run.shard_size
         size = size or (DEFAULT_SHARD_SIZE if is_reference else SAMPLE_SHARD_SIZE)
         self.collector = ShardCollector(
             label,
