@@ -94,6 +94,11 @@ def padding_loader():
     return score(data.DataLoader(sampler.dataset, 4, sampler=sampler))
 
 
+def dataset_seen_before():
+    score(IMAGES, data.TensorDataset(chw(REFERENCE)), shard_size=4)
+    return score(IMAGES, data.TensorDataset(chw(REFERENCE)), shard_size=4)
+
+
 def accelerates_loader():
     from accelerate.data_loader import prepare_data_loader
 
@@ -110,14 +115,15 @@ def same_iterator():
 
 
 def uneven_scorer():
-    """The last of three ranks has no samples, and every rank gives all the real images."""
+    """The last of three ranks has no samples, and at first all give the same real images."""
     scorer = fidfleet.Scorer(distributed=True)
-    scorer.update(chw(REFERENCE), real=True)
+    scorer.update(chw(REFERENCE[:27]), real=True)
     scorer.update(chw(pictures(9, seed=RANK + 5)))
     with torch.inference_mode():
         scorer.compute()
     scorer.reset()
     extracted.clear()
+    scorer.update(chw(REFERENCE[27:][RANK::RANKS]), real=True)
     own = [IMAGES] if RANKS == 1 else [IMAGES[:41], IMAGES[41:], IMAGES[:0]]
     for image in own[RANK]:
         scorer.update(image[None])
@@ -169,6 +175,14 @@ def seeds_differ():
 
 def files_differ():
     return score(write_folder(Path("own"), IMAGES[RANK::RANKS]))
+
+
+def own_files_are_missing():
+    return score("own" if RANK == 0 else "gone")
+
+
+def only_rank_0_has_a_reference():
+    return fidfleet.Scorer(None if RANK else iter([REFERENCE]), distributed=True).compute()
 
 
 def drop_in():

@@ -117,7 +117,16 @@ def in_another_module(network):
     return eval("lambda batch: models.ema(batch.noise(16))", {"models": models})
 
 
+def through_a_helper(network):
+    helpers = types.ModuleType("helpers")
+    exec("class Sampler:\n def draw(self, z): return G(z)", vars(helpers))
+    exec("def draw(z): return sampler.draw(z)", vars(helpers))
+    helpers.G, helpers.sampler = network, helpers.Sampler()
+    return eval("lambda batch: helpers.draw(batch.noise(16))", {"helpers": helpers})
+
+
 WAYS = {
+    "a global of a helper's method": through_a_helper,
     "in an imported module": in_another_module,
     "closure": lambda network: lambda batch: network(batch.noise(16)),
     "global, as in a notebook": by_global_name,
@@ -138,6 +147,21 @@ def test_a_model_in_train_mode_is_scored_in_eval_mode_and_left_as_it_was(way):
     assert [each.training for each in network] == [True, True, False, True, True]
     assert network[1].num_batches_tracked == 0
     assert result.fid == score(lambda batch: frozen(batch.noise(16))).fid
+
+
+def test_a_frozen_torchscript_model_and_a_default_device():
+    frozen = torch.jit.freeze(torch.jit.script(model().eval()))
+    reference = torch.utils.data.TensorDataset(torch.from_numpy(REFERENCE))
+    expected = score(functools.partial(with_network, model())).fid
+    with torch.device("meta"):
+        sample = functools.partial(with_network, frozen)
+        result = fidfleet.score(generator=sample, n=120, reference=reference, value_range=(-1, 1))
+    assert result.fid == pytest.approx(expected, rel=1e-4)
+
+
+def test_samples_from_0_to_1_that_overshoot_are_not_taken_for_minus_1_to_1():
+    with pytest.raises(BadInput, match="--value-range 0,1"):
+        score(lambda batch: batch.noise(3, 8, 8).tanh() * 0.75 + 0.5)
 
 
 def global_state():

@@ -59,6 +59,9 @@ SETS = {
         data.TensorDataset(TENSOR, LABELS), 4, shuffle=True, drop_last=True
     ),
     "with workers": lambda: data.DataLoader(folder(TO_FLOATS), 4, num_workers=1),
+    "with workers that prepare its dataset": lambda: data.DataLoader(
+        folder(), 4, num_workers=1, worker_init_fn=lambda _: data.get_worker_info().dataset.classes
+    ),
     "with its own collation": lambda: data.DataLoader(
         folder(), 4, collate_fn=lambda items: {"x": torch.stack([TO_FLOATS(i) for i, _ in items])}
     ),
@@ -81,6 +84,7 @@ SETS = {
     "list of tensors": lambda: list(TENSOR),
     "list of arrays": lambda: list(IMAGES),
     "list of PIL images": lambda: PILS,
+    "list of records": lambda: [dict(x=x, name="a.png", text=torch.zeros(7, 9)) for x in TENSOR],
     "list of bytes": lambda: [encoded(each) for each in IMAGES],
     "list of paths": lambda: sorted(write_folder(Path("set"), IMAGES).iterdir()),
     "list of archives": tars,
@@ -148,14 +152,21 @@ def test_a_dataset_is_extracted_once_even_with_random_flips_and_never_taken_for_
     fidfleet.score(REFERENCE, reference=PILS, shard_size=10)
     changed = IMAGES.copy()
     changed[20, -1, -1, -1] ^= 128
-    result = fidfleet.score(REFERENCE, reference=iter([changed]), shard_size=10)
+    result = fidfleet.score(REFERENCE, reference=data.TensorDataset(chw(changed)), shard_size=10)
     assert result.fid == pytest.approx(tiny_fid(changed, REFERENCE), rel=1e-6)
-    assert result.shards.computed == 1
+    assert result.shards.computed == 3
 
 
 def test_a_column_is_chosen_by_name_or_position():
     other = [Image.fromarray(each) for each in pictures(21, seed=5)]
-    for source, column in ((hub(mask=other), "image"), (list(zip(other, PILS, strict=True)), "1")):
+    masks, paths = TENSOR[:, :1], sorted(write_folder(Path("set"), IMAGES).iterdir())
+    for source, column in (
+        (hub(mask=other), "image"),
+        (list(zip(other, PILS, strict=True)), "1"),
+        ([dict(file=path, mask=mask) for path, mask in zip(paths, masks, strict=True)], "file"),
+        ([dict(jpg=encoded(a), edges=b) for a, b in zip(IMAGES, other, strict=True)], "jpg"),
+        (data.DataLoader(data.TensorDataset(TENSOR, masks), batch_size=None), "0"),
+    ):
         with pytest.raises(BadInput, match="several sets of images"):
             fidfleet.score(source, reference=REFERENCE)
         result = fidfleet.score(source, reference=REFERENCE, column=column)
@@ -171,6 +182,8 @@ BRIGHT_THEN_DARK = [torch.rand(100, 3, 8, 8), -torch.rand(4, 3, 8, 8)]
 BAD = {
     "leaves its range unclear": lambda: iter([(TENSOR / 255 - 0.45) / 0.225]),
     "values from -.* which leaves": lambda: iter(BRIGHT_THEN_DARK),
+    "from -0.2 to 1.2, which leaves": lambda: iter([TENSOR / 255 * 1.4 - 0.2]),
+    "in the hidden folder": lambda: [write_folder(Path(f), IMAGES) for f in ("a", ".b")],
     "Image 21 .* NaN": lambda: iter([TENSOR / 255, TENSOR * torch.nan]),
     "OSError: the disk is gone": failing,
     "gave a int, where images": lambda: range(5),

@@ -21,6 +21,7 @@ OF_IMAGES = (
     "folder_on_rank_0",
     "own_parts",
     "same_iterator",
+    "dataset_seen_before",
     "uneven_scorer",
 )
 LOADERS = "padding_loader", "accelerates_loader"
@@ -31,6 +32,8 @@ ERRORS = {
     "reference_is_missing": "nowhere does not exist",
     "seeds_differ": "must give the same seed",
     "files_differ": "Rank 1 has other files",
+    "own_files_are_missing": "gone does not exist",
+    "only_rank_0_has_a_reference": "the same kind of reference",
 }
 
 
@@ -87,7 +90,8 @@ def test_ranks_share_the_work_and_get_the_score_of_the_command(ranks, shown, rea
     assert max(of("live", "extracted")) < (N + 30) / ranks + 10
     assert max(of("folder_on_every_rank", "extracted")) <= -(-50 // ranks) + 30 // ranks
     assert max(of("checkpoint", "extracted")) <= N / ranks + 30
-    assert sum(of("uneven_scorer", "extracted")) == 50
+    assert sum(of("uneven_scorer", "extracted")) == 50 + 3
+    assert sum(of("dataset_seen_before", "extracted")) <= 50
     if ranks == 1:
         return
 

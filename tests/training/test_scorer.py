@@ -170,3 +170,24 @@ def test_the_flat_dict_has_plain_floats_for_every_protocol():
         *fid.interval,
     ]
     assert flat["eval/tiny-other/fid"] == result.other_protocols[0].metrics["fid"].value
+
+
+def test_new_real_images_after_a_reset_are_added_with_a_note_or_replace_the_old():
+    scorer = fed(fed(Scorer(), IMAGES[:20]), REFERENCE[:10], real=True)
+    scorer.compute()
+    for real, count in ((False, 30), (True, 20)):
+        scorer.reset(real=real)
+        result = fed(fed(scorer, IMAGES[:20]), REFERENCE[10:], real=True).compute()
+        assert result.fid == pytest.approx(tiny_fid(IMAGES[:20], REFERENCE[-count:]), rel=1e-5)
+        assert any("grown by 20" in note for note in result.notes) != real
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+def test_it_goes_on_after_gc_has_emptied_the_store(is_given, shown):
+    dataset = torch.utils.data.TensorDataset(chw(REFERENCE))
+    scorer = Scorer(dataset) if is_given else fed(Scorer(), REFERENCE, real=True)
+    fed(scorer, IMAGES[:20]).compute()
+    scorer.reset()
+    shown("gc --older-than 0 --delete")
+    assert not list(Path("store/v1/shards").glob("*/*"))
+    assert fed(scorer, IMAGES).compute().fid == pytest.approx(tiny_fid(IMAGES, REFERENCE), rel=1e-5)

@@ -38,7 +38,7 @@ def is_live(source: Any) -> bool:
 def is_array(source: Any) -> bool:
     """Whether a set is one array or tensor, or a list of images that NumPy can stack into one."""
     if isinstance(source, list | tuple):
-        shapes = {each.shape if isinstance(each, np.ndarray) else () for each in source}
+        shapes = {tuple(getattr(each, "shape", ())) for each in source}
         return len(shapes) == 1 and len(shapes.pop()) in (2, 3)
     return hasattr(source, "__array__") and hasattr(source, "dtype")
 
@@ -51,6 +51,11 @@ def _is_paths(source: Any) -> bool:
 def location_of(spec: FileSpec) -> str | None:
     """Return the path or URL of a set, or None if it is a list or is in memory."""
     return os.fspath(spec.source) if isinstance(spec.source, str | os.PathLike) else None
+
+
+def read_options(spec: FileSpec) -> ReadOptions:
+    """Return those of a set's options that say how to read it."""
+    return ReadOptions(spec.column, spec.layout, spec.value_range, spec.exclude)
 
 
 def plan_files(
@@ -159,7 +164,7 @@ def _supersede_if_column_ignored(spec: FileSpec, images: ImageSet, stager: Input
 
 
 def _index(spec: FileSpec, stager: InputStager) -> ImageIndex:
-    options = ReadOptions(spec.column, spec.layout, spec.value_range, spec.exclude)
+    options = read_options(spec)
     if (location := location_of(spec)) is not None:
         return index_images(location, options, stager.scratch, stager.allowed)
     if _is_paths(values := spec.source):
@@ -170,10 +175,8 @@ def _index(spec: FileSpec, stager: InputStager) -> ImageIndex:
             "Give paths or one array, or pass it to fidfleet.score, which reads it in place."
         )
     try:
-        if hasattr(values, "detach"):  # detects a tensor without importing torch
-            values = values.detach().cpu()
-            values = values.float() if values.is_floating_point() else values
-        array = np.asarray(values)
+        is_list = isinstance(values, list | tuple)
+        array = np.stack([*map(_as_array, values)]) if is_list else _as_array(values)
     except (ValueError, TypeError, RuntimeError):
         array = np.empty(0, object)
     if array.dtype == object:
@@ -182,6 +185,13 @@ def _index(spec: FileSpec, stager: InputStager) -> ImageIndex:
             "Give a path, or one array or tensor of images of equal size."
         )
     return index_array("array", array, options)
+
+
+def _as_array(values: Any) -> np.ndarray:
+    if hasattr(values, "detach"):  # detects a tensor without importing torch
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() else values
+    return np.asarray(values)
 
 
 def _subsample(found: ImageIndex, spec: FileSpec) -> Sequence[Entry]:

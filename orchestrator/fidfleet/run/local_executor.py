@@ -70,9 +70,9 @@ class LocalExecutor:
 
     def _compute(self, job: Job, pending: list[ShardWork]) -> None:
         """Compute the `pending` shards, with the samples of a generator last."""
-        for each in (each for each in pending if each.images.kind == "live"):
+        if live := [each.images for each in pending if each.images.kind == "live"]:
             raise JobFailed(
-                f"Features of {each.images.label} are damaged or missing, and its images are no "
+                f"Features of {live[0].label} are damaged or missing, and its images are no "
                 "longer in memory. Score it again."
             )
         samples = [each for each in pending if each.images is job.samples]

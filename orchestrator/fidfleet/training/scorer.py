@@ -10,10 +10,11 @@ from fidfleet.config import option_sets as sets
 from fidfleet.config.options import check_keywords, with_keywords
 from fidfleet.config.specs import FileSpec, ScoreSpec
 from fidfleet.config.training import TRAINING
+from fidfleet.plan.files import read_options
 from fidfleet.run.live.ranks import Ranks
 from fidfleet.run.live.scoring import GivenReference, check_agreement
 from fidfleet.run.live.session import Session
-from fidfleet.run.live.streamed import ImageStream, fingerprints_of, read_options
+from fidfleet.run.live.streamed import ImageStream, fingerprints_of
 from fidfleet_storage.digest import make_id
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import Result
@@ -59,6 +60,7 @@ class Scorer:
         self._session: Session | None = None
         self._given: GivenReference | None = None
         self._was_read = False
+        self._real_count = 0  # of the real images from `update`, at the last `reset`
         # These two are keyed by `real`.
         self._streams: dict[bool, ImageStream] = {}
         self._errors: dict[bool, Exception] = {}
@@ -67,7 +69,8 @@ class Scorer:
         """Add a batch. It stays on its device, and the caller may change it afterwards.
 
         It never waits for other ranks. With `distributed=True` an error is logged, and then raised
-        by `compute` on every rank, since the others would wait for a rank that left early.
+        by `compute` on every rank, since the others would wait for a rank that left early. `reset`
+        clears it, along with that side's images.
 
         Args:
             images: An (N, 3, H, W) tensor, or anything else that a loader may yield, such as an
@@ -97,7 +100,14 @@ class Scorer:
         session = ranks.here(lambda: self._ready(ranks, name, tags))
         with GlobalRandom(session.runner.device).preserved():
             check_agreement(session)
-            samples, added = (self._stream(session, real).join(True) for real in (False, True))
+            ranks.check_same({"kind of reference": "given" if self._has_reference else "none"})
+            streams = (self._stream(session, real) for real in (False, True))
+            samples, added = (stream.join(are_parts=True) for stream in streams)
+            session.retained |= {shard.id for shard in added.shards}
+            if 0 < self._real_count < added.count:
+                grown = f"The reference has grown by {added.count - self._real_count:,} images."
+                note = f"{grown} To give new ones each time, call reset(real=True)."
+                added = replace(added, notes=(*added.notes, note))
             reference = self._with_given(session, added)
             for images, argument in ((samples, ""), (reference, ", real=True")):
                 if images.count < 2 and not images.statistics:
@@ -108,19 +118,25 @@ class Scorer:
                     )
             return session.finish(samples, reference)
 
-    def reset(self) -> None:
-        """Forget the samples. The reference stays, and a real image given again counts once."""
-        self._errors.pop(False, None)
-        if self._session and (stream := self._streams.pop(False, None)):
-            stream.collector.abandon()
-            shards = {shard.id for shard in (*stream.collector.shards, *stream.joined)}
-            self._session.discard(shards)
-            self._session.temporary -= shards
-        if real := self._streams.get(True):
-            real.collector.skip(fingerprints_of(real.joined))
+    def reset(self, real: bool = False) -> None:
+        """Forget the samples. The reference stays, and a real image given again counts once.
+
+        Args:
+            real: Also forget the real images that `update` was given.
+        """
+        for side in {False, real}:
+            self._errors.pop(side, None)
+            if self._session and (stream := self._streams.pop(side, None)):
+                stream.collector.abandon()
+                shards = {shard.id for shard in (*stream.collector.shards, *stream.joined)}
+                self._session.forget(shards - self._ids_of_given())
+        self._real_count = 0
+        if kept := self._streams.get(True):
+            kept.collector.skip(fingerprints_of(kept.joined))
+            self._real_count = len(fingerprints_of(kept.joined))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the network and the images, so that a model with a scorer can be copied."""
+        """Leave out the network and all updates, so that a model with a scorer can be copied."""
         return vars(self) | {"_session": None, "_given": None, "_streams": {}, "_errors": {}}
 
     def _add(self, images: Images, real: bool, ranks: Ranks) -> None:
@@ -141,13 +157,16 @@ class Scorer:
 
     def _ready(self, ranks: Ranks, name: str | None, tags: dict[str, Any] | None) -> Session:
         """Raise any error of `update`, and return the session with the next result's label."""
-        for error in self._errors.values():
-            raise error
+        if self._errors:
+            raise next(iter(self._errors.values()))
         own, new = self._spec.outputs, _OUTPUTS.parse({"name": name, "tags": tags}, str)
         outputs = replace(own, name=new.name or own.name, tags=own.tags | new.tags)
         session = self._session or self._open(ranks, None)
         session.spec = replace(self._spec, outputs=outputs)
         return session
+
+    def _ids_of_given(self) -> set[str]:
+        return {shard.id for shard in self._given.images.shards} if self._given else set()
 
     def _options(self, real: bool) -> FileSpec:
         assert isinstance(self._spec.samples, FileSpec)

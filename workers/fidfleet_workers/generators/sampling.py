@@ -40,7 +40,7 @@ class Sampling:
         self.noise_batch_size: int | None = None
         self.float_range: tuple[float, float] | None = None
         self._stated = None if record.name in BUILT_IN else record.value_range
-        self._outside_sums, self._checked = torch.zeros(2, dtype=torch.float64), 0
+        self._outside_sums, self._checked = torch.zeros(2, dtype=torch.float64, device="cpu"), 0
         self._unread = {"prompts": bool(record.prompts), "labels": bool(record.classes)}
 
     def batches(self, indices: range, batch_size: int) -> ImageBatches:

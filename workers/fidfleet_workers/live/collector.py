@@ -10,8 +10,7 @@ import torch
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.digest import make_id
 from fidfleet_storage.errors import FidfleetError
-from fidfleet_storage.formats import keys
-from fidfleet_storage.records.sets import Output, Preparation, Sample, Shard
+from fidfleet_storage.records.sets import Preparation, Sample, Shard
 from fidfleet_workers.generators.sampling import Sampling
 from fidfleet_workers.live.fingerprints import fingerprints
 from fidfleet_workers.runtime import devices
@@ -33,13 +32,11 @@ class LiveShard:
         id: The shard's id.
         fingerprints: One for each image.
         samples: Each image's name and label, if a metric reads them.
-        was_stored: Whether the store had its outputs already.
     """
 
     id: str
     fingerprints: np.ndarray
     samples: list[Sample]
-    was_stored: bool
 
 
 @dataclass
@@ -60,12 +57,12 @@ class ShardCollector:
     Args:
         label: The set's name in messages.
         runner: Runs the networks.
-        wanted: What to compute from each image.
+        wanted: What to compute from each image. With no outputs, the images are only hashed.
         store: Where the shards go.
         preparation: The crop and resize to apply first, if any.
         shard_size: The number of images at which a shard ends. None leaves that to `end_shard`.
-        reuse: Give shards ids that depend on their pixels, and skip those that `store` has. That
-            suits a reference. Otherwise every shard gets a new id.
+        by_content: Give shards ids that depend on their pixels, so that a reference is stored only
+            once. Otherwise every shard gets a new id.
 
     Attributes:
         shards: The finished shards, in order.
@@ -81,13 +78,11 @@ class ShardCollector:
         store: Store,
         preparation: Preparation | None,
         shard_size: int | None,
-        reuse: bool,
+        by_content: bool,
     ) -> None:
         self._label, self._runner, self._wanted, self._store = label, runner, wanted, store
-        self._preparation, self._shard_size, self._reuse = preparation, shard_size, reuse
-        # A shard's id is known only at its end, so looking it up means holding all its pixels.
-        # That stops at the first shard that is not in the store, since the rest will not be either.
-        self._looks_up = reuse
+        self._preparation, self._shard_size = preparation, shard_size
+        self._by_content = by_content
         self._open, self._writer = _OpenShard(), BackgroundWriter()
         self.shards: list[LiveShard] = []
         self.count = self.repeats = 0
@@ -122,15 +117,16 @@ class ShardCollector:
                 self.repeats += len(found) - len(run)
                 if not len(run):
                     continue
-            shard.waiting.append(run)
+            shard.waiting += [run] if self._wanted.outputs else []
             shard.fingerprints.append(prints)
             shard.samples += samples[:room]
             shard.count, self.count = shard.count + len(run), self.count + len(run)
             samples = samples[room:]
             if shard.count == self._shard_size:
                 self.end_shard()
-            elif sum(each.numel() for each in shard.waiting) > _BUFFER_BYTES or (
-                not self._looks_up and sum(map(len, shard.waiting)) >= _BUFFER_IMAGES
+            elif (
+                sum(map(len, shard.waiting)) >= _BUFFER_IMAGES
+                or sum(map(torch.numel, shard.waiting)) > _BUFFER_BYTES
             ):
                 self._extract()
 
@@ -140,9 +136,8 @@ class ShardCollector:
         if not shard.count:
             return
         prints = devices.to_host(torch.cat(shard.fingerprints)).copy()
-        shard_id = make_id("live", prints.tolist()) if self._reuse else uuid.uuid4().hex
-        was_stored = self._looks_up and self._is_stored(shard_id)
-        if not was_stored:
+        shard_id = make_id("live", prints.tolist()) if self._by_content else uuid.uuid4().hex
+        if self._wanted.outputs:
             self._extract()
             record = Shard(shard_id, self.count - shard.count, shard.count)
             provenance = provenance_of(self._runner.device, shard.stats, sampling)
@@ -150,7 +145,7 @@ class ShardCollector:
                 self._label, record, Extracted.join(shard.extracted), provenance
             )
             self._writer.write(self._store, result.objects())
-        self.shards.append(LiveShard(shard_id, prints, shard.samples, was_stored))
+        self.shards.append(LiveShard(shard_id, prints, shard.samples))
         self._open = _OpenShard()
 
     def flush(self) -> None:
@@ -164,13 +159,8 @@ class ShardCollector:
             self._writer.wait()
 
     def _extract(self) -> None:
-        shard, self._looks_up = self._open, False
+        shard = self._open
         if waiting := sum(map(len, shard.waiting)):
             described = shard.samples[-waiting:] or None
             shard.extracted.append(self._runner.extract(shard.waiting, self._wanted, described))
             shard.waiting = []
-
-    def _is_stored(self, shard_id: str) -> bool:
-        wanted: set[Output] = set(self._wanted.outputs)
-        present = self._store.keys(keys.shard(shard_id))
-        return all(keys.output(shard_id, output) in present for output in wanted)

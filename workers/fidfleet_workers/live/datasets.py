@@ -4,6 +4,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -50,6 +51,11 @@ def open_live_set(source: Any, options: ReadOptions) -> "IndexedSet | StreamedSe
     if isinstance(source, data.DataLoader):
         if (indices := _indices_of(source)) is not None:
             return IndexedSet(reader, source.dataset, indices, source)
+        if source.collate_fn is data.default_convert:  # which makes a list of each tuple of fields
+            items = (
+                tuple(each) if isinstance(each, list) else each for each in _guarded(source, label)
+            )
+            return StreamedSet(reader, items, "either")
         is_batched = source.collate_fn is data.default_collate
         return StreamedSet(reader, source, "a batch" if is_batched else "either")
     is_batches = isinstance(source, list | tuple) and not reader.are_samples([*source[:1]])
@@ -84,9 +90,13 @@ class IndexedSet:
 
     def signature(self) -> object:
         """Return a value that is equal on two ranks if they hold the same set."""
-        total = len(self.indices)
-        some = [self.indices[i] for i in (0, total // 2, total - 1)] if total else []
-        return total, _checksum(self._read(some, workers=0), 0)
+        total, loader = len(self.indices), self.loader
+        if isinstance(getattr(loader, "sampler", None), data.DistributedSampler):
+            return total  # whatever its random transforms make of the items
+        step = 1 if hasattr(self.dataset, "shape") else max(1, total // _ITEMS_AT_ONCE)
+        some = [*self.indices[::step], *self.indices[-1:]]
+        # If the loader has workers, a file that the dataset opens here would be shared by them.
+        return total, _checksum(self._read(some, min(1, getattr(loader, "num_workers", 0))), 0)
 
     def select(self, share: Share, count: int | None, seed: int) -> int:
         """Keep a rank's `share` of the set, or of `count` random items. Return how many that is."""
@@ -112,11 +122,21 @@ class IndexedSet:
             batch_size=None,
             collate_fn=list,
             num_workers=workers,
-            worker_init_fn=own.worker_init_fn,
+            worker_init_fn=partial(_start_worker, own.worker_init_fn),
             multiprocessing_context=own.multiprocessing_context if workers else None,
             generator=torch.Generator(),  # or it would draw a seed from the caller's state
         )
-        return chain.from_iterable(_guarded(batches, self.reader.label))
+        with _CPU:  # starting draws from that generator, on torch's default device
+            started = iter(batches)
+        return chain.from_iterable(_guarded(started, self.reader.label))
+
+
+def _start_worker(initialise: Callable[[int], None] | None, worker: int) -> None:
+    """Show the user's own dataset in `get_worker_info()`, and call their `worker_init_fn`."""
+    info: Any = data.get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if initialise:
+        initialise(worker)
 
 
 @dataclass

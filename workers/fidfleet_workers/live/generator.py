@@ -1,9 +1,11 @@
 """A generator that is a function in this process, such as one that calls a model in training."""
 
 import functools
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -11,10 +13,12 @@ import torch
 from torch import nn
 
 from fidfleet_workers.generators.batch import Batch, Sampler
+from fidfleet_workers.generators.libraries import is_library
 from fidfleet_workers.generators.loading import LoadedGenerator, reported_as_bad_input
 from fidfleet_workers.runtime.torch_settings import TorchSettings
 
-_MAX_DEPTH = 5  # steps from the function to a model, as in self.trainer.callbacks[0].ema
+_METHODS = FunctionType, staticmethod, classmethod
+_MAX_DEPTH = 6  # steps from the function to a model, as in self.trainer.callbacks[0].ema
 _MAX_ITEMS = 100  # a longer list or dict holds data, not models
 _ADVICE = "that it takes a fidfleet.Batch, as `lambda batch: model(batch.noise(512))` does"
 
@@ -45,7 +49,10 @@ class LiveGenerator:
         In train mode, dropout would change the samples, and sampling would change the running
         statistics of batch norm.
         """
-        modes = [(module, module.training) for module in self._modules]
+        # A frozen TorchScript module has no mode.
+        modes = [
+            (module, module.training) for module in self._modules if hasattr(module, "training")
+        ]
         try:
             for module, _ in modes:
                 module.training = False
@@ -82,6 +89,13 @@ def _modules_reached_from(function: object) -> list[nn.Module]:
     return list({id(inner): inner for each in found for inner in each.modules()}.values())
 
 
+@functools.cache
+def _is_users(module: str) -> bool:
+    """Whether a module is the user's own code, which includes a script and a notebook."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return not is_library(Path(file)) if file else module not in sys.builtin_module_names
+
+
 def _is_module(value: object) -> bool:
     return issubclass(type(value), nn.Module)  # `isinstance` would run the code of lazy proxies
 
@@ -97,7 +111,7 @@ def _references(value: Any) -> Iterator[object]:
         for found in map(value.__globals__.get, names):
             yield found
             if type(found) is ModuleType:  # as in `import models`, and then `models.ema(z)`
-                yield from filter(_is_module, map(vars(found).get, names))
+                yield from map(vars(found).get, names)
     elif kind is MethodType:
         yield from (value.__self__, value.__func__)
     elif kind is functools.partial:
@@ -106,7 +120,14 @@ def _references(value: Any) -> Iterator[object]:
         if len(value) <= _MAX_ITEMS:
             yield from list(dict.values(value) if issubclass(kind, dict) else value)
     elif not issubclass(kind, type | ModuleType | torch.Tensor):
-        yield vars(kind).get("__call__")
+        if _is_users(kind.__module__):  # its methods may use a model that is a global variable
+            members = (
+                member
+                for base in kind.__mro__
+                if _is_users(base.__module__)
+                for member in vars(base).values()
+            )
+            yield from (getattr(m, "__func__", m) for m in members if type(m) in _METHODS)
         with suppress(AttributeError):
             yield from list(object.__getattribute__(value, "__dict__").values())
 

@@ -19,6 +19,7 @@ from fidfleet_workers.sources.container import ImageFile, ReadOptions, reading, 
 Holds = Literal["one image", "a batch", "either"]
 """What an item is known to hold. That decides whether three axes are an image or a grey batch."""
 
+_IMAGE_KEYS = ("image", "images", "img", "jpg", "jpeg", "png", "webp")
 _LABEL_KEYS = ("label", "labels", "cls", "class")
 
 
@@ -81,7 +82,10 @@ class ItemReader:
         is_image = _is_image_file if may_be_grey_batch else _is_one_image
 
         def is_sample(member: object) -> bool:
-            found = [is_image(field) for field in (_fields(member) or {"": member}).values()]
+            fields = _fields(member)
+            found = [is_image(field) for field in (fields or {"": member}).values()]
+            if self.options.column:  # which says that a sample has fields
+                return bool(fields) and any(found)
             return any(found) and not (isinstance(member, list) and all(found))
 
         return all(map(is_sample, members))
@@ -92,15 +96,19 @@ class ItemReader:
         def first(value: Any) -> Any:
             return value[0] if isinstance(value, list | tuple) and value else value
 
-        plain = [name for name, value in fields.items() if _has_channels(first(value))]
         possible = [
             name
             for name, value in fields.items()
-            if name in plain or _is_image_file(first(value)) or getattr(value, "ndim", 0) >= axes
+            if _is_one_image(first(value)) or getattr(value, "ndim", 0) >= axes
         ]
         if not possible:
             raise self._no_images(f"the fields {', '.join(fields) or '(none)'}")
-        candidates = possible if self.options.column else plain or possible
+        # Beside a colour image, a path or another array is most likely its name or an embedding.
+        colour = [name for name in possible if _is_colour(first(fields[name]))]
+        likely = [
+            name for name in possible if name in colour or _may_be_meant(name, first(fields[name]))
+        ]
+        candidates = likely if colour and not self.options.column else possible
         return choose_column(self.label, list(fields), candidates, self.options.column)
 
     def _convert(self, value: Any, holds: Holds) -> Images:
@@ -184,6 +192,17 @@ def _has_channels(value: Any) -> bool:
         shape = tuple(value.shape)
         return len(shape) in (3, 4) and (shape[-3] in CHANNELS or shape[-1] in CHANNELS)
     return isinstance(value, Image.Image | Mapping) and _is_image_file(value)
+
+
+def _is_colour(value: Any) -> bool:
+    if hasattr(value, "shape"):
+        return _has_channels(value) and 3 in (value.shape[-3], value.shape[-1])
+    return _has_channels(value) and getattr(value, "mode", "RGB").startswith("RGB")
+
+
+def _may_be_meant(name: str, value: Any) -> bool:
+    """Whether a field could be the image, even though another field has one in colour."""
+    return _has_channels(value) or name.lower() in _IMAGE_KEYS
 
 
 def _is_one_image(value: Any) -> bool:

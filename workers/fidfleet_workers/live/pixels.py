@@ -60,18 +60,28 @@ class Quantiser:
         return images._replace(values=as_pixels(images.values, limits))
 
     def _release(self, held: list[Images]) -> Iterator[Images]:
-        self.limits = self._infer(*self._extremes, _DECODER_OVERSHOOT)
+        self.limits = self._infer()
         if self.limits is None:
             raise value_range.unclear_range(self._label, *self._extremes)
         self._held = []
         return map(self._scaled, held)
 
-    def _infer(self, low: float, high: float, overshoot: float) -> tuple[float, float] | None:
+    def _infer(self) -> tuple[float, float] | None:
+        low, high = self._extremes
         found = value_range.infer_range(low, high, self._is_float)
-        is_centred = -overshoot <= low <= -0.2 and high <= overshoot
-        if not found and self._is_generated and self._is_float and is_centred:
+        # Values from 0 to 1 that overshoot have a negative low end too, but not a symmetric one.
+        is_centred = (
+            -_DECODER_OVERSHOOT <= low <= -max(0.2, 0.75 * high) and high <= _DECODER_OVERSHOOT
+        )
+        if not found and self._is_generated and is_centred:
             return value_range.DEFAULT_RANGE
         return found
+
+    def _still_fits(self, low: float, high: float) -> bool:
+        """Whether the extremes of all images so far agree with the inferred range."""
+        if self._is_generated and self.limits == value_range.DEFAULT_RANGE:
+            return max(-low, high) <= value_range.MAX_OVERSHOOT
+        return value_range.infer_range(low, high, self._is_float) == self.limits
 
     def _check(self, values: torch.Tensor) -> None:
         """Refuse values that do not fit the range, or else add them to the set's statistics."""
@@ -95,7 +105,7 @@ class Quantiser:
                 outside = outside[0] + next(far), outside[1] + next(far)
             if count >= value_range.MIN_SAMPLES_TO_CHECK:
                 self._check_stated(count, outside)
-        elif self.limits and self._infer(*extremes, value_range.MAX_OVERSHOOT) != self.limits:
+        elif self.limits and not self._still_fits(*extremes):
             raise value_range.unclear_range(self._label, *extremes)
         self._extremes, self._is_float = extremes, self._is_float or is_float
         self._count, self._outside = count, outside

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources import limits
 from fidfleet_workers.sources.allowlist import AllowedSources
-from fidfleet_workers.sources.names import matches_glob, split_pattern
+from fidfleet_workers.sources.names import is_hidden, matches_glob, split_pattern
 
 if TYPE_CHECKING:
     from fidfleet_workers.sources.remote import RemoteFile
@@ -66,18 +66,30 @@ def find(location: str, allowed: AllowedSources | None = None) -> ResolvedLocati
 def find_all(locations: Sequence[str]) -> ResolvedLocation:
     """Find the files at several locations, named relative to the folder that has them all."""
     files: dict[str, File] = {}
+    places = []
     for location in locations:
         found = find(location)
+        is_url = "://" in location
         place = (
-            found.folder if "://" in location else os.path.abspath(Path(found.folder).expanduser())
+            found.folder.rstrip("/")
+            if is_url
+            else os.path.abspath(os.path.expanduser(found.folder))
         )
-        inside = {f"{place.rstrip('/')}/{name}": file for name, file in found.files.items()}
+        inside = {f"{place}/{name}": file for name, file in found.files.items()}
         for name, file in ({place: found.single} if found.single else inside).items():
             if name in files:
                 raise BadInput(f"{name} is in the list of paths twice. Give each image once.")
             files[name] = file
+        places.append(place.split("/")[: -1 if found.single else None])
         limits.check_count("The list of paths", len(files))
-    folder = "/".join(os.path.commonprefix([name.split("/")[:-1] for name in files]))  # noqa: RUF071
+    common = os.path.commonprefix(places)  # noqa: RUF071  (it compares whole parts of the paths)
+    for parts in places:
+        if is_hidden("/".join(parts[len(common) :])):
+            raise BadInput(
+                f"The list of paths has files in the hidden folder {'/'.join(parts)}, which are "
+                "usually copies. Leave them out, or give that folder a plain name."
+            )
+    folder = "/".join(common)
     relative = {name.removeprefix(f"{folder}/"): file for name, file in files.items()}
     return ResolvedLocation(folder, files=relative, by_pattern=True)
 

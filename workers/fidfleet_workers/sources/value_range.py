@@ -67,7 +67,7 @@ def check_not_too_narrow(label: str, low: float, high: float) -> None:
     `low` and `high` must be the extremes of many samples, because a single bright image may have no
     dark pixel.
     """
-    if low >= 0 or (low > -0.2 and high > 0.9):
+    if low >= 0 or (low > -0.2 and high > 0.9) or (low > -0.5 and high > 1.05):  # with overshoot
         raise _mismatch(label, low, high, "0,1")
 
 

@@ -52,8 +52,8 @@ def generate(
         wanted,
         session.layered.store,
         planned.preparation,
-        None,
-        False,
+        shard_size=None,
+        by_content=False,
     )
     spans, calls = _spans(planned, size, ranks.share)
 

@@ -1,11 +1,10 @@
 """Shares the shards of a set of files, or of a checkpoint's samples, among ranks."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cached_property
 
 from fidfleet.run.live.session import Session
 from fidfleet.run.local_executor import compute_shards
+from fidfleet_storage.digest import sha256
 from fidfleet_storage.errors import BadInput, FidfleetError
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.sets import ImageSet
@@ -25,11 +24,13 @@ class PlannedSet:
         images: The planned set.
     """
 
-    def __init__(self, session: Session, plan: Callable[[], ImageSet], source: str) -> None:
+    def __init__(self, session: Session, plan: Callable[[], ImageSet], source: object) -> None:
         self._session, self._plan = session, plan
-        self.images = session.ranks.first(plan)
-        if len(set(session.ranks.each(lambda: source))) > 1:
-            _ = self._helpers  # which refuses ranks that were given different images
+        ranks = session.ranks
+        self.images = ranks.first(plan)
+        given = ranks.each(lambda: sha256(ascii(source).encode())) if ranks.count > 1 else [""]
+        self._names_the_same = given[ranks.rank] == given[0]
+        self._helpers = self._find_helpers() if len(set(given)) > 1 else None
 
     def compute(self, wanted: Wanted) -> None:
         """Compute the shards that rank 0's store lacks, and put them there."""
@@ -38,7 +39,7 @@ class PlannedSet:
         work = {shard.id: ShardWork(images, shard, tuple(wanted.outputs)) for shard in shards}
         if not (pending := ranks.first(lambda: list(unfinished(session.stager.store, work)))):
             return
-        helpers = self._helpers
+        helpers = self._helpers = self._helpers or self._find_helpers()
         shares = [
             pending[helpers.index(rank) :: len(helpers)] if rank in helpers else []
             for rank in range(ranks.count)
@@ -55,19 +56,21 @@ class PlannedSet:
         session.collect(shares, wanted, session.stager.store)
         session.computed.update(pending)
 
-    @cached_property
-    def _helpers(self) -> list[int]:
-        """The ranks that can read the set. The others hash it only now, when they are needed."""
+    def _find_helpers(self) -> list[int]:
+        """Have the other ranks hash the set, and return those that can read it, with rank 0."""
 
         def own_id() -> str | None:
-            with suppress(FidfleetError):  # with no shared disk, only rank 0 may have it
+            try:
                 return self.images.id if self._session.ranks.is_first else self._plan().id
-            return None
+            except FidfleetError:
+                if self._names_the_same:  # with no shared disk, only rank 0 may have it
+                    return None
+                raise
 
         found = self._session.ranks.each(own_id)
-        for rank in (rank for rank, each in enumerate(found) if each not in (None, found[0])):
+        if others := [rank for rank, each in enumerate(found) if each not in (None, found[0])]:
             raise BadInput(
-                f"Rank {rank} has other files for {self.images.label} than rank 0. Give every rank "
-                "the whole set, or give each rank's own images as a Dataset or to a Scorer."
+                f"Rank {others[0]} has other files for {self.images.label} than rank 0. Give every "
+                "rank the whole set, or give each rank's own images as a Dataset or to a Scorer."
             )
         return [rank for rank, each in enumerate(found) if each]

@@ -1,6 +1,6 @@
 """`score` for a request with something in memory, or with several ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
@@ -17,13 +17,13 @@ from fidfleet.run import saving
 from fidfleet.run.live.generated import generate, plan_live_generator
 from fidfleet.run.live.planned import PlannedSet
 from fidfleet.run.live.ranks import Ranks
+from fidfleet.run.live.reading import read_set
 from fidfleet.run.live.session import Session
-from fidfleet.run.live.streamed import read_set
 from fidfleet.run.local_executor import check_whole_reference
 from fidfleet.run.rechecking import check_stored_reference
 from fidfleet.run.reuse import discard_samples
-from fidfleet_storage.digest import sha256
 from fidfleet_storage.errors import BadInput
+from fidfleet_storage.formats import keys
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.records.sets import ImageSet
 from fidfleet_workers.generators.global_random import GlobalRandom
@@ -49,7 +49,9 @@ def score_live(given: Mapping[str, Any], training: TrainingSpec) -> Result:
             planned, make = None, partial(read_set, session, samples, False)
         else:
             plan = partial(plan_samples, samples, session.metrics, session.stager)
-            shared = PlannedSet(session, plan, _describe(samples))
+            shared = PlannedSet(
+                session, plan, samples.source if isinstance(samples, FileSpec) else samples.model
+            )
             planned, make = shared.images, partial(_compute, session, shared)
         if planned:
             check_count(session.metrics, planned.label, planned.count)
@@ -66,7 +68,7 @@ def _parse(given: Mapping[str, Any]) -> tuple[ScoreSpec, LiveGenerator | None]:
         raise BadInput("Ranks, and anything in memory, are scored in place. Leave out broker.")
     if not callable(function := given.get("generator")):
         return SCORE.parse(given, str), None
-    for name in filter(given.get, ("checkpoint", "options", "assets", "code")):
+    if name := next(filter(given.get, ("checkpoint", "options", "assets", "code")), None):
         raise BadInput(f"A generator that is a function takes no {name}. Load it yourself.")
     return SCORE.parse({**given, "generator": name_of(function)}, str), LiveGenerator(function)
 
@@ -75,14 +77,14 @@ class GivenReference:
     """A reference of any kind, which is read or planned once for any number of scores."""
 
     def __init__(self, session: Session, spec: FileSpec) -> None:
-        self._session, self._planned, ranks = session, None, session.ranks
+        self._session, self._spec, self._planned, ranks = session, spec, None, session.ranks
         if _is_streamed(session, spec):
             self.images = checked(read_set(session, spec, is_reference=True))
         else:
             measure, protocol = session.spec.measure, session.protocols[0]
             needs_images = any(metric.needs_reference_images for metric in session.metrics)
             plan = partial(plan_reference, spec, measure, protocol, session.stager, needs_images)
-            self._planned = PlannedSet(session, plan, _describe(spec))
+            self._planned = PlannedSet(session, plan, spec.source)
             self.images = self._planned.images
             ranks.first(lambda: check_stored_reference(self.images, session.stager))
         check_reference(session.metrics, session.protocols, self.images)
@@ -93,11 +95,18 @@ class GivenReference:
         session, images = self._session, self.images
         if self._planned:
             self._planned.compute(session.wanted(True, images.statistics))
+        elif not isinstance(self._spec.source, Iterator) and session.ranks.first(self._was_deleted):
+            images = self.images = checked(read_set(session, self._spec, is_reference=True))
         if not self._is_checked:
             check = partial(check_whole_reference, images, session.protocols[0], session.layered)
             session.ranks.first(check)
             self._is_checked = True
         return images
+
+    def _was_deleted(self) -> bool:
+        """Whether `gc` has taken any of a live reference's shards since it was read."""
+        store = self._session.layered.store
+        return not all(store.keys(keys.shard(shard.id)) for shard in self.images.shards)
 
 
 def check_agreement(session: Session) -> None:
@@ -142,8 +151,3 @@ def _compute(session: Session, planned: PlannedSet) -> ImageSet:
         session.ranks.first(lambda: discard_samples(planned.images, session.stager.store))
     planned.compute(session.wanted(is_reference=False))
     return planned.images
-
-
-def _describe(spec: FileSpec | GeneratorSpec) -> str:
-    """Return a short text that differs between ranks if they name different inputs."""
-    return sha256(ascii(spec.source if isinstance(spec, FileSpec) else spec.model).encode())

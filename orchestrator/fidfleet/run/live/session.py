@@ -47,10 +47,13 @@ class Session:
 
     Attributes:
         spec: The request.
-        stager: For planning. On rank 0 it writes to the real store; other ranks never do.
-        layered: The same, with the temporary store in front on every rank.
+        scratch: The temporary store.
+        layered: A stager whose store is `scratch` in front of the real one.
+        stager: For planning. On rank 0 it has the real store, and on the others it is `layered`.
         computed: The ids of the shards that any rank has computed since the last result.
         temporary: The ids of the sets and shards that stay out of the real store.
+        retained: The ids of the shards that are copied there and not moved, since this session will
+            need them again, and could not replace them after a `gc`.
     """
 
     def __init__(
@@ -61,7 +64,7 @@ class Session:
         if run.device is None and device and device.type != "cpu":
             run = replace(run, device=str(device))
         self.spec, self.ranks, self._notes = spec, ranks, list[str]()
-        self.computed, self.temporary = set[str](), set[str]()
+        self.computed, self.temporary, self.retained = set[str](), set[str](), set[str]()
         keep = training.keep_features
         self.keeps_features = run.store is not None if keep is None else keep
         self.metrics = find_metrics(spec.measure.metrics)
@@ -131,6 +134,12 @@ class Session:
                     record_failure(store, job, error)
             raise
 
+    def forget(self, shards: set[str]) -> None:
+        """Discard some shards that no later result will use."""
+        self.discard(shards)
+        self.temporary -= shards
+        self.retained -= shards
+
     def discard(self, shards: Collection[str]) -> None:
         """Delete some shards from the temporary store."""
         for shard in shards:
@@ -175,11 +184,13 @@ class Session:
 
     def _record(self, job: Job) -> None:
         """Move what is to be kept into the real store, with shards before what refers to them."""
-        left = set(self._temporary_keys(job))
+        left, copied = set(self._temporary_keys(job)), tuple(map(keys.shard, self.retained))
         for key in sorted(self.scratch.keys(""), key=lambda key: not key.startswith(keys.SHARDS)):
             if key not in left:
                 self.stager.store.create(key, self.scratch.get(key))
-                self.scratch.delete(key)
+                if not key.startswith(copied):
+                    self.scratch.delete(key)
+        self.temporary |= self.retained
 
     def _temporary_keys(self, job: Job) -> Iterator[str]:
         for name in self.temporary:

@@ -14,20 +14,13 @@ from fidfleet_storage.errors import BadInput
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.sets import ImageSet, Sample, SampleList, Shard
 from fidfleet_workers.live.collector import LiveShard, ShardCollector
-from fidfleet_workers.live.datasets import IndexedSet, Share, open_live_set
 from fidfleet_workers.live.fingerprints import digest_in_any_order
 from fidfleet_workers.live.items import Images
 from fidfleet_workers.live.pixels import Quantiser
-from fidfleet_workers.sources.container import ReadOptions
 from fidfleet_workers.sources.preparation import parse_preparation
 
 SAMPLE_SHARD_SIZE = 5000
 """Larger than usual, since a live shard is never retried, and each one's sums take 17 MB."""
-
-
-def read_options(spec: FileSpec) -> ReadOptions:
-    """Return those of a set's options that say how to read it."""
-    return ReadOptions(spec.column, spec.layout, spec.value_range, spec.exclude)
 
 
 class ImageStream:
@@ -38,28 +31,37 @@ class ImageStream:
         label: The set's name in messages and results.
         spec: The set's options. Its `source` is not read.
         is_reference: Whether these are real images.
+        only_hash: Work out the shards' ids, and compute nothing.
 
     Attributes:
         collector: Holds this rank's shards.
         joined: The shards of all ranks, as of the last `join`.
     """
 
-    def __init__(self, session: Session, label: str, spec: FileSpec, is_reference: bool) -> None:
+    def __init__(
+        self,
+        session: Session,
+        label: str,
+        spec: FileSpec,
+        is_reference: bool,
+        only_hash: bool = False,
+    ) -> None:
         self._session, self._label, self._is_reference = session, label, is_reference
         self._wanted, self._mixed_sizes = session.wanted(is_reference), spec.mixed_sizes
+        self._only_hash = only_hash
         self._preparation = parse_preparation(spec.prepare) if spec.prepare else None
         self._quantiser = Quantiser(label, spec.value_range, is_generated=not is_reference)
         self._has_names = not is_reference and any(m.needs_names for m in session.metrics)
-        size = session.spec.run.shard_size
-        size = size or (DEFAULT_SHARD_SIZE if is_reference else SAMPLE_SHARD_SIZE)
+        usual = DEFAULT_SHARD_SIZE if is_reference else SAMPLE_SHARD_SIZE
+        self.shard_size = session.spec.run.shard_size or usual
         self.collector = ShardCollector(
             label,
             session.runner,
-            self._wanted,
+            replace(self._wanted, outputs=()) if only_hash else self._wanted,
             session.layered.store,
             self._preparation,
-            size,
-            is_reference,
+            self.shard_size,
+            by_content=is_reference,
         )
         self.joined: list[LiveShard] = []
 
@@ -76,7 +78,7 @@ class ImageStream:
             keep: Move the shards to the real store in the end, even if features are not kept.
         """
         session, notes = self._session, []
-        parts, ranges, repeats = zip(*session.ranks.each(self._flush), strict=True)
+        parts, ranges, repeats = zip(*session.ranks.each(self.flush), strict=True)
         if len(set(ranges) - {None}) > 1:
             raise BadInput(
                 f"The ranks' parts of {self._label} seem to have different ranges of values. "
@@ -89,14 +91,20 @@ class ImageStream:
             )
             if sum(map(bool, kept)) < sum(map(bool, parts)):
                 notes.append(f"Several ranks gave the same {self._label}, which count once.")
+            if not kept[session.ranks.rank]:  # for good, in case this rank adds more images
+                session.discard([shard.id for shard in self.collector.shards])
+                self.collector.shards = []
             parts = kept
+        if self._is_reference and are_parts and (twice := _in_several(parts)):
+            notes.append(f"{twice:,} real images came from several ranks, and count each time.")
         if sum(repeats):
             notes.append(f"{sum(repeats):,} real images were given again, and count once.")
         if session.ranks.count < world_size() and not self._is_reference:
             notes.append("Only this rank's images were scored. For all, give distributed=True.")
         known = {shard.id for shard in self.joined}
         self.joined = [shard for part in parts for shard in part]
-        session.computed |= {shard.id for shard in self.joined if not shard.was_stored} - known
+        if not self._only_hash:
+            session.computed |= {shard.id for shard in self.joined} - known
         session.collect([[s.id for s in part] for part in parts], self._wanted, session.scratch)
         shards = in_sequence(self.joined)
         # A reference's id covers its pixels, so that scores against it compare between runs.
@@ -109,7 +117,15 @@ class ImageStream:
         images = ImageSet(set_id, self._label, "live", shards, preparation=self._preparation)
         return replace(images, mixed_sizes=self._mixed_sizes, notes=tuple(notes))
 
-    def _flush(self) -> tuple[list[LiveShard], tuple[float, float] | None, int]:
+    def is_stored(self, limit: int | None) -> bool:
+        """Whether rank 0 has the outputs of every rank's shards, or of their first `limit`."""
+        store, outputs = self._session.layered.store, tuple(self._wanted.outputs)
+        parts = self._session.ranks.each(lambda: [s.id for s in self.flush()[0][:limit]])
+        wanted = (keys.output(shard, o) for part in parts for shard in part for o in outputs)
+        return self._session.ranks.first(lambda: all(map(store.exists, wanted)))
+
+    def flush(self) -> tuple[list[LiveShard], tuple[float, float] | None, int]:
+        """Store this rank's last shard. Return its shards, value range and number of repeats."""
         self._collect(self._quantiser.flush())
         self.collector.flush()
         return self.collector.shards, self._quantiser.limits, self.collector.repeats
@@ -128,62 +144,17 @@ class ImageStream:
             documents.write(self._session.scratch, key, SampleList(samples))
 
 
-def read_set(session: Session, spec: FileSpec, is_reference: bool) -> ImageSet:
-    """Read a dataset, a loader or an iterator, and return it as a set on every rank.
-
-    If all ranks hold the same one, each reads a share of it. Otherwise each reads its own, and
-    together they make the set.
-    """
-    ranks, progress, options = session.ranks, session.stager.progress, read_options(spec)
-    source = ranks.here(lambda: open_live_set(spec.source, options))
-    label, is_indexed = source.reader.label, isinstance(source, IndexedSet)
-    stream = ranks.here(lambda: ImageStream(session, label, spec, is_reference))
-    is_shared = ranks.count == 1 or len(set(ranks.each(source.signature))) == 1
-    count = spec.count
-    if count and not is_shared:
-        count = len(range(count)[ranks.share.of(count)])
-
-    def read() -> int:
-        total = source.select(ranks.share if is_shared else Share(), count, spec.seed)
-        with progress.stage(label, total or 0):
-            for images in source:
-                stream.add(images)
-                if total:
-                    progress.advance_to(stream.collector.count)
-        return source.checksum
-
-    try:
-        checksums = ranks.each(read)
-    finally:
-        stream.collector.abandon()
-    if len(set(checksums)) > 1:
-        raise BadInput(
-            f"{label} begins alike on all ranks, and then differs. Give every rank the same "
-            "images in the same order, or each rank its own."
-        )
-    # Another call would find the shards of an indexed reference again, so they are worth storing.
-    images = stream.join(are_parts=not is_shared, keep=is_reference and is_indexed)
-    if spec.count and images.count != spec.count:
-        raise BadInput(
-            f"The ranks gave {images.count:,} different images of {label}, and not the "
-            f"{spec.count:,} asked for. Give them in the same order on every rank."
-        )
-    notes = (
-        [f"Only the first {spec.count:,} images of {label} were read."]
-        if spec.count and not is_indexed
-        else []
-    )
-    if not is_shared:
-        notes.append(f"The ranks had different images in {label}, and all of them were scored.")
-    drawn_from = source.drawn_from if is_shared else None
-    return replace(images, drawn_from=drawn_from, notes=(*images.notes, *notes))
-
-
 def in_sequence(shards: Sequence[LiveShard]) -> tuple[Shard, ...]:
     """Give live shards their positions in a set."""
     sizes = [len(shard.fingerprints) for shard in shards]
     starts = np.cumsum([0, *sizes]).tolist()
     return tuple(map(Shard, (shard.id for shard in shards), starts, sizes))
+
+
+def _in_several(parts: Sequence[Sequence[LiveShard]]) -> int:
+    """Count the images that are in more than one of the ranks' `parts`."""
+    each_once = np.concatenate([np.unique(fingerprints_of(part)) for part in parts])
+    return int(np.count_nonzero(np.unique(each_once, return_counts=True)[1] > 1))
 
 
 def fingerprints_of(shards: Sequence[LiveShard]) -> np.ndarray:
