@@ -231,3 +231,11 @@ def test_gc_keeps_names_and_check_finds_a_damaged_one(command, shown):
     label.write_text("{")
     assert label.name in command("store", "check").stdout
     assert (ids(shown("list --name kept")), shown("status kept")["state"]) == ([job], "done")
+
+
+def test_typed_tags_are_not_misread(command, shown, real):
+    request = f"score {real} --reference {real} --tag"
+    assert "a --tag of its own" in command(*request.split(), "step=900,ema=true").stderr
+    shown(f"{request} lr=1e-4 --tag version=1.10")
+    found = [len(shown(f"list --tag {tag}")["jobs"]) for tag in ("lr=0.0001", "version=1.1")]
+    assert found == [1, 0]

@@ -210,3 +210,16 @@ def test_a_stated_range_is_applied_and_checked():
     assert result.fid == pytest.approx(tiny_fid(IMAGES, REFERENCE), rel=1e-5)
     with pytest.raises(BadInput, match="far outside the stated range"):
         fidfleet.score(iter([wide]), reference=REFERENCE, value_range=(0, 1))
+    halved = fidfleet.score(iter([TENSOR / 255]), reference=REFERENCE, value_range=(-1, 1))
+    assert "has no negative value" in str(halved)
+
+
+def test_jobs_compare_if_their_references_hold_the_same_images_in_any_container():
+    def job(seed, reference):
+        return fidfleet.score(pictures(20, seed), reference=reference)
+
+    files, live = job(2, folder().root), job(3, data.DataLoader(folder(TO_FLOATS), 4))
+    assert fidfleet.compare(files, live).difference == files.fid - live.fid
+    one_exchanged = data.TensorDataset(chw([*IMAGES[1:], REFERENCE[0]]))
+    with pytest.raises(BadInput, match="the reference differs"):
+        fidfleet.compare(files, job(3, one_exchanged))

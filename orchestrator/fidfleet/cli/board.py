@@ -255,7 +255,7 @@ def _show(
         print_rows(tables.display_rows(board.rules, entries))
     messages = {entry.name: entry.message for entry in entries if entry.message}
     for place, message in (messages | (refused or {})).items():
-        print(plain(f"{place}: {message}"))
+        print(plain(message if f" in {place}: " in message else f"{place}: {message}"))
 
 
 app = command_group(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from fidfleet.cli import options as o
-from fidfleet.cli.output import plain, print_json, print_output, print_rows
+from fidfleet.cli.output import plain, print_json, print_output, print_paragraph, print_rows
 from fidfleet.config.option_sets import LIST
 from fidfleet.config.specs import ListSpec
 from fidfleet_storage.errors import BadInput
@@ -78,5 +78,7 @@ def _show(found: "JobList") -> None:
 
     rows, shared = screen_table(found.jobs)
     print_rows(rows)
-    reasons = (f"{j.job}: {j.message}" for j in found.jobs if j.state in _STATES_TO_EXPLAIN)
-    print("", *map(plain, [*shared, *reasons]), sep="\n")
+    print("", *map(plain, shared), sep="\n")
+    for job in found.jobs:
+        if job.state in _STATES_TO_EXPLAIN:
+            print_paragraph(f"{job.job}: {job.message}")

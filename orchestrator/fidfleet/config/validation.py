@@ -100,6 +100,8 @@ def _check_text(text: str, what: str, limit: int, may_be_blank: bool = False) ->
 
 def _typed_tag(text: str) -> TagValue:
     """Read a typed tag as a number or a bool only if that loses nothing, unlike 1.10 or 007."""
+    if re.search(r",\s*\w+=", text):
+        raise ValueError("give each KEY=VALUE a --tag of its own, with no comma between them")
     value = typed_value(text)
     return value if isinstance(value, int | float) and value_text(value) == text else text
 

@@ -18,7 +18,9 @@ def sections(now: Snapshot) -> dict[str, Table | str]:
         "Queues": _table([_queue_cells(queue, now) for queue in now.queues], from_store),
         "Workers": _table([_worker_cells(worker) for worker in now.workers], from_broker),
         "Open jobs": _table([_job_cells(job) for job in now.jobs], from_store),
-        "Recent failures": _table([_failure_cells(each, now) for each in now.failures], from_store),
+        "Recent failures on workers": _table(
+            [_failure_cells(each, now) for each in now.failures], from_store
+        ),
         "Nightly": _table([_watch_cells(watch, now) for watch in now.nightly], from_store),
     }
 

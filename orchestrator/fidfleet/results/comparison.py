@@ -7,13 +7,14 @@ from typing import Literal
 
 import numpy as np
 
+from fidfleet.metrics.feature_set import FeatureSet
 from fidfleet.metrics.influence import Z_95, is_noise, standard_error
 from fidfleet.metrics.registry import find_metric, revisions_of
 from fidfleet.results.finished import finished_job, outputs_required
 from fidfleet.results.options import differing
 from fidfleet.results.superseding import refuse_superseded
 from fidfleet.workspace import Workspace
-from fidfleet_storage.errors import BadInput
+from fidfleet_storage.errors import BadInput, Missing
 from fidfleet_storage.records.labels import TagValue
 from fidfleet_storage.records.result import MetricValue, Result
 from fidfleet_storage.repositories.influences import find_influence
@@ -86,7 +87,12 @@ def compare_jobs(workspace: Workspace, name_a: str, name_b: str, name: str = "fi
             raise BadInput(f"Job {job.id} has no current {name}. Score it with --metrics {name}.")
         if each.metrics[name].stderr is None:
             raise BadInput(f"The metric {name} has no error bar, so no test is possible. Use fid.")
-    if problems := list(_incompatibilities(a, b)):
+    same_reference = a.reference.id == b.reference.id or (
+        "live" in (job_a.reference.kind, job_b.reference.kind)
+        and a.protocol.id == b.protocol.id
+        and _have_same_features(inputs_a.reference, inputs_b.reference)
+    )
+    if problems := list(_incompatibilities(a, b, same_reference)):
         raise BadInput(
             f"Jobs {a.job} and {b.job} cannot be compared: {'; '.join(problems)}. "
             "Score both in the same way."
@@ -124,11 +130,27 @@ def _side(result: Result, score: MetricValue, other: Result) -> Side:
     return Side(result.job, label, fid, score, result.name, result.tags or {}, own)
 
 
-def _incompatibilities(a: Result, b: Result) -> Iterator[str]:
+def _have_same_features(a: FeatureSet, b: FeatureSet) -> bool:
+    """Whether two references hold the same images, although one is live and so has another id.
+
+    Their means must agree to within rounding, or a tenth of what exchanging one image would do.
+    """
+    try:
+        first, second = a.factored, b.factored
+    except Missing:
+        return False
+    if a.count != b.count or not a.count:
+        return False
+    limit = max(0.1 / a.count, 1e-5) * math.sqrt(first.variance)  # 1e-5 allows for rounding
+    return bool(np.linalg.norm(first.mean - second.mean) <= limit)
+
+
+def _incompatibilities(a: Result, b: Result, same_reference: bool) -> Iterator[str]:
     if a.protocol.id != b.protocol.id:
         yield f"the protocol differs ({a.protocol} against {b.protocol})"
-    if a.reference.id != b.reference.id:
-        yield f"the reference differs ({a.reference} against {b.reference})"
+    if not same_reference:
+        first, second = (f"{each.reference}, id {each.reference.id[:8]}" for each in (a, b))
+        yield f"the reference differs ({first} against {second})"
     if a.samples.count != b.samples.count:
         yield f"the sample count differs ({a.samples.count:,} against {b.samples.count:,})"
 

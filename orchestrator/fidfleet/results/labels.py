@@ -95,6 +95,7 @@ def _is_same(stored: TagValue | None, wanted: TagValue) -> bool:
     if isinstance(stored, bool):
         return found == typed.lower()
     with suppress(ArithmeticError):  # the typed value is not a number
-        if not isinstance(stored, str):
+        # Text such as 1.10 may be a version, but 1e-4 is a number that was kept as it was typed.
+        if not isinstance(stored, str) or re.fullmatch(r"[\d.]+[eE]-\d+", stored):
             return Decimal(found) == Decimal(typed)
     return found == typed

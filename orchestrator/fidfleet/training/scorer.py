@@ -28,7 +28,7 @@ _SAMPLES = sets.SAMPLE_FILES.without("n", "seed", "exclude")
 _RUN = sets.RUN.only("store", "device", "shard_size", "batch_size")
 _OUTPUTS = sets.OUTPUTS.without("save_samples", "recompute")
 _OPTIONS = sets.REFERENCE, _SAMPLES.without("samples"), sets.MEASURE, _RUN, _OUTPUTS, TRAINING
-_LABELS = {False: "samples in memory", True: "real images in memory"}
+_LABELS = {False: "update(images)", True: "update(images, real=True)"}
 
 
 class Scorer:
@@ -109,13 +109,11 @@ class Scorer:
                 note = f"{grown} To give new ones each time, call reset(real=True)."
                 added = replace(added, notes=(*added.notes, note))
             reference = self._with_given(session, added)
-            for images, argument in ((samples, ""), (reference, ", real=True")):
+            for images, what in ((samples, "samples"), (reference, "real images")):
                 if images.count < 2 and not images.statistics:
                     found = "is one" if images.count else "are none"
-                    raise BadInput(
-                        f"A score needs at least two {images.label}, and there "
-                        f"{found}. Call update(images{argument})."
-                    )
+                    problem = f"A score needs at least two {what}, and there {found}"
+                    raise BadInput(f"{problem}. Call {images.label}.")
             return session.finish(samples, reference)
 
     def reset(self, real: bool = False) -> None:

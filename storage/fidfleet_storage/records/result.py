@@ -220,6 +220,12 @@ class Result:
                 flat |= score.flat_dict(prefix + protocol + name)
         return flat
 
+    def __str__(self) -> str:
+        rows = list(self.rows())
+        width = max(len(name) for name, _ in rows)
+        lines = [f"{name:{width}}  {text}" for name, text in rows]
+        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+
     def _repr_html_(self) -> str:
         """Render the result as a table, for notebooks."""
         cell = '<{0} style="text-align: left">{1}</{0}>'.format

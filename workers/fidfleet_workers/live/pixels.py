@@ -33,6 +33,11 @@ class Quantiser:
         self._extremes, self._is_float = (math.inf, -math.inf), False
         self._count, self._outside = 0, (0.0, 0.0)
 
+    @property
+    def looks_like_0_to_1(self) -> bool:
+        """Whether -1 to 1 was stated, and yet the values so far have no negative one."""
+        return self._stated == value_range.DEFAULT_RANGE and 0 <= self._extremes[0] < math.inf
+
     def add(self, images: Images) -> Iterator[Images]:
         """Return the images that are ready. If it raises `BadInput`, nothing has been added."""
         if self._needs_scaling(images):

@@ -90,13 +90,19 @@ class ImageStream:
                 p if digests.index(digests[i]) == i else [] for i, p in enumerate(parts)
             )
             if sum(map(bool, kept)) < sum(map(bool, parts)):
-                notes.append(f"Several ranks gave the same {self._label}, which count once.")
+                notes.append(
+                    f"Several ranks had the same images in {self._label}; they count once."
+                )
             if not kept[session.ranks.rank]:  # for good, in case this rank adds more images
                 session.discard([shard.id for shard in self.collector.shards])
                 self.collector.shards = []
             parts = kept
         if self._is_reference and are_parts and (twice := _in_several(parts)):
             notes.append(f"{twice:,} real images came from several ranks, and count each time.")
+        if self._quantiser.looks_like_0_to_1:
+            notes.append(
+                f"{self._label} has no negative value, though its stated range is -1 to 1."
+            )
         if sum(repeats):
             notes.append(f"{sum(repeats):,} real images were given again, and count once.")
         if session.ranks.count < world_size() and not self._is_reference:
