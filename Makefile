@@ -3,7 +3,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 LOWEST_TESTS := tests/test_dependencies.py tests/compatibility tests/scoring/test_diffusers_parts.py \
 	tests/scoring/test_diffusers_lora.py tests/scoring/test_diffusers_hub.py \
-	tests/training/test_live_generator.py
+	tests/training/test_live_generator.py \
+	tests/training/test_drop_in.py::test_it_works_in_a_collection_and_can_be_copied
 
 .PHONY: demo test test-lowest lint fleet servers
 
