@@ -157,6 +157,7 @@ def test_a_frozen_torchscript_model_and_a_default_device():
         sample = functools.partial(with_network, frozen)
         result = fidfleet.score(generator=sample, n=120, reference=reference, value_range=(-1, 1))
     assert result.fid == pytest.approx(expected, rel=1e-4)
+    assert torch.get_default_device().type == "cpu"
 
 
 def test_samples_from_0_to_1_that_overshoot_are_not_taken_for_minus_1_to_1():

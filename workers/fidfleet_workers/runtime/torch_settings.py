@@ -62,6 +62,12 @@ def _write_deterministic(value: tuple[bool, bool]) -> None:
     torch.use_deterministic_algorithms(value[0], warn_only=value[1])
 
 
+def _write_default_device(name: str) -> None:
+    torch.set_default_device(None if name == "cpu" else name)
+    if name == "cpu":  # torch 2.9 keeps that None, and its get_default_device then fails on it
+        vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)
+
+
 # Written in this order, as old TF32 settings overwrite new ones, and general ones specific ones.
 _SETTINGS = (
     _Setting(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
@@ -88,11 +94,7 @@ _SETTINGS = (
     _Setting(_read_deterministic, _write_deterministic, (False, False)),
     _Setting(torch.is_grad_enabled, torch.set_grad_enabled, True),
     _Setting(torch.get_default_dtype, torch.set_default_dtype, torch.float32),
-    _Setting(
-        lambda: str(torch.get_default_device()),
-        lambda name: torch.set_default_device(None if name == "cpu" else name),
-        "cpu",
-    ),
+    _Setting(lambda: str(torch.empty(0).device), _write_default_device, "cpu"),
 )
 
 
