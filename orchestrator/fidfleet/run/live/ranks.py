@@ -1,5 +1,6 @@
 """Runs a step on every rank of a training job, and gives each rank all the outcomes."""
 
+import atexit
 import os
 import threading
 import weakref
@@ -162,4 +163,8 @@ def _report(group: Any, error: Exception) -> None:
     thread = threading.Thread(target=tell, daemon=True)
     thread.start()
     thread.join(_FAILED_RANK_WAITS_SECONDS)
-    _unfinished_reports.append(thread)
+    if thread.is_alive():
+        _unfinished_reports.append(thread)
+        # Destroying the model's group frees the others, which then answer. If that woke the thread
+        # while Python was shutting down, the process would abort.
+        atexit.register(thread.join, 5)
