@@ -6,7 +6,9 @@ Each rank works in a folder of its own, with its own store and cache, as if on i
 import json
 import os
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import distributed
@@ -157,6 +159,18 @@ def nan_from_a_sharded_model():
         return network(batch.noise(16)) * (torch.nan if batch.indices.start == 10 else 1)
 
     return score(generator=sample, n=N, batch_size=10, shard_size=20)
+
+
+def fails_long_before_the_others_finish():
+    from fidfleet.run.live import ranks
+
+    def sample(batch):
+        assert RANK != RANKS - 1, "the last rank's fault"
+        time.sleep(1)
+        return batch.noise(3, 8, 8).tanh()
+
+    with mock.patch.object(ranks, "_FAILED_RANK_WAITS_SECONDS", 0.1):
+        return score(generator=sample, n=N, batch_size=10)
 
 
 def update_fails():

@@ -28,6 +28,7 @@ LOADERS = "padding_loader", "accelerates_loader"
 ERRORS = {
     "generator_fails": "the last rank's fault",
     "nan_from_a_sharded_model": "Sample 10 of sample in memory has NaN",
+    "fails_long_before_the_others_finish": "the last rank's fault",
     "update_fails": "NaN",
     "reference_is_missing": "nowhere does not exist",
     "seeds_differ": "must give the same seed",

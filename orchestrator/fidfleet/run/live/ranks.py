@@ -1,10 +1,11 @@
 """Runs a step on every rank of a training job, and gives each rank all the outcomes."""
 
-import atexit
+import ctypes
 import os
-import threading
+import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,9 +19,10 @@ T = TypeVar("T")
 
 _TIMEOUT = timedelta(hours=3)  # for the slowest rank's step. A rank that dies is noticed at once.
 _FAILED_RANK_WAITS_SECONDS = 15
+_STATUS_BYTES = 2048
+_ERRORS = BadInput, WorkerUnusable, JobFailed
 
 _groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
-_unfinished_reports: list[threading.Thread] = []
 
 
 class Ranks:
@@ -59,11 +61,15 @@ class Ranks:
         except Exception as error:
             _report(group, error)
             raise
-        outcomes = _exchange(group, (value, None))
-        for rank, (_, failure) in enumerate(outcomes):
-            if failure:
-                raise failure[0](f"Rank {rank}: {failure[1]}")
-        return [value for value, _ in outcomes]
+        values: list[Any] = [None] * self.count
+        with _communicating():
+            exchange, statuses = _share_status(group, "")
+            exchange.wait()
+            for rank, status in enumerate(statuses):
+                if text := bytes(status.numpy()).rstrip(b"\0").decode(errors="ignore"):
+                    raise _ERRORS[int(text[0])](f"Rank {rank}: {text[1:]}")
+            distributed.all_gather_object(values, value, group)
+        return values
 
     def first(self, step: Callable[[], T]) -> T:
         """Run `step` on rank 0 alone, and return its value, or raise its error, on every rank."""
@@ -119,24 +125,32 @@ def world_size() -> int:
 
 
 def _gloo_group() -> Any:
-    while _unfinished_reports:
-        _unfinished_reports.pop().join()
     world = distributed.group.WORLD
     if world not in _groups:
         _groups[world] = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
     return _groups[world]
 
 
-def _exchange(group: Any, outcome: object) -> list[Any]:
-    outcomes: list[Any] = [None] * world_size()
+@contextmanager
+def _communicating() -> Iterator[None]:
     try:
         with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
-            distributed.all_gather_object(outcomes, outcome, group)
+            yield
     except RuntimeError as error:
         raise JobFailed(
             f"Another rank has ended or stopped answering ({describe(error)[:200]}). See its log."
         ) from error
-    return outcomes
+
+
+def _share_status(group: Any, text: str) -> tuple[Any, list[torch.Tensor]]:
+    """Start to give every rank this one's status. Return the exchange, and where all will arrive.
+
+    The status is empty after a success, and otherwise an index into `_ERRORS` and a message.
+    """
+    padded = text.encode(errors="replace")[:_STATUS_BYTES].ljust(_STATUS_BYTES, b"\0")
+    own = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
+    statuses = [torch.empty_like(own, device="cpu") for _ in range(world_size())]
+    return distributed.all_gather(statuses, own, group, async_op=True), statuses
 
 
 def _receive(rank: int) -> Any:
@@ -151,20 +165,13 @@ def _report(group: Any, error: Exception) -> None:
     They may be stuck inside a sharded model, waiting for this rank. Then they are freed only when
     this process ends, which it cannot do while it waits for them.
     """
-    kind = next((k for k in (BadInput, WorkerUnusable) if isinstance(error, k)), JobFailed)
+    kind = next((i for i, each in enumerate(_ERRORS) if isinstance(error, each)), len(_ERRORS) - 1)
     message = str(error) if isinstance(error, FidfleetError) else describe(error)
-
-    def tell() -> None:
-        try:
-            _exchange(group, (None, (kind, message)))
-        except JobFailed:
-            return  # the caller raises its own error, which says more
-
-    thread = threading.Thread(target=tell, daemon=True)
-    thread.start()
-    thread.join(_FAILED_RANK_WAITS_SECONDS)
-    if thread.is_alive():
-        _unfinished_reports.append(thread)
-        # Destroying the model's group frees the others, which then answer. If that woke the thread
-        # while Python was shutting down, the process would abort.
-        atexit.register(thread.join, 5)
+    deadline = time.monotonic() + _FAILED_RANK_WAITS_SECONDS
+    with suppress(JobFailed), _communicating():  # the caller's own error says more
+        exchange, statuses = _share_status(group, f"{kind}{message}")
+        while not exchange.is_completed() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if not exchange.is_completed():
+            # Freeing the group would wait for the exchange, and so keep this process from ending.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((group, exchange, statuses)))
