@@ -39,7 +39,7 @@ class Convolution:
     def _gains_from_winograd(self, x: torch.Tensor) -> bool:
         """With few channels its transforms cost too much, and with few pixels its larger weights.
 
-        It has been timed only with AVX2. Wider vectors favour the direct method.
+        It has been timed only with AVX2, and so is used nowhere else.
         """
         _, channels, height, width = self.weight.shape
         is_large = height * width > 1 and channels >= 48 and x.shape[2] > 8
