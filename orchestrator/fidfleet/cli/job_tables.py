@@ -15,7 +15,7 @@ from fidfleet.results.listing import ListedJob, ListedSet
 from fidfleet.results.options import differing
 from fidfleet_storage.records.labels import pairs_text, time_text, value_text
 from fidfleet_storage.records.protocol import PinnedProtocol
-from fidfleet_storage.records.result import MetricValue
+from fidfleet_storage.records.result import MetricValue, all_scores
 
 _KINDS = {"score": "", "board": "a board's entry", "reference": "reference against itself"}
 _FIGURE_ENDINGS = ("", "_stderr", "_low", "_high")
@@ -113,12 +113,7 @@ def _rows(columns: Sequence[_Column]) -> list[list[str]]:
 
 
 def _scores(job: ListedJob) -> dict[str, MetricValue]:
-    """All of a job's scores. Those of a further protocol start with its name: "dinov2/fid"."""
-    return job.metrics | {
-        f"{each.protocol.name}/{name}": score
-        for each in job.other_protocols
-        for name, score in each.metrics.items()
-    }
+    return all_scores(job.metrics, job.other_protocols)
 
 
 def _metric_names(jobs: Sequence[ListedJob]) -> list[str]:

@@ -79,7 +79,12 @@ def metrics_of(job: Job) -> list[Metric]:
 
 def sample_outputs_of(job: Job) -> list[SampleOutput]:
     """Return the definitions of the per-sample outputs that a job's metrics declare."""
-    return list({o.record: o for metric in metrics_of(job) for o in metric.sample_outputs}.values())
+    return declared_outputs(metrics_of(job))
+
+
+def declared_outputs(metrics: Sequence[Metric]) -> list[SampleOutput]:
+    """Return the per-sample outputs that some metrics declare, each once."""
+    return list({o.record: o for metric in metrics for o in metric.sample_outputs}.values())
 
 
 def revisions_of(metrics: Sequence[Metric]) -> dict[str, int] | None:

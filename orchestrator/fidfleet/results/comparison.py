@@ -135,11 +135,11 @@ def _have_same_features(a: FeatureSet, b: FeatureSet) -> bool:
 
     Their means must agree to within rounding, or a tenth of what exchanging one image would do.
     """
+    if a.count != b.count or not a.count:
+        return False
     try:
         first, second = a.factored, b.factored
     except Missing:
-        return False
-    if a.count != b.count or not a.count:
         return False
     limit = max(0.1 / a.count, 1e-5) * math.sqrt(first.variance)  # 1e-5 allows for rounding
     return bool(np.linalg.norm(first.mean - second.mean) <= limit)

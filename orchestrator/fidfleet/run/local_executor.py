@@ -15,7 +15,6 @@ from fidfleet_storage.records.job import Event, Job, ShardWork
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.result import Result, ShardCounts
 from fidfleet_storage.records.sets import ImageSet
-from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_storage.repositories.outputs import missing_outputs
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.shard.sample_output import SampleOutput
@@ -45,7 +44,6 @@ class LocalExecutor:
         self.run(job, pending)
 
     def run(self, job: Job, pending: list[str]) -> Result:
-        JobLog(self.stager.store).record_job(job)
         work, computed, events = job.work(), set(self.computed), list[Event]()
         inputs, device = self.stager.inputs, self.stager.workspace.settings.device
         while True:  # repeats only if the reduce finds damaged or deleted shards

@@ -130,8 +130,9 @@ class Scorer:
                 self._session.forget(shards - self._ids_of_given())
         self._real_count = 0
         if kept := self._streams.get(True):
-            kept.collector.skip(fingerprints_of(kept.joined))
-            self._real_count = len(fingerprints_of(kept.joined))
+            known = fingerprints_of(kept.joined)
+            kept.collector.skip(known)
+            self._real_count = len(known)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the network and all updates, so that a model with a scorer can be copied."""

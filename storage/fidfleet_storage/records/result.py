@@ -1,6 +1,6 @@
 """A score, with everything needed to tell whether it compares with another."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from html import escape
 
@@ -214,10 +214,8 @@ class Result:
             prefix: Put in front of every name, such as "eval/".
         """
         flat: dict[str, float] = {}
-        others = ((f"{each.protocol.name}/", each.metrics) for each in self.other_protocols)
-        for protocol, metrics in (("", self.metrics), *others):
-            for name, score in metrics.items():
-                flat |= score.flat_dict(prefix + protocol + name)
+        for name, score in all_scores(self.metrics, self.other_protocols).items():
+            flat |= score.flat_dict(prefix + name)
         return flat
 
     def __str__(self) -> str:
@@ -254,6 +252,17 @@ class Result:
         yield from label_rows(self.name, self.tags, self.time)
         shards = f"shards: {self.shards.computed} computed, {self.shards.reused} reused"
         yield "job", f"{self.job} ({shards})"
+
+
+def all_scores(
+    metrics: dict[str, MetricValue], other_protocols: Sequence[ProtocolScore]
+) -> dict[str, MetricValue]:
+    """Join a job's scores. Those of a further protocol start with its name: "dinov2/fid"."""
+    return metrics | {
+        f"{each.protocol.name}/{name}": score
+        for each in other_protocols
+        for name, score in each.metrics.items()
+    }
 
 
 def label_rows(

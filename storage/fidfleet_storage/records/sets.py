@@ -171,6 +171,11 @@ class Shard:
     count: int
     content: str | None = None
 
+    @property
+    def indices(self) -> range:
+        """The positions of its images in the set."""
+        return range(self.start, self.start + self.count)
+
 
 @dataclass(frozen=True)
 class Statistics:

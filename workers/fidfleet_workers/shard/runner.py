@@ -212,7 +212,7 @@ class ShardRunner:
         if record := images.generator:
             with self._refusing_if_out_of_memory(record.name):  # no batch size would help
                 sampling = Sampling(record, self._models.generator(record), self.device)
-            runs = sampling.batches(range(shard.start, shard.start + shard.count), sizes[1])
+            runs = sampling.batches(shard.indices, sizes[1])
         else:
             runs = self._decode(work, threads, stats)
         samples = list_samples(images, [shard], self._inputs) if declared else None

@@ -19,9 +19,7 @@ def list_samples(images: ImageSet, shards: Sequence[Shard], inputs: Inputs) -> l
         return samples
     prompts = inputs.prompts(generator)
     for shard in shards:
-        samples += generated_samples(
-            generator, range(shard.start, shard.start + shard.count), prompts
-        )
+        samples += generated_samples(generator, shard.indices, prompts)
     return samples
 
 

@@ -113,7 +113,7 @@ def _spans(planned: ImageSet, size: int, share: Share) -> tuple[list[range], int
     Ranks take whole batches, so the batches are the same for any number of ranks. Even a generator
     that draws from the global random state, which is seeded for each batch, gives the same samples.
     """
-    shards = [range(shard.start, shard.start + shard.count) for shard in planned.shards]
+    shards = [shard.indices for shard in planned.shards]
     starts = [*(start for shard in shards for start in shard[::size]), planned.count]
     own = share.of(len(starts) - 1)
     first, end = starts[own.start], starts[own.stop]

@@ -10,7 +10,7 @@ import torch
 
 from fidfleet.config.specs import RunSpec, ScoreSpec
 from fidfleet.config.training import TrainingSpec
-from fidfleet.metrics.registry import find_metrics
+from fidfleet.metrics.registry import declared_outputs, find_metrics
 from fidfleet.plan.job import assemble_job, outputs_of_reference, outputs_of_samples, pin_protocols
 from fidfleet.plan.stager import InputStager
 from fidfleet.progress import Progress
@@ -95,8 +95,7 @@ class Session:
         outputs = outputs_of_samples(self.protocols, self.metrics, self._thumbnails, keep_images)
         if is_reference:
             outputs = outputs_of_reference(outputs, self.metrics, statistics)
-        declared = {o.record: o for metric in self.metrics for o in metric.sample_outputs}
-        needed = [definition for record, definition in declared.items() if record in outputs]
+        needed = [each for each in declared_outputs(self.metrics) if each.record in outputs]
         return Wanted(self.protocols, outputs, needed, self.spec.run.batch_size)
 
     def collect(self, shards: Sequence[Sequence[str]], wanted: Wanted, into: Store) -> None:

@@ -97,8 +97,8 @@ class ImageStream:
                 session.discard([shard.id for shard in self.collector.shards])
                 self.collector.shards = []
             parts = kept
-        if self._is_reference and are_parts and (twice := _in_several(parts)):
-            notes.append(f"{twice:,} real images came from several ranks, and count each time.")
+            if self._is_reference and (twice := _in_several(parts)):
+                notes.append(f"{twice:,} real images came from several ranks, and count each time.")
         if self._quantiser.looks_like_0_to_1:
             notes.append(
                 f"{self._label} has no negative value, though its stated range is -1 to 1."
@@ -113,9 +113,10 @@ class ImageStream:
             session.computed |= {shard.id for shard in self.joined} - known
         session.collect([[s.id for s in part] for part in parts], self._wanted, session.scratch)
         shards = in_sequence(self.joined)
-        # A reference's id covers its pixels, so that scores against it compare between runs.
-        content = digest_in_any_order(fingerprints_of(self.joined))
-        set_id = make_id("live", content if self._is_reference else [s.id for s in shards])
+        if self._is_reference:  # its id covers its pixels, so that scores compare between runs
+            set_id = make_id("live", digest_in_any_order(fingerprints_of(self.joined)))
+        else:
+            set_id = make_id("live", [shard.id for shard in shards])
         if not (keep or session.keeps_features):
             session.temporary |= {set_id, *(shard.id for shard in shards)}
         if self._has_names:
