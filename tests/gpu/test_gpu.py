@@ -9,11 +9,13 @@ import torch
 
 import fidfleet
 import peers
+import small_gan
 from fidfleet.metrics.builtin.precision_recall import overlap
 from fidfleet.metrics.copy_search import find_copies
 from fidfleet_workers.generators.dcgan import DCGAN
 from fidfleet_workers.networks.resize import resize
 from making import pictures, write_folder
+from torchrun import torchrun
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -192,3 +194,53 @@ def test_a_scorer_and_a_live_generator_follow_the_model_to_its_gpu(weights, monk
     for result in (live, scorer.compute()):
         assert result.devices == (torch.cuda.get_device_name(),)
         assert result.fid == pytest.approx(cpu.fid, rel=1e-5)
+
+
+def test_dinov2_agrees():
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    shape = Dinov2Config(hidden_size=128, num_hidden_layers=2, num_attention_heads=2)
+    Dinov2Model(shape).save_pretrained("small")
+    request = dict(protocol="dinov2", weights="small/model.safetensors")
+    gpu, cpu = on_both(samples=pictures(30), reference=pictures(20, 1) // 2, **request)
+    assert gpu.fid == pytest.approx(cpu.fid, rel=1e-4)
+
+
+def test_the_drop_in_gives_torchmetrics_number(weights):
+    from torchmetrics.image.fid import FrechetInceptionDistance as Original
+
+    from fidfleet.integrations.torchmetrics import FrechetInceptionDistance
+
+    values = []
+    for kind, device in ((FrechetInceptionDistance, "cuda"), (Original, "cpu")):
+        metric = kind(feature_extractor_weights_path=str(weights)).to(device)
+        metric.update(small_gan.chw(pictures(20)).to(device), real=False)
+        metric.update(small_gan.chw(pictures(20, 1) // 2).to(device), real=True)
+        values.append(metric.compute())
+    assert values[0].is_cuda
+    assert values[0].item() == pytest.approx(values[1].item(), rel=1e-4)
+
+
+def test_ranks_of_an_nccl_job_give_one_processs_score(tmp_path, monkeypatch):
+    """Both ranks may share a GPU, because scoring sends nothing through NCCL."""
+    monkeypatch.delenv("FIDFLEET_DEVICE")
+    (tmp_path / "train.py").write_text(
+        "import os, torch, fidfleet, small_gan\n"
+        "torch.cuda.set_device(int(os.environ['RANK']) % torch.cuda.device_count())\n"
+        "torch.distributed.init_process_group('nccl')\n"
+        "model = small_gan.model().cuda()\n"
+        "result = fidfleet.score(generator=lambda batch: model(batch.noise(16)), n=130,\n"
+        "                        reference=small_gan.REFERENCE, distributed=True)\n"
+        "open(f'fid-{os.environ[\"RANK\"]}', 'w').write(str(result.fid))\n"
+    )
+    torchrun(2, "train.py")
+    network = small_gan.model()
+    alone = fidfleet.score(
+        generator=lambda batch: network(batch.noise(16)),
+        n=130,
+        reference=small_gan.REFERENCE,
+        store="one",
+    )
+    for rank in (0, 1):
+        assert float((tmp_path / f"fid-{rank}").read_text()) == pytest.approx(alone.fid, rel=1e-3)
