@@ -1,6 +1,5 @@
 """The time for 50,000 dcgan samples on a GPU. speed.py runs it."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from fidfleet_storage.blobs.attachments import attach_file
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.sets import Generator, ImageSet, Shard
 from fidfleet_workers.generators.dcgan import DCGAN
+from fidfleet_workers.shard.writer import BackgroundWriter
 from tools import Ours
 
 SAMPLES = 50_000
@@ -36,10 +36,12 @@ def generation(folder: Path) -> None:
         ours = Ours(folder / "weights.pth", "cuda", precision, cuda_graphs)
         store = LocalStore(folder / f"store-{precision}-{cuda_graphs}")
         ours.local[checkpoint.record.sha256] = checkpoint.files
-        with ThreadPoolExecutor(1) as writer:
-            work = (ShardWork(images, shard, ours.outputs) for shard in shards)
-            done = (ours.runner.compute(each, [ours.pinned], None, lambda n: None) for each in work)
-            list(writer.map(lambda computed: computed.store_in(store), done))
+        writer = BackgroundWriter()
+        for shard in shards:
+            work = ShardWork(images, shard, ours.outputs)
+            computed = ours.runner.compute(work, [ours.pinned], None, lambda done: None)
+            writer.write(store, computed.objects())
+        writer.wait()
         ours.runner.close()
 
     times = {name: timed(partial(score, *way)) for name, way in WAYS.items()}
