@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fidfleet.api import score as score
     from fidfleet.api import status as status
     from fidfleet.api import submit as submit
+    from fidfleet.api import sweep as sweep
     from fidfleet.api import wait as wait
     from fidfleet.metrics.feature_set import FeatureSet as FeatureSet
     from fidfleet.metrics.feature_set import InMemoryFeatures as InMemoryFeatures
@@ -41,7 +42,9 @@ if TYPE_CHECKING:
 # `import fidfleet` loads neither torch nor NumPy. Type checkers read the imports above instead,
 # where `x as x` marks a name as public, so a new name must be added in both places.
 _EXPORTS = {
-    "fidfleet.api": "cancel compare features figures list_jobs retry score status submit wait",
+    "fidfleet.api": (
+        "cancel compare features figures list_jobs retry score status submit sweep wait"
+    ),
     "fidfleet.metrics.feature_set": "FeatureSet InMemoryFeatures",
     "fidfleet.metrics.frechet": "frechet_distance",
     "fidfleet.metrics.metric": "Metric MetricInputs",

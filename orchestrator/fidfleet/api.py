@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fidfleet.config.option_sets import LIST, RUN, SCORE
+from fidfleet.config.option_sets import FORECAST, LIST, RUN, SCORE
 from fidfleet.config.options import check_keywords, with_keywords
+from fidfleet.config.sweeps import SWEEP
 from fidfleet.config.training import TRAINING
 from fidfleet.plan.files import is_live
 from fidfleet.progress import Progress
@@ -18,6 +19,8 @@ from fidfleet.results.finished import finished_job, outputs_required
 from fidfleet.results.lookup import find_job_id
 from fidfleet.run.scoring import score_spec, submit_spec
 from fidfleet.run.status import JobStatus, cancel_job, job_status, retry_job, wait_for
+from fidfleet.sweeps.result import Sweep
+from fidfleet.sweeps.sweeping import run_sweep
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import Result
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 StoreLocation = str | PathLike[str] | None
+JobOrGroup = str | Result | Sequence[str | Result]
 
 
 @with_keywords(SCORE, TRAINING)
@@ -61,6 +65,23 @@ def submit(samples: Any = None, **options: Any) -> str:
             'generator="MODULE:FUNCTION". Or call fidfleet.score, which runs it in place.'
         )
     return submit_spec(SCORE.parse({"samples": samples, **options}, str))
+
+
+@with_keywords(SWEEP)
+def sweep(**options: Any) -> Sweep:
+    """Find the checkpoint and options with the lowest FID at `n` samples, from as few as possible.
+
+    The keywords are the options of `fidfleet sweep`. `checkpoint` is a path, a pattern or a list of
+    them, and `grid` is a dict such as `{"guidance": [1, 1.5, 2]}`. The result has the `best` cell
+    and all the `cells`. A cell that fails is listed as failed; if all do, the error is raised.
+    """
+    check_keywords(options, SWEEP)
+    if callable(options.get("generator")) or is_live(options.get("reference")):
+        raise BadInput(
+            'A sweep loads its own models and images. Give generator="MODULE:FUNCTION", and the '
+            "reference as a name, a path or an array."
+        )
+    return run_sweep(SWEEP.parse(options, str))
 
 
 def status(
@@ -136,17 +157,29 @@ def list_jobs(
 
 
 def compare(
-    a: str | Result, b: str | Result, *, metric: str = "fid", store: StoreLocation = None
+    a: JobOrGroup,
+    b: JobOrGroup,
+    *,
+    metric: str = "fid",
+    forecast: int | None = None,
+    store: StoreLocation = None,
 ) -> Comparison:
     """Test whether one job's score is better than another's by more than sampling noise.
 
     Args:
-        a: A finished job's id, name or result.
-        b: Another finished job, with the same protocol, reference and sample count.
-        metric: Any metric that both jobs have, and that has an error bar.
+        a: A finished job's id, name or result. Or a list of them, one for each training run of a
+            recipe, and then the interval covers retraining too.
+        b: Another job or list, with the same protocol, reference and sample count.
+        metric: Any metric that all the jobs have, and that has an error bar.
+        forecast: Compare the FID that so many samples would give. The jobs' counts may then differ.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
     """
-    return compare_jobs(_connect(store), _job_id(a), _job_id(b), metric)
+    groups = [[each] if isinstance(each, str | Result) else list(each) for each in (a, b)]
+    if not all(groups):
+        raise BadInput("A group of runs is empty. Give at least one job on each side.")
+    first, second = ([_job_id(job) for job in group] for group in groups)
+    target = FORECAST.parse({"forecast": forecast}, str).forecast
+    return compare_jobs(_connect(store), first, second, metric, target)
 
 
 def features(job: str | Result, *, store: StoreLocation = None) -> tuple[np.ndarray, np.ndarray]:

@@ -64,8 +64,8 @@ class Progress:
         self._last_note = text
 
     def _describe(self, done: int) -> str:
-        if not self._total:
-            return "no images left to compute"
+        if not self._total:  # all are reused, or else the total is not known
+            return "no images left to compute" if self._reused else f"{done:,} images"
         counted = f"{done:,}/{self._total:,} images"
         # The rate is measured from the first report. That leaves out loading and waiting, and what
         # a fleet had done before this command began to follow it.

@@ -111,3 +111,15 @@ def test_a_worker_of_an_earlier_release_is_sent_nothing(release):
     assert f"release {release}. Update them" in policy.blocking_reason(
         job("a", 1), Fleet((old,)), 0
     )
+
+
+def test_workers_stay_with_their_model_across_jobs_and_spread_over_the_models():
+    cells = [replace(job(f"{model}{cell}-", 2), model=model) for model in "pq" for cell in "abc"]
+    assert {(name, task[0]) for name, task in sends(cells, worker("x"), worker("y"))} == {
+        ("x", "p"),
+        ("y", "q"),
+    }
+    holder = replace(worker("x"), last=Lease(Task(Round("done", 1), "done0", "q"), "x"))
+    assert [task for _, task in sends(cells, holder)] == ["qa-0", "qa-1"]
+    small = replace(job("small", 1), remaining_images=100, model="r")
+    assert sends([*cells, small], holder)[0] == ("x", "small0")

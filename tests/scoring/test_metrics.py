@@ -16,11 +16,8 @@ from sklearn.datasets import load_digits
 import fidfleet
 from fidfleet import BadInput
 from fidfleet.metrics import neighbours
-from fidfleet.metrics.frechet import Factored
-from fidfleet.metrics.influence import Influence
 from fidfleet.results.finished import find_job
 from fidfleet_storage.backends.store import open_store
-from fidfleet_storage.moments import Moments
 from fidfleet_storage.records.sets import Output
 from fidfleet_storage.repositories.outputs import read_output
 from fidfleet_workers.networks.inception import classifier
@@ -39,53 +36,6 @@ def in_memory(metric, rows, weights):
 
 def values(result):
     return {name: metric.value for name, metric in result.metrics.items()}
-
-
-def influence(a, b):
-    return Influence.between(*(Factored.of(Moments.of(rows).gaussian()) for rows in (a, b)))
-
-
-def test_the_error_bar_follows_its_formula():
-    samples = pictures(200) // 2
-    x, y = tiny_features(samples), tiny_features(REFERENCE)
-    root = scipy.linalg.sqrtm(np.cov(y.T))
-    transport = root @ np.linalg.inv(scipy.linalg.sqrtm(root @ np.cov(x.T) @ root)) @ root
-    centred = x - x.mean(0)
-    psi = 2 * centred @ (x.mean(0) - y.mean(0)) + np.sum(
-        centred @ (np.eye(64) - transport) * centred, 1
-    )
-    found = fidfleet.score(samples, reference=REFERENCE, shard_size=70).metrics["fid"]
-    assert found.stderr == pytest.approx(psi.std(ddof=1) / np.sqrt(200), rel=1e-4)
-    assert found.interval == pytest.approx(found.value + np.array([-1.96, 1.96]) * found.stderr)
-    assert found.details["mean_term"] == pytest.approx(
-        np.sum((x.mean(0) - y.mean(0)) ** 2), rel=1e-5
-    )
-    assert found.details["mean_term"] + found.details["covariance_term"] == pytest.approx(
-        found.value
-    )
-
-
-@pytest.mark.parametrize(("count", "reference_count"), [(9, 40), (40, 9), (40, 50)])
-def test_influence_is_the_slope_of_fid_in_a_samples_weight_even_when_singular(
-    count, reference_count
-):
-    random = np.random.RandomState(0)
-    a, b = random.randn(count, 12) * 2 + 1, random.randn(reference_count, 12)
-
-    def fid_with_weight(index, extra):
-        weights = np.full(count, (1 - extra) / count)
-        weights[index] += extra
-        mean = weights @ a
-        scatter = (a - mean).T * weights @ (a - mean) * count / (count - 1)
-        return fidfleet.frechet_distance(mean, scatter, b.mean(0), np.cov(b.T))
-
-    slopes = np.array(
-        [(fid_with_weight(i, 1e-5) - fid_with_weight(i, -1e-5)) / 2e-5 for i in range(count)]
-    )
-    psi = influence(a, b).of(a.astype(np.float32))
-    # They differ by a constant, and by the factor n / (n - 1) on the covariance's part.
-    assert np.corrcoef(slopes, psi)[0, 1] > 0.995
-    assert slopes.std() == pytest.approx(psi.std(), rel=1.5 / count)
 
 
 def test_is_kid_precision_recall_and_sfid_match_torch_fidelity(cifar, standin_weights, tmp_path):

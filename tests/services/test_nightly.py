@@ -17,9 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import guides
 from cluster import until
 from fidfleet.nightly.beat import schedule_of
-from fidfleet.nightly.checkpoints import step_of
 from fidfleet.nightly.history import find_series
 from fidfleet.nightly.watch import WatchConfig
+from fidfleet.plan.checkpoints import step_of
 from fidfleet_storage.backends.local import LocalStore
 from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.errors import Unavailable

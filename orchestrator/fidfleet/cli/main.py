@@ -17,6 +17,7 @@ from fidfleet.cli import (
     score,
     services,
     store,
+    sweep,
 )
 from fidfleet.cli.commands import command_group
 from fidfleet.cli.output import plain
@@ -26,7 +27,7 @@ from fidfleet_storage.errors import FidfleetError
 app = command_group(
     "Score image generators by FID, in one process or on a fleet.",
     [
-        *(score.score, score.metrics, analysis.compare, analysis.report),
+        *(score.score, sweep.sweep, score.metrics, analysis.compare, analysis.report),
         *(listing.list_, jobs.status, jobs.wait, jobs.cancel, jobs.retry),
         *(services.worker, services.orchestrator, services.monitor),
         *(admin.doctor, admin.gc),

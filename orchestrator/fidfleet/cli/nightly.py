@@ -88,7 +88,7 @@ def history(
       fidfleet nightly history dcgan-faces --out history.html
     """
     from fidfleet.nightly import history as views
-    from fidfleet.nightly.series import series_ids
+    from fidfleet.nightly.series import best_of, series_ids
     from fidfleet.nightly.watch import store_of
     from fidfleet.workspace import Workspace
     from fidfleet_storage.backends.atomic import atomic_write
@@ -106,7 +106,7 @@ def history(
         views.write_tensorboard(tensorboard, points)
     if as_json:
         about = {"watch": name, "series": found.id, "other_series": others}
-        print_json(about | {"best": views.best_of(points), "points": points})
+        print_json(about | {"best": best_of(points), "points": points})
         return
     print(f"{name}, series {found.id}" + (f" (others: {', '.join(others)})" if others else ""))
     print_rows(views.display_rows(points, bands=True))

@@ -34,6 +34,7 @@ REFERENCE = options_of(
     specs.FileSpec, "Reference", lambda field: _REFERENCE_NAMES.get(field, f"reference_{field}")
 )
 MEASURE = _settings_of(specs.MeasureSpec, "What to measure")
+FORECAST = options_of(specs.ForecastSpec, "What to measure")
 RUN = _settings_of(specs.RunSpec, "Where it runs")
 OUTPUTS = options_of(specs.OutputSpec, "Outputs")
 LIST = options_of(specs.ListSpec, "Which jobs")
@@ -75,6 +76,7 @@ def _build_score(given: Mapping[str, Any], name_of: NameOf) -> specs.ScoreSpec:
         MEASURE.parse(given, name_of),
         RUN.parse(given, name_of),
         OUTPUTS.parse(given, name_of),
+        FORECAST.parse(given, name_of).forecast,
     )
 
 
@@ -82,7 +84,9 @@ def _refusal(problem: str, name_of: NameOf) -> BadInput:
     return BadInput(f"{name_of('') or 'The request'}: {problem}.")
 
 
-SCORE = combined(_build_score, SAMPLING, SAMPLE_FILES, MODEL, REFERENCE, MEASURE, RUN, OUTPUTS)
+SCORE = combined(
+    _build_score, SAMPLING, SAMPLE_FILES, MODEL, REFERENCE, MEASURE, FORECAST, RUN, OUTPUTS
+)
 
 ENTRY = combined(parse_source, SAMPLE_FILES, MODEL).without(*SAMPLING.options, "code")
 """What a board's entrant may choose. The board's rules set the sampling, and --code is barred."""

@@ -130,6 +130,15 @@ class MeasureSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ForecastSpec:
+    """What to predict. It is not a setting, since it must suit each request's sample count."""
+
+    forecast: Annotated[
+        ImageCount | None, Option("N", "Predict the FID that N samples would give.")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunSpec:
     """Where and how to run. The environment and fidfleet.toml can give these settings too.
 
@@ -193,6 +202,7 @@ class ScoreSpec:
     measure: MeasureSpec
     run: RunSpec
     outputs: OutputSpec
+    forecast: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

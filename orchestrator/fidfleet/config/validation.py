@@ -59,7 +59,7 @@ def _split(value: Any) -> Any:
     return value
 
 
-def _pairs(
+def parse_pairs(
     value: Any, read: Callable[[str], Any] = str, is_key: Callable[[str], bool] = str.isidentifier
 ) -> Any:
     """Parse the command line's KEY=VALUE texts into a dict, applying `read` to each value."""
@@ -72,7 +72,7 @@ def _pairs(
     return pairs
 
 
-def _check_json(values: dict[str, Any]) -> dict[str, Any]:
+def check_json(values: dict[str, Any]) -> dict[str, Any]:
     if json.loads(json.dumps(values, default=lambda other: None)) != values:
         raise ValueError("each value must be text, a number, true, false, None, a list or a dict")
     return values
@@ -125,7 +125,7 @@ def _tag_value(key: str, value: Any) -> TagValue:
 
 
 def _tags(value: Any) -> dict[str, TagValue]:
-    pairs = _pairs(value, _typed_tag, is_key=bool)
+    pairs = parse_pairs(value, _typed_tag, is_key=bool)
     if not isinstance(pairs, Mapping):
         raise ValueError('give a dict, as in {"step": 900}')
     if len(pairs) > _MAX_TAGS:
@@ -166,9 +166,9 @@ Patterns = Annotated[
 ]
 Range = Annotated[tuple[float, float], Convert(_split), Convert(_check_range, after=True)]
 Keywords = Annotated[
-    dict[str, Any], Convert(lambda v: _pairs(v, typed_value)), Convert(_check_json, after=True)
+    dict[str, Any], Convert(lambda v: parse_pairs(v, typed_value)), Convert(check_json, after=True)
 ]
-Locations = Annotated[dict[str, Location], Convert(_pairs)]
+Locations = Annotated[dict[str, Location], Convert(parse_pairs)]
 JobName = Annotated[str, Convert(lambda v: _check_text(v, "it", _MAX_NAME), after=True)]
 Tags = Annotated[dict[str, TagValue], Convert(_tags)]
 Moment = Annotated[float, Convert(_moment)]

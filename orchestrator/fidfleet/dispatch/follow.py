@@ -1,6 +1,7 @@
-"""Waits for one job on a fleet, and acts as a dispatcher meanwhile if there is no other."""
+"""Waits for jobs on a fleet, and acts as a dispatcher meanwhile if there is no other."""
 
 import time
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 
 from fidfleet.dispatch import policy
@@ -24,16 +25,43 @@ def follow(workspace: Workspace, round_: Round, progress: Progress) -> Result:
     An outage of the store or the broker is retried indefinitely. Raises `JobFailed` if the job ends
     without a result, or if every worker refuses it.
     """
-    view = JobView(JobLog(workspace.retrying_store), round_)
     progress.note(f"Job {round_.job}")
-    total, reused = view.total_images, view.images_done({})
-    follower = _Follower(workspace, view, progress)
-    with closing(Dispatcher(workspace)) as dispatcher, progress.stage("Scoring", total, reused):
-        while True:
+    ((_, outcome),) = follow_all(workspace, {0: round_}, progress)
+    if isinstance(outcome, JobFailed):
+        raise outcome
+    return outcome
+
+
+def follow_all(
+    workspace: Workspace, rounds: Mapping[int, Round], progress: Progress
+) -> Iterator[tuple[int, Result | JobFailed]]:
+    """Like `follow`, for several `rounds`. Yield the key of each with its outcome, as it ends."""
+    log = JobLog(workspace.retrying_store)
+    followers = {key: _Follower(workspace, JobView(log, each)) for key, each in rounds.items()}
+    views = [each.view for each in followers.values()]
+    total, reused = sum(v.total_images for v in views), sum(v.images_done({}) for v in views)
+    # A shard that several jobs wait for, as of their reference, is computed once.
+    repeated = total - reused - sum({s: n for v in views for s, n in v.pending.items()}.values())
+    with (
+        closing(Dispatcher(workspace)) as dispatcher,
+        progress.stage("Scoring", total - repeated, reused),
+    ):
+        while followers:
             try:
-                if result := follower.poll(dispatcher.tick()):
-                    return result
-                time.sleep(TICK_SECONDS)
+                fleet = dispatcher.tick()
+                # With more jobs each is looked up less often, which bounds the load on the store.
+                max_age = _REFRESH_SECONDS * max(1, len(followers) / 10)
+                for key, follower in list(followers.items()):
+                    if outcome := follower.poll(fleet, max_age):
+                        del followers[key]
+                        yield key, outcome
+                left = {s: n for each in followers.values() for s, n in each.view.pending.items()}
+                running = sum(lease.images for task, lease in fleet.leases.items() if task in left)
+                progress.advance_to(total - repeated - sum(left.values()) + running)
+                progress.note(
+                    next(filter(None, (each.reason for each in followers.values())), None)
+                )
+                time.sleep(TICK_SECONDS if followers else 0)
             except Unavailable as error:
                 progress.note(f"Waiting: {error}")
                 time.sleep(OUTAGE_PAUSE_SECONDS)
@@ -46,18 +74,24 @@ def _ending_message(job: str, ending: Event) -> str:
 
 
 class _Follower:
-    """Polls one job, and moves to its newer round if the job is submitted again."""
+    """Polls one job, and moves to its newer round if the job is submitted again.
 
-    def __init__(self, workspace: Workspace, view: JobView, progress: Progress) -> None:
-        self._log, self._view, self._progress = workspace.log, view, progress
+    Attributes:
+        view: That of the round that it follows.
+        reason: Why the job cannot make progress, if that is so.
+    """
+
+    def __init__(self, workspace: Workspace, view: JobView) -> None:
+        self._log, self.view = workspace.log, view
+        self.reason: str | None = None
         self._grace_seconds = workspace.settings.lease_seconds
         self._progressed_at = time.monotonic()
         self._done = 0
 
-    def poll(self, fleet: Fleet) -> Result | None:
-        """Return the result if the job is done. Otherwise show its progress, and return None."""
-        view, job = self._view, self._view.round.job
-        if view.needs_refresh(fleet.busy, _REFRESH_SECONDS):
+    def poll(self, fleet: Fleet, max_age: float) -> Result | JobFailed | None:
+        """Return the job's outcome, if it has one. `max_age` is as in `JobView.needs_refresh`."""
+        view, job = self.view, self.view.round.job
+        if view.needs_refresh(fleet.busy, max_age):
             was_open = self._log.is_open(view.round)
             view.refresh(fleet.busy)
             if not (was_open or view.finished or view.ending):
@@ -67,26 +101,24 @@ class _Follower:
                 return result
             self._switch_round()
         if view.ending:
-            raise JobFailed(_ending_message(job, view.ending))
-        self._report_progress(fleet)
-        return None
+            return JobFailed(_ending_message(job, view.ending))
+        return self._check_refusals(fleet)
 
     def _switch_round(self) -> None:
         """Follow the round that replaced this one, or open one if the result has been lost."""
-        job = self._view.round.job
+        job = self.view.round.job
         latest = self._log.latest_round(job)
-        if latest is None or latest == self._view.round:
-            latest = self._log.open(job, self._view.submission)
-        self._view = JobView(self._log, latest)
+        if latest is None or latest == self.view.round:
+            latest = self._log.open(job, self.view.submission)
+        self.view = JobView(self._log, latest)
 
-    def _report_progress(self, fleet: Fleet) -> None:
-        view, state = self._view, self._view.state(1)
+    def _check_refusals(self, fleet: Fleet) -> NoUsableWorker | None:
+        view, state = self.view, self.view.state(1)
         done = view.images_done(fleet.leases)
         if done != self._done or not policy.refusal_by_all(state, fleet, time.time()):
             self._done, self._progressed_at = done, time.monotonic()
-        reason = policy.blocking_reason(state, fleet, time.time())
+        self.reason = policy.blocking_reason(state, fleet, time.time())
         # Every worker has refused the job. The grace period lets one that is starting appear.
         if time.monotonic() - self._progressed_at > self._grace_seconds:
-            raise NoUsableWorker(view.round.job, str(reason))
-        self._progress.advance_to(done)
-        self._progress.note(reason)
+            return NoUsableWorker(view.round.job, str(self.reason))
+        return None

@@ -22,6 +22,9 @@ _OLD_RELEASES = (FIRST_RELEASE, "0.2.0")  # their workers cannot read our task m
 _DEPTH = 2  # tasks per worker: one running and one prefetched, so that it never waits
 _FIRST_BACKOFF, _MAX_BACKOFF = 30, 3600  # seconds of backoff after a worker refuses a job
 _AGEING_SECONDS = 3600  # after waiting this long, a job counts as half its size
+_LOADING_FACTOR = (
+    4  # for a worker that would have to load its model, a job counts as so much larger
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class JobState:
         pending: The ids of its first few unfinished tasks, in order.
         remaining_images: The number of images in all its unfinished shards.
         events: The round's events, oldest first.
+        model: Identifies the generator's weights, which jobs may share. None for files.
     """
 
     round: Round
@@ -41,6 +45,7 @@ class JobState:
     pending: tuple[str, ...]
     remaining_images: int
     events: tuple[Event, ...] = ()
+    model: str | None = None
 
     @cached_property
     def crashes(self) -> Counter[tuple[str | None, str | None]]:
@@ -59,6 +64,8 @@ class JobState:
 
 def assign(jobs: Sequence[JobState], fleet: Fleet, now: float) -> list[tuple[str, Task]]:
     """Choose the tasks to send now, and return them as pairs of a worker's name and a task."""
+    held = {worker.name: worker.model for worker in fleet.workers if worker.model}
+    holders = Counter(held.values())
     queues = {worker.name: list(worker.tasks) for worker in fleet.workers}
     # The number of workers on each job, going by the last task in each queue.
     shares = Counter(tasks[-1].round.job for tasks in queues.values() if tasks)
@@ -79,13 +86,17 @@ def assign(jobs: Sequence[JobState], fleet: Fleet, now: float) -> list[tuple[str
             # A job counts as smaller the longer it has waited, so that none starves.
             others = shares[job.round.job] - (job.round.job == serving)
             age = max(0.0, now - job.submission.time) / _AGEING_SECONDS
-            return -job.submission.priority, others, job.remaining_images / (1 + age)
+            size = job.remaining_images / (1 + age)
+            if job.model and held.get(worker) != job.model:
+                # Best stay with the loaded model, and next best load one that no other worker has.
+                size *= (_LOADING_FACTOR if worker in held else 1) * (1 + holders[job.model])
+            return -job.submission.priority, others, size
 
         for job in sorted((job for job in jobs if worker in capable[job.round]), key=order):
             for task in job.pending:
                 free = task not in taken or task in allowed
                 if free and _has_fewest_crashes(worker, task, job, capable[job.round]):
-                    return Task(job.round, task)
+                    return Task(job.round, task, None if task == job.round.job else job.model)
         return None
 
     for depth in range(_DEPTH):
@@ -94,6 +105,10 @@ def assign(jobs: Sequence[JobState], fleet: Fleet, now: float) -> list[tuple[str
                 shares.subtract(earlier.round.job for earlier in queues[worker][-1:])
                 shares[task.round.job] += 1
                 queues[worker].append(task)
+                if task.model:
+                    holders.subtract([held[worker]] if worker in held else [])
+                    held[worker] = task.model
+                    holders[task.model] += 1
                 taken.add(task.id)
                 stealable.discard(task.id)
                 sends.append((worker, task))

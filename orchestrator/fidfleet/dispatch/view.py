@@ -11,6 +11,7 @@ from fidfleet_storage.records.job import Event, Job, Round
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_storage.repositories.outputs import unfinished
 from fidfleet_workers.fleet.state import Lease
+from fidfleet_workers.generators.registry import model_id
 
 
 class JobView:
@@ -23,13 +24,15 @@ class JobView:
     Attributes:
         pending: The number of images in each unfinished shard, by id.
         finished: Whether every shard and the result are stored.
+        model: As in `JobState`.
     """
 
     def __init__(self, log: JobLog, round_: Round) -> None:
         self._log, self.round = log, round_
         self.job = documents.read(log.store, keys.job(round_.job), Job)
         self.submission = log.submission(round_)
-        self.work = self.job.work()
+        self.work, generator = self.job.work(), self.job.samples.generator
+        self.model = model_id(generator) if generator else None
         self.total_images = sum(each.shard.count for each in self.work.values())
         self._tasks = frozenset({*self.work, round_.job})
         self._events = log.new_events(round_, {})  # read before the shards, to miss no damage
@@ -77,7 +80,8 @@ class JobView:
         """
         tasks = tuple(islice(self.pending, horizon)) or (self.round.job,)
         events = tuple(sorted(self._events.values(), key=lambda event: event.time))
-        return JobState(self.round, self.submission, tasks, self.remaining_images, events)
+        left = self.remaining_images
+        return JobState(self.round, self.submission, tasks, left, events, self.model)
 
     def images_done(self, leases: Mapping[str, Lease]) -> int:
         """Count the finished images, including those of running shards, which `leases` report."""

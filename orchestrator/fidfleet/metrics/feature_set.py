@@ -27,11 +27,14 @@ class FeatureSet(ABC):
         label: What messages call the set.
         count: The number of images.
         is_statistics: True if `gaussian` gives imported statistics. The set may have no images.
+        classes: Set if a generator had balanced labels, so that sample `i` is of class
+            `i % classes`. Error bars and forecasts allow for that.
     """
 
     label: str
     count: int
     is_statistics = False
+    classes: int | None = None
 
     @abstractmethod
     def blocks(self, of: PerSample = "features") -> Iterator[np.ndarray]:
@@ -97,6 +100,7 @@ class InMemoryFeatures(FeatureSet):
         outputs: Any further per-sample outputs that the metric declares.
         samples: The name, label and caption of each image, if the metric reads them.
         label: What messages call the set.
+        classes: The number of balanced labels, if row `i` is of class `i % classes` by design.
     """
 
     def __init__(
@@ -105,7 +109,9 @@ class InMemoryFeatures(FeatureSet):
         outputs: Mapping[PerSample, np.ndarray] | None = None,
         samples: Sequence[Sample] | None = None,
         label: str = "the features",
+        classes: int | None = None,
     ) -> None:
+        self.classes = classes
         self._arrays = {"features": np.asarray(features, np.float32), **(outputs or {})}
         self._samples, self.label, self.count = samples, label, len(features)
 

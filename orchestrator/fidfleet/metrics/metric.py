@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from fidfleet.metrics.feature_set import FeatureSet, PerSample
-from fidfleet.metrics.influence import Z_95, standard_error
+from fidfleet.metrics.influence import interval, standard_error
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import MetricValue
 from fidfleet_workers.shard.sample_output import SampleOutput
@@ -30,12 +30,14 @@ class MetricInputs:
         reference: The real images, or their statistics.
         device: The torch device for heavy arithmetic. None means CUDA, if there is a GPU.
         weights: Returns the path of the network's weights, which it may first have to fetch.
+        forecast: The number of samples whose FID `fid-forecast` predicts.
     """
 
     samples: FeatureSet
     reference: FeatureSet
     device: str | None = None
     weights: Callable[[], Path | None] = lambda: None
+    forecast: int | None = None
     _shared: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
 
@@ -99,8 +101,8 @@ class Metric:
         value = float(result.value)
         details = {name: np.asarray(each).item() for name, each in result.details.items()}
         if self.influence and result.stderr is None:
-            stderr = standard_error(self.influence(inputs))
-            result = MetricValue(value, stderr, (value - Z_95 * stderr, value + Z_95 * stderr))
+            stderr = standard_error(self.influence(inputs), inputs.samples.classes)
+            result = MetricValue(value, stderr, interval(value, stderr))
         if not math.isfinite(value + (result.stderr or 0)):
             raise BadInput(f"The metric {self.name} is NaN or infinite here. Leave it out.")
         return replace(result, value=value, details=details)

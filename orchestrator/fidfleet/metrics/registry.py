@@ -14,9 +14,13 @@ from fidfleet_storage.records.job import Job
 from fidfleet_workers.shard.sample_output import SampleOutput
 
 ENTRY_POINT_GROUP = "fidfleet.metrics"
+FORECAST = "fid-forecast"
 
 # The order of a job's metrics is part of its id. Any that are not listed here follow by name.
-_ORDER = "fid fid-inf sfid is is-adm kid precision recall density coverage copies duplicates"
+_ORDER = (
+    "fid fid-forecast fid-inf sfid is is-adm kid precision recall density coverage copies "
+    "duplicates"
+)
 
 
 def metric_names() -> list[str]:
@@ -52,9 +56,19 @@ def find_metric(name: str) -> Metric:
     return replace(declared, name=name)
 
 
-def find_metrics(names: Sequence[str]) -> list[Metric]:
-    """Look up `names`, add FID and any metrics that they bring, and sort them as jobs do."""
+def find_metrics(names: Sequence[str], forecast: int | None = None) -> list[Metric]:
+    """Look up `names`, add FID and any metrics that they bring, and sort them as jobs do.
+
+    A `forecast`, which is the value of --forecast, adds its metric.
+    """
     wanted = {"fid", *names, *(other for name in names for other in find_metric(name).brings)}
+    if forecast:
+        wanted.add(FORECAST)
+    elif FORECAST in wanted:
+        raise BadInput(
+            f"{FORECAST} is not given with --metrics. Ask `score` for it with the count to "
+            "predict for, as in --forecast 50000. A board takes no forecasts."
+        )
     return [find_metric(name) for name in sorted(wanted, key=_position)]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fidfleet.nightly.series import Series, series_ids
+from fidfleet.nightly.series import Series, best_of, series_ids
 from fidfleet.report.pages import as_base64, render
 from fidfleet.report.tables import as_csv
 from fidfleet_storage.backends.atomic import atomic_write
@@ -29,18 +29,15 @@ def find_series(store: Store, watch: str, series: str | None) -> Series:
     return Series(store, watch, series)
 
 
-def best_of(points: Sequence[Point]) -> Point | None:
-    """Return the point with the lowest FID, or None if none has a score."""
-    scored = [point for point in points if point.fid]
-    return min(scored, key=lambda point: point.fid.value if point.fid else 0, default=None)
-
-
 def display_rows(points: Sequence[Point], bands: bool) -> list[list[str]]:
     """Return a header and a row for each point. `bands` adds the intervals, drawn as text."""
     best, spans = best_of(points), [_span(point) for point in points]
     least = min((span[0] for span in spans if span), default=0)
     most = max((span[2] for span in spans if span), default=0)
-    rows = [["Step", "FID", "95% interval", *[""] * bands, "Checkpoint", "Remark"]]
+    kinds = _has_forecasts(points)
+    rows = [
+        ["Step", "FID", "95% interval", *[""] * bands, *["Kind"] * kinds, "Checkpoint", "Remark"]
+    ]
     for point, span in zip(points, spans, strict=True):
         figures = ["", "", ""]
         if span:
@@ -50,17 +47,33 @@ def display_rows(points: Sequence[Point], bands: bool) -> list[list[str]]:
         regression = f"regression of {point.worse_by:.3f}" if point.worse_by else ""
         remark = "best" if point is best else _problem(point) or regression
         step = "–" if point.step is None else str(point.step)
-        rows.append([step, *figures[: 2 + bands], point.checkpoint, remark])
+        kind = (
+            f"{'measured on' if point.fid else 'forecast from'} {point.samples:,}"
+            if point.samples and span
+            else ""
+        )
+        rows.append([step, *figures[: 2 + bands], *[kind] * kinds, point.checkpoint, remark])
     return rows
 
 
 def csv_table(points: Sequence[Point]) -> str:
-    """Format the points as CSV, with numbers at full precision."""
+    """Format the points as CSV, with numbers at full precision, and any forecasts apart."""
     header = ["step", "fid_low", "fid", "fid_high", "checkpoint", "job", "worse_by", "error"]
-    rows = (
-        [p.step, *(_span(p) or [None] * 3), p.checkpoint, p.job, p.worse_by, _problem(p)]
-        for p in points
-    )
+    header += ["samples", "forecast_low", "forecast", "forecast_high"] * _has_forecasts(points)
+    rows, blank = [], (None, None, None)
+    for p in points:
+        measured, forecast = (_span(p) or blank, blank) if p.fid else (blank, _span(p) or blank)
+        row = [
+            p.step,
+            *measured,
+            p.checkpoint,
+            p.job,
+            p.worse_by,
+            _problem(p),
+            p.samples,
+            *forecast,
+        ]
+        rows.append(row[: len(header)])
     return as_csv([header, *rows])
 
 
@@ -68,7 +81,7 @@ def page(watch: str, points: Sequence[Point]) -> str:
     """Render an HTML page that plots FID against step."""
     from matplotlib.figure import Figure  # slow to import
 
-    from fidfleet.report.figures import GENERATED, REAL, despine
+    from fidfleet.report.figures import BEST, GENERATED, REAL, despine
 
     figure, best, curve = Figure((8, 3.8), layout="constrained"), best_of(points), _curve(points)
     axes = despine(figure.subplots())
@@ -76,15 +89,17 @@ def page(watch: str, points: Sequence[Point]) -> str:
         steps, _, spans = zip(*curve, strict=True)
         lows, values, highs = zip(*spans, strict=True)
         axes.fill_between(steps, lows, highs, color=REAL, alpha=0.2, linewidth=0, label="95% band")
-        axes.plot(steps, values, ".-", color=REAL)
+        axes.plot(steps, values, "-", color=REAL, linewidth=1)
         marks = (
-            ("best", "*", "#2c8a4b", [best]),
-            ("regression", "v", GENERATED, [p for p in points if p.worse_than]),
+            ("measured", "o", 5, REAL, REAL, [p for p in points if p.fid]),
+            ("forecast", "o", 5, REAL, "white", [p for p in points if p.forecast]),
+            ("best", "*", 12, BEST, BEST, [best]),
+            ("regression", "v", 11, GENERATED, GENERATED, [p for p in points if p.worse_than]),
         )
-        for label, shape, colour, chosen in marks:
+        for label, shape, size, colour, face, chosen in marks:
             if spots := [(step, span[1]) for step, point, span in curve if point in chosen]:
                 x, y = zip(*spots, strict=True)
-                axes.plot(x, y, shape, markersize=11, color=colour, label=label)
+                axes.plot(x, y, shape, markersize=size, color=colour, mfc=face, label=label)
         axes.legend(frameon=False)
     axes.set(xlabel="step" if _has_steps(points) else "checkpoint, in order", ylabel="FID")
     plot, rows = as_base64(figure), display_rows(points, bands=False)
@@ -104,7 +119,8 @@ def write_tensorboard(folder: Path, points: Sequence[Point]) -> None:
         writer = RecordWriter(file)
         writer.write(Event(file_version="brain.Event:2").SerializeToString())
         for step, point, span in _curve(points):
-            tags = zip(("fid/low", "fid/value", "fid/high"), span, strict=True)
+            kind = "fid" if point.fid else "fid-forecast"
+            tags = zip((f"{kind}/low", f"{kind}/value", f"{kind}/high"), span, strict=True)
             summary = Summary(value=[Summary.Value(tag=tag, simple_value=x) for tag, x in tags])
             event = Event(wall_time=point.time, step=step, summary=summary)
             writer.write(event.SerializeToString())
@@ -115,13 +131,17 @@ def _problem(point: Point) -> str | None:
 
 
 def _span(point: Point) -> tuple[float, float, float] | None:
-    """Return a point's FID as (low, value, high), if it has one."""
-    fid = point.fid
+    """Return a point's FID or forecast as (low, value, high), if it has one."""
+    fid = point.score
     return (fid.interval[0], fid.value, fid.interval[1]) if fid and fid.interval else None
 
 
 def _has_steps(points: Sequence[Point]) -> bool:
-    return any(point.step is not None for point in points if point.fid)
+    return any(point.step is not None for point in points if point.score)
+
+
+def _has_forecasts(points: Sequence[Point]) -> bool:
+    return any(point.samples for point in points)
 
 
 def _curve(points: Sequence[Point]) -> list[tuple[int, Point, tuple[float, float, float]]]:

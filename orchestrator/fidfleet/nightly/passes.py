@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 from fidfleet.config.specs import GeneratorSpec
-from fidfleet.nightly.checkpoints import Candidate, find_checkpoints
-from fidfleet.nightly.series import Series
+from fidfleet.nightly.promotion import promote
+from fidfleet.nightly.regressions import least_regression
+from fidfleet.nightly.series import Series, best_of, in_order, with_score
 from fidfleet.nightly.watch import Watch
 from fidfleet.nightly.webhook import WebhookNotifier
+from fidfleet.plan.checkpoints import Candidate, find_checkpoints
 from fidfleet.plan.generated import plan_generator, with_checkpoint
 from fidfleet.plan.job import JobPlanner
 from fidfleet.plan.stager import InputStager, open_stager
@@ -23,7 +25,6 @@ from fidfleet_storage.errors import BadInput, FidfleetError, JobFailed, NoUsable
 from fidfleet_storage.locks.lock import locked
 from fidfleet_storage.records.labels import JobLabel
 from fidfleet_storage.records.nightly import Pass, Point, SeenCheckpoint
-from fidfleet_storage.records.result import Result
 from fidfleet_storage.repositories.passes import record_pass
 
 
@@ -101,7 +102,7 @@ def describe_point(point: Point) -> str:
     """Describe a checkpoint's score, regression or error."""
     if point.error:
         return f"{point.checkpoint} could not be scored. {point.error}"
-    text = f"{point.checkpoint} has FID {point.fid}"
+    text = f"{point.checkpoint} has FID {point.score}"
     if point.worse_than:
         return f"{text}, which is {point.worse_by:.3f} worse than {point.worse_than}."
     return f"{text}."
@@ -146,11 +147,21 @@ class _Pass:
         if self._planned:  # planning may have marked earlier scores as superseded
             self._points |= {p.digest: p for p in self._series.points() if p.superseded}
         # Collect the results in step order. A fleet has been running all the jobs in parallel.
+        forecasts: dict[str, Point] = {}
         for record in sorted(seen.values(), key=lambda s: (s.step is None, s.step, s.modified)):
             if record.digest in self._points:  # such as latest.pt and its numbered copy
                 self._adopt_step(self._points[record.digest], record)
-            else:
-                self._finish(record)
+            elif record.digest not in forecasts:
+                if (point := self._wait_for(record)).forecast:
+                    forecasts[point.digest] = point
+                else:
+                    self._add(self._flag_regression(point))
+        if new := list(forecasts.values()):
+            best = best_of(self._points.values())
+            for point in promote(
+                new, best, self._watch, self._template, self._planner, self._stager
+            ):
+                self._add(self._flag_regression(point))
         self._notify(notifier, candidates)
 
     def _notify(self, notifier: WebhookNotifier, candidates: list[Candidate]) -> None:
@@ -211,41 +222,54 @@ class _Pass:
             self._points[point.digest] = replace(point, checkpoint=copy.checkpoint, step=copy.step)
             self._series.add(self._points[point.digest])
 
-    def _finish(self, record: SeenCheckpoint) -> None:
-        point = _point(record)
+    def _wait_for(self, record: SeenCheckpoint) -> Point:
+        point = replace(_point(record), first_job=record.job if self._watch.spec.forecast else None)
         try:
             result = wait_for(self._stager.workspace, record.job, self._stager.progress)
         except NoUsableWorker:
             raise
         except JobFailed as error:
-            self._add(replace(point, error=str(error)))
-        else:
-            self._add(self._flag_regression(replace(point, fid=result.metrics["fid"]), result))
+            return replace(point, error=str(error))
+        return with_score(point, result)
 
-    def _flag_regression(self, point: Point, result: Result) -> Point:
-        """Mark a point that is significantly worse than the best one at or before its step.
+    def _flag_regression(self, point: Point) -> Point:
+        """Mark a point that is really worse than the best one at or before its step.
 
         Later steps are ignored, since an early checkpoint that arrives late is expected to be
         worse.
         """
         earlier = [
-            (other.fid.value, other.job, other.checkpoint)
-            for other in self._points.values()
-            if other.fid and other.job and (point.step is None or (other.step or 0) <= point.step)
+            (other.score.value, other)
+            for other in in_order(self._points.values())
+            if other.score and (point.step is None or (other.step or 0) <= point.step)
         ]
-        if earlier:
-            value, job, checkpoint = min(earlier)
-            past_margin = result.fid - value > self._watch.config.margin
-            if past_margin and compare_jobs(self._stager.workspace, job, result.job).verdict == "a":
-                if checkpoint == point.checkpoint:
-                    checkpoint += f" as it was in job {job}"
-                return replace(point, worse_than=checkpoint, worse_by=result.fid - value)
-        return point
+        if point.error or not (point.score and earlier):
+            return point
+        best, margin = (
+            min((other for _, other in earlier), key=_at_worst),
+            self._watch.config.margin,
+        )
+        if point.fid and best.fid and point.fid.value - best.fid.value <= margin:
+            return point
+        # A forecast is compared with one from the same noise and count, so that the noise cancels.
+        target = None if point.fid and best.fid else self._watch.spec.forecast
+        a, b = ([str(each.first_job if target else each.job)] for each in (point, best))
+        found = compare_jobs(self._stager.workspace, a, b, forecast=target)
+        if found.difference <= max(margin, least_regression(found.stderr, [v for v, _ in earlier])):
+            return point
+        overwritten = f" as it was in job {best.job}" * (best.checkpoint == point.checkpoint)
+        return replace(point, worse_than=best.checkpoint + overwritten, worse_by=found.difference)
 
     def _add(self, point: Point) -> None:
         self._series.add(point)
         self._points[point.digest] = point
         self._outcome.points.append(point)
+
+
+def _at_worst(point: Point) -> float:
+    """Return a point's measured FID, or else the top of its forecast's interval."""
+    assert point.score and point.score.interval
+    return point.score.value if point.fid else point.score.interval[1]
 
 
 def _point(record: SeenCheckpoint) -> Point:

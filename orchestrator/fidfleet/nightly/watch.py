@@ -9,7 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fidfleet.config.option_sets import SCORE
 from fidfleet.config.settings import FILE, read_settings_file
-from fidfleet.config.specs import ScoreSpec
+from fidfleet.config.specs import GeneratorSpec, ScoreSpec
+from fidfleet.config.sweeps import DEFAULT_TOLERANCE, GivenTolerance
 from fidfleet.config.validation import validating
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_storage.repositories.references import check_name
@@ -28,6 +29,7 @@ class WatchConfig(BaseModel):
         marker: A file that appears in a checkpoint folder once it is complete.
         settle_seconds: How long a checkpoint must be unchanged before it is read.
         margin: The rise in FID that a regression must exceed.
+        tolerance: With `forecast`, the gain in FID that is not worth scoring at the full count.
         stale_hours: Alert after this long without a new checkpoint. 0 turns that off.
         webhook: A Slack-compatible URL for alerts.
     """
@@ -41,6 +43,7 @@ class WatchConfig(BaseModel):
     marker: str | None = None
     settle_seconds: NotNegative = 60
     margin: NotNegative = 0
+    tolerance: GivenTolerance = DEFAULT_TOLERANCE
     stale_hours: NotNegative = 48
     webhook: str | None = Field(default=None, repr=False)
 
@@ -87,6 +90,10 @@ def _parse(table: dict[str, Any], number: int, overrides: Mapping[str, str]) -> 
         config = WatchConfig.model_validate(table)
     options = {"n" if key == "samples" else key: value for key, value in table.items()}
     spec = _SCORE_OPTIONS.parse({**options, **overrides}, name_of)
+    if "tolerance" in table and not spec.forecast:
+        raise BadInput(f"tolerance in {place} needs forecast. For regressions, set margin.")
+    if isinstance(spec.samples, GeneratorSpec) and spec.forecast == spec.samples.sampling.n:
+        raise BadInput(f"forecast in {place} must be above samples, or be left out.")
     check_name("watch", config.name)
     if taken := sorted(spec.outputs.tags.keys() & {"watch", "step"}):
         raise BadInput(f"tags in {place} cannot have {taken[0]}, which it sets itself. Rename it.")

@@ -43,7 +43,7 @@ def plan_generator(
         _check_built_in(spec)
     has_code = not (is_live or model.generator in BUILT_IN)
     code, snapshot = _hash_code(model, stager) if has_code else ({}, None)
-    prompts, listed = attach_prompts(sampling, stager)
+    prompts, listed = stager.once(sampling, lambda: attach_prompts(sampling, stager))
     generator = Generator(
         name=model.generator,
         seed=sampling.seed,
@@ -58,9 +58,34 @@ def plan_generator(
         revision=kind.revision,
     )
     notes = (f"Only the first {n:,} of the {listed:,} prompts were used.",) if listed > n else ()
-    shards = tuple(Shard("", start, min(size, n - start)) for start in range(0, n, size))
+    shards = _shards(n, size)
     without_ids = ImageSet("", model.generator, "generated", shards, None, preparation, notes=notes)
     return _with_generator(without_ids, generator)
+
+
+def with_count(images: ImageSet, count: int, shard_size: int | None) -> ImageSet:
+    """Return a generated set with more or fewer samples. Their whole shards keep their ids."""
+    assert images.generator
+    size = shard_size_of(images, shard_size)
+    limits.check_shards(f"{count} samples", count, size)
+    resized = replace(images, shards=_shards(count, size), notes=())
+    return _with_generator(resized, images.generator)
+
+
+def with_seed(images: ImageSet, seed: int) -> ImageSet:
+    """Return a generated set with other noise."""
+    assert images.generator
+    return _with_generator(images, replace(images.generator, seed=seed))
+
+
+def shard_size_of(images: ImageSet, given: int | None) -> int:
+    """Return the shard size of a generated set: the one that was `given`, or its generator's."""
+    assert images.generator
+    return given or kind_of(images.generator.name).shard_size
+
+
+def _shards(count: int, size: int) -> tuple[Shard, ...]:
+    return tuple(Shard("", start, min(size, count - start)) for start in range(0, count, size))
 
 
 def with_checkpoint(images: ImageSet, location: str | None, stager: InputStager) -> ImageSet:
@@ -178,7 +203,7 @@ def _attach_model(location: str, stager: InputStager) -> Attachment | HubModel:
     """Attach a diffusers model. A board's entry gets the operator's hub token only if allowed."""
     if is_hub_name(location):
         use_token = stager.allowed is None or stager.allowed.allows(HUB + location)
-        return hub.resolve(location, use_token)
+        return stager.once(("hub", location), lambda: hub.resolve(location, use_token))
     return stager.attach_copy(location, planning.should_copy)
 
 

@@ -9,8 +9,9 @@ from fidfleet.metrics.metric import Metric
 from fidfleet.metrics.registry import find_metrics, revisions_of
 from fidfleet.plan.files import plan_files
 from fidfleet.plan.generated import plan_generator, with_checkpoint
+from fidfleet.plan.prompt_order import check_prompt_order
 from fidfleet.plan.reference import plan_reference
-from fidfleet.plan.requirements import check_count, check_reference
+from fidfleet.plan.requirements import check_count, check_forecast_of, check_reference
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.features import output_record
 from fidfleet_storage.digest import if_set, make_id
@@ -42,23 +43,32 @@ def plan_samples(
 
 
 class JobPlanner:
-    """Plans all of a request but its samples. A watch uses one for all its checkpoints."""
+    """Plans all of a request but its samples. A watch or a sweep uses one for all its jobs."""
 
     def __init__(self, spec: ScoreSpec, stager: InputStager) -> None:
         self._spec, self._stager = spec, stager
-        self.metrics = find_metrics(spec.measure.metrics)
-        self._protocols = pin_protocols(spec.measure, stager)
+        self.metrics = find_metrics(spec.measure.metrics, spec.forecast)
+        self.protocols = pin_protocols(spec.measure, stager)
 
     def job_for(self, samples: ImageSet) -> Job:
         """Return the job that scores a planned set of samples as the request asks."""
-        sets, outputs = (samples, self._reference), self._spec.outputs
-        keep_images = bool(outputs.save_samples)
-        return assemble_job(self._protocols, self.metrics, *sets, outputs.thumbnails, keep_images)
+        return self._assemble(samples, self._spec.forecast)
+
+    def job_toward(self, samples: ImageSet, full: int) -> Job:
+        """Like `job_for`, but forecast the FID of `full` samples if the set has fewer."""
+        return self._assemble(samples, full if samples.count < full else None)
+
+    def _assemble(self, samples: ImageSet, forecast: int | None) -> Job:
+        check_forecast_of(samples, self.protocols, forecast)  # the reference may take long to hash
+        check_prompt_order(samples, forecast, self._stager)
+        metrics, outputs = find_metrics(self._spec.measure.metrics, forecast), self._spec.outputs
+        sets, kept = (samples, self.reference), (outputs.thumbnails, bool(outputs.save_samples))
+        return assemble_job(self.protocols, metrics, *sets, *kept, forecast=forecast)
 
     @cached_property
-    def _reference(self) -> ImageSet:
+    def reference(self) -> ImageSet:
         """Planned after the samples, since training may overwrite a checkpoint in the meantime."""
-        spec, protocol = self._spec, self._protocols[0]
+        spec, protocol = self._spec, self.protocols[0]
         needs_images = any(metric.needs_reference_images for metric in self.metrics)
         return plan_reference(spec.reference, spec.measure, protocol, self._stager, needs_images)
 
@@ -85,6 +95,7 @@ def assemble_job(
     thumbnails: bool = True,
     keep_images: bool = False,
     for_board: bool = False,
+    forecast: int | None = None,
 ) -> Job:
     """Build a job from planned sets, after checking that its metrics can be computed on them.
 
@@ -96,9 +107,11 @@ def assemble_job(
         thumbnails: Store thumbnails of both sets, even if no metric reads them.
         keep_images: Store the samples at full size, for --save-samples.
         for_board: Whether it scores a board's entry. See `Job.is_for_board`.
+        forecast: The number of samples whose FID is predicted, as `find_metrics` was given it.
     """
     check_reference(metrics, protocols, reference)
     check_count(metrics, samples.label, samples.count)
+    check_forecast_of(samples, protocols, forecast)
     sample_outputs = outputs_of_samples(protocols, metrics, thumbnails, keep_images)
     names, revisions = tuple(metric.name for metric in metrics), revisions_of(metrics)
 
@@ -106,7 +119,7 @@ def assemble_job(
     # part counts only when it is set, so that jobs without it keep their ids.
     set_ids = [(each.id, [shard.id for shard in each.shards]) for each in (samples, reference)]
     parts = [protocol.id for protocol in protocols], names, set_ids, sample_outputs, for_board
-    newer = if_set("revisions", revisions)
+    newer = if_set("revisions", revisions) | if_set("forecast", forecast)
     newer |= if_set("mixed_sizes", [samples.mixed_sizes, reference.mixed_sizes], [False, False])
     return Job(
         id=(make_id(*parts, newer) if newer else make_id(*parts))[:20],
@@ -118,6 +131,7 @@ def assemble_job(
         reference_outputs=outputs_of_reference(sample_outputs, metrics, reference.statistics),
         exhibits=for_board,
         revisions=revisions,
+        forecast=forecast,
     )
 
 

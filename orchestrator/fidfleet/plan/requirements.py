@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fidfleet.metrics.builtin.fid_forecast import check_forecast
 from fidfleet.metrics.metric import Metric
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.protocol import PinnedProtocol
@@ -40,6 +41,20 @@ def check_count(metrics: Sequence[Metric], label: str, count: int) -> None:
             raise _refusal(metric, f"needs at least {metric.min_images} {actual}")
         if not metric.takes(count):
             raise _refusal(metric, f"takes at most {metric.max_images:,} {actual}")
+
+
+def check_forecast_of(
+    samples: ImageSet, protocols: Sequence[PinnedProtocol], target: int | None
+) -> None:
+    """Raise `BadInput` unless a set can forecast the FID of `target` samples, if that is given."""
+    if target:
+        classes = samples.generator.balanced_classes if samples.generator else None
+        check_forecast(target, samples.count, widest(protocols), classes)
+
+
+def widest(protocols: Sequence[PinnedProtocol]) -> int:
+    """Return the largest number of features among some protocols."""
+    return max(protocol_of(each).features for each in protocols)
 
 
 def _refusal(metric: Metric, problem: str) -> BadInput:

@@ -3,11 +3,12 @@
 import json
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 from fidfleet.config.specs import RunSpec
 from fidfleet.progress import Progress
@@ -23,6 +24,8 @@ from fidfleet_workers.sources import names
 from fidfleet_workers.sources.allowlist import AllowedSources
 from fidfleet_workers.sources.inputs import Inputs
 from fidfleet_workers.sources.locations import File, find, open_file
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -40,6 +43,7 @@ class InputStager:
         allowed: The locations that a board's entry may read from. None allows all.
         prompt_lines: Maps the digest of parsed prompts to the attachment that release 0.1.0 made
             from the same file's raw lines. It serves only to find that release's wrong scores.
+        remembered: What `once` has worked out. None unless this is `for_many_jobs`.
     """
 
     workspace: Workspace
@@ -48,6 +52,7 @@ class InputStager:
     local: dict[str, Callable[[], Files]] = field(default_factory=dict)
     allowed: AllowedSources | None = None
     prompt_lines: dict[str, Attachment] = field(default_factory=dict)
+    remembered: dict[Hashable, Any] | None = None
 
     @cached_property
     def scratch(self) -> Path:
@@ -72,6 +77,8 @@ class InputStager:
         self, location: str, keep: Callable[[str], bool] = lambda name: True
     ) -> Attachment:
         """Like `attach`, but copy it into the cache now, since training may overwrite it."""
+        if self.remembered is not None:
+            return self.once((location, keep), lambda: self.attach(location, keep))
         original = self._hash(location, keep)
         copy = self.workspace.cache.attachment(original.record, original.files)
         paths = {name: copy / name if original.record.folder else copy for name in original.paths}
@@ -91,6 +98,27 @@ class InputStager:
         """
         with ExitStack() as lifetime:
             yield replace(self, lifetime=lifetime, local=dict(self.local), allowed=allowed)
+
+    def for_many_jobs(self) -> "InputStager":
+        """Return a stager that reads each input once, however many jobs are planned with it.
+
+        It copies a checkpoint only when that is loaded, since the cache may not hold them all.
+        """
+        return replace(self, remembered={})
+
+    def once(self, key: Hashable, work: Callable[[], T]) -> T:
+        """Return `work()`. A stager `for_many_jobs` calls it only once for each `key`."""
+        if self.remembered is None:
+            return work()
+        if key not in self.remembered:
+            self.remembered[key] = work()
+        found: T = self.remembered[key]
+        return found
+
+    def only_for(self, job: Job) -> "InputStager":
+        """Return a stager with just those local inputs that `job` needs."""
+        needed = {digest for kind, digest in job.keeps() if kind == "upload"}
+        return replace(self, local={k: files for k, files in self.local.items() if k in needed})
 
     def hold(self, job: Job | None) -> None:
         """Protect a job's objects, or with None all uploads, from gc until `lifetime` closes."""

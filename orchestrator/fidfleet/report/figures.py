@@ -6,15 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
+from fidfleet.metrics.builtin.fid import jackknife
 from fidfleet.metrics.builtin.fid_inf import FID_INF, fid_by_count, fit
 from fidfleet.metrics.feature_set import FeatureSet
+from fidfleet.metrics.forecast import forecast
 from fidfleet.metrics.frechet import Factored
 from fidfleet.metrics.metric import MetricInputs
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.generators import streams
 
-REAL, GENERATED = "#1f6fb4", "#e0701a"
+REAL, GENERATED, BEST = "#1f6fb4", "#e0701a", "#2c8a4b"
 _POINTS = 1000
 
 
@@ -52,7 +55,7 @@ def draw_figures(
     else:
         figures["pairs"] = _pairs([real, fake], features)
     if FID_INF.takes(inputs.samples.count):
-        figures["counts"] = _counts(fid_by_count(inputs))
+        figures["counts"] = _counts(inputs)
     else:
         limits = f"{FID_INF.min_images} to {FID_INF.max_images:,}"
         left_out["counts"] = f"This plot needs from {limits} samples."
@@ -120,15 +123,35 @@ def _components(sets: Sequence[_PlottedSet]) -> Figure:
     return figure
 
 
-def _counts(points: dict[int, float]) -> Figure:
-    """Plot FID against sample count, with its extrapolation to infinitely many samples."""
-    slope, limit = fit(points)
+def _counts(inputs: MetricInputs) -> Figure:
+    """Plot FID against sample count, with the job's forecast or else a fit to 1/count."""
+    points, count = fid_by_count(inputs), inputs.samples.count
     figure = Figure((6.4, 4.2), layout="constrained")
     axes = despine(figure.subplots())
-    counts = np.linspace(min(points), max(points), 200)
+    slope, limit = fit(points)
+    if inputs.forecast and inputs.forecast > count:
+        _draw_forecast(axes, inputs, inputs.forecast)
+        points = {n: fid for n, fid in points.items() if n >= count / 3}  # the rest are far higher
+    elif 0 <= limit <= points[count]:  # with few samples, the fit can end above the score itself
+        counts = np.linspace(min(points), count, 200)
+        axes.plot(
+            counts, limit + slope / counts, color=GENERATED, alpha=0.5, label="fit to 1/count"
+        )
+        axes.axhline(limit, color="grey", linestyle="--", label=f"its limit, {limit:.2f}")
     axes.plot(list(points), list(points.values()), "o", color=GENERATED, label="measured")
-    axes.plot(counts, limit + slope / counts, color=GENERATED, alpha=0.5, label="fit to 1/count")
-    axes.axhline(limit, color="grey", linestyle="--", label=f"its limit, {limit:.2f}")
     axes.set(xlabel="samples", ylabel="FID")
     axes.legend(frameon=False)
     return figure
+
+
+def _draw_forecast(axes: Axes, inputs: MetricInputs, target: int) -> None:
+    counts = np.geomspace(inputs.samples.count, target, 16).round().astype(int)
+    scores = [forecast(jackknife(inputs), int(count)).score for count in counts]
+    lows, highs = np.transpose([each.interval or (0, 0) for each in scores])
+    label = f"forecast, {scores[-1].value:.2f} at {target:,}"
+    axes.plot(counts, [each.value for each in scores], "--", color=REAL, label=label)
+    axes.fill_between(counts, lows, highs, color=REAL, alpha=0.2, linewidth=0, label="95% band")
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.minorticks_off()

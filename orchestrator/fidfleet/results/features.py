@@ -57,6 +57,7 @@ class StoredFeatures(FeatureSet):
         self.inputs, self.images, self.protocol = inputs, images, protocol
         self.label, self.count = images.label, images.count
         self.is_statistics, self._is_reference = images.statistics is not None, is_reference
+        self.classes = images.generator.balanced_classes if images.generator else None
         self.provenances: dict[Layer, list[Provenance]] = {"features": []}
         self.planned: Sequence[Output] | None = None
 
@@ -114,8 +115,8 @@ class StoredFeatures(FeatureSet):
 
 
 def metric_inputs(
-    samples: StoredFeatures, reference: StoredFeatures, device: str | None
+    samples: StoredFeatures, reference: StoredFeatures, device: str | None, forecast: int | None
 ) -> MetricInputs:
     """Bundle two stored sets as the input of metrics. Nothing is read until a metric asks."""
     weights = partial(find_weights, samples.protocol, samples.inputs)
-    return MetricInputs(samples, reference, device, weights)
+    return MetricInputs(samples, reference, device, weights, forecast)

@@ -35,7 +35,7 @@ def finished_job(
     result = labelled(result, label_for(label_history(inputs.store, job.id), name))
     samples = StoredFeatures(inputs, job.samples, job.protocols[0])
     reference = StoredFeatures(inputs, job.reference, job.protocols[0], is_reference=True)
-    return job, result, metric_inputs(samples, reference, device)
+    return job, result, metric_inputs(samples, reference, device, job.forecast)
 
 
 @contextmanager

@@ -22,6 +22,7 @@ def retire_result(store: Store, result: Result, reason: str) -> None:
     documents.write(store, key, replace(result, superseded=Superseded(reason)))
     store.delete(keys.result(result.job))
     store.delete(keys.report_images(result.job))  # the next reduce draws the pictures again
+    store.delete(keys.influences(result.job))
 
 
 def retired_result(store: Store, job_id: str) -> Result | None:

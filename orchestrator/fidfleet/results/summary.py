@@ -36,6 +36,11 @@ def notes_on(
             f"With only {fewest:,} images, FID is biased upward. Compare it only with scores at "
             "the same counts; published figures mostly use 50,000 samples."
         )
+    if job.forecast:
+        yield (
+            f"fid-forecast is a prediction from {job.samples.count:,} samples. To publish a score, "
+            f"measure it on {job.forecast:,}."
+        )
     for protocol in job.protocols:
         if not protocol.standard_weights:
             yield (

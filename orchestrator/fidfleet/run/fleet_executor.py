@@ -19,19 +19,20 @@ class FleetExecutor:
         """Do nothing, since only the workers can tell whether they can run the job."""
 
     def start(self, job: Job, pending: list[str]) -> None:
-        self._submit(job, pending)
+        self.submit(job, pending)
 
     def run(self, job: Job, pending: list[str]) -> Result:
         from fidfleet.dispatch.follow import follow  # Celery is slow to import
 
         try:
-            result = follow(self.stager.workspace, self._submit(job, pending), self.stager.progress)
+            result = follow(self.stager.workspace, self.submit(job, pending), self.stager.progress)
         except KeyboardInterrupt:
             self.stager.progress.note(f"The job stays open until: fidfleet cancel {job.id}")
             raise
         return replace(result, shards=ShardCounts(len(pending), len(job.work()) - len(pending)))
 
-    def _submit(self, job: Job, pending: list[str]) -> Round:
+    def submit(self, job: Job, pending: list[str]) -> Round:
+        """Upload the inputs, and open the job for dispatchers."""
         log, settings = JobLog(self.stager.store), self.stager.workspace.settings
         self.stager.stage()
         submission = Submission(

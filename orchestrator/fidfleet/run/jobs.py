@@ -36,12 +36,12 @@ def run_job(
     samples are deleted first. The default `executor` is the fleet if a broker is set, and otherwise
     this process. `label` has the job's name and tags, which are stored with the time.
     """
-    result, pending = _work_left(job, stager, recompute)
+    result, pending = work_left(job, stager, recompute)
     label = record_label(stager.store, job.id, label, is_done=result is not None)
     executor = executor or _executor(stager)
     try:
         if pending or result is None:
-            with _recording_failure(job, stager, executor):
+            with recording_failure(job, stager, executor):
                 result = executor.run(job, pending)
         else:
             result = replace(result, shards=ShardCounts(0, len(job.work())))
@@ -57,15 +57,15 @@ def start_job(
     job: Job, stager: InputStager, recompute: bool = False, label: JobLabel = NO_LABEL
 ) -> None:
     """Like `run_job`, but return as soon as the job's input files are free to change."""
-    result, pending = _work_left(job, stager, recompute)
+    result, pending = work_left(job, stager, recompute)
     record_label(stager.store, job.id, label, is_done=result is not None)
     if pending or result is None:
-        with _recording_failure(job, stager, executor := _executor(stager)):
+        with recording_failure(job, stager, executor := _executor(stager)):
             executor.start(job, pending)
 
 
 @contextmanager
-def _recording_failure(job: Job, stager: InputStager, executor: Executor) -> Iterator[None]:
+def recording_failure(job: Job, stager: InputStager, executor: Executor) -> Iterator[None]:
     """Forget the job's last failure in one process, and store any new one for `status` to show.
 
     Ctrl-C is not a failure, and a fleet keeps a log of its own.
@@ -91,7 +91,7 @@ def _executor(stager: InputStager) -> Executor:
     return FleetExecutor(stager) if stager.workspace.settings.broker else LocalExecutor(stager)
 
 
-def _work_left(job: Job, stager: InputStager, recompute: bool) -> tuple[Result | None, list[str]]:
+def work_left(job: Job, stager: InputStager, recompute: bool) -> tuple[Result | None, list[str]]:
     """Record the job, and return any reusable result and the ids of the shards to compute."""
     result, pending = prepare_reuse(job, stager)
     if recompute:

@@ -1,7 +1,7 @@
 """Runs a job in the calling process."""
 
 from collections.abc import Sequence, Set
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -31,13 +31,15 @@ class LocalExecutor:
     Attributes:
         stager: Holds the job's inputs.
         computed: The ids of any shards that the caller has just computed, for the result's counts.
+        runner: One whose models stay loaded after the job. By default the job has its own.
     """
 
     stager: InputStager
     computed: Set[str] = frozenset()
+    runner: "ShardRunner | None" = None
 
     def check(self, job: Job) -> None:
-        with closing(self._runner()) as runner:
+        with self._runner() as runner:
             _load_models(job, runner)
 
     def start(self, job: Job, pending: list[str]) -> None:
@@ -60,11 +62,17 @@ class LocalExecutor:
                 raise JobFailed(f"{failure.message} Check the disk of {self.stager.store.url}.")
             self.stager.progress.note(f"Computing {len(pending)} damaged or deleted shards again.")
 
-    def _runner(self) -> "ShardRunner":
-        from fidfleet_workers.shard.runner import ShardRunner  # torch is slow to import
+    def compute_reference(self, job: Job, pending: list[str]) -> None:
+        """Load the networks, compute the reference's `pending` shards, and check it as a whole."""
+        work = job.work()
+        with self._runner() as runner:
+            runner.prepare(job.protocols)
+        if reference := [work[shard] for shard in pending if work[shard].images is job.reference]:
+            self._compute(job, reference)
+        check_whole_reference(job.reference, job.protocols[0], self.stager)
 
-        settings = self.stager.workspace.settings
-        return ShardRunner(settings.device, self.stager.inputs, CodePolicy(), settings.cuda_graphs)
+    def _runner(self) -> AbstractContextManager["ShardRunner"]:
+        return nullcontext(self.runner) if self.runner else open_runner(self.stager)
 
     def _compute(self, job: Job, pending: list[ShardWork]) -> None:
         """Compute the `pending` shards, with the samples of a generator last."""
@@ -75,9 +83,9 @@ class LocalExecutor:
             )
         samples = [each for each in pending if each.images is job.samples]
         reference = [each for each in pending if each.images is not job.samples]
-        runner, declared, stager = self._runner(), sample_outputs_of(job), self.stager
+        declared, stager = sample_outputs_of(job), self.stager
         total = sum(each.shard.count for each in pending)
-        with closing(runner), stager.progress.stage("Scoring", total):
+        with self._runner() as runner, stager.progress.stage("Scoring", total):
             if not (samples and job.samples.generator):
                 compute_shards(samples + reference, job.protocols, declared, runner, stager)
                 return
@@ -89,6 +97,14 @@ class LocalExecutor:
                 check_whole_reference(job.reference, job.protocols[0], stager)
             done = sum(each.shard.count for each in reference)
             compute_shards(samples, job.protocols, declared, runner, stager, done)
+
+
+def open_runner(stager: InputStager) -> "closing[ShardRunner]":
+    """Return a runner for this process's device, as a context manager that unloads its models."""
+    from fidfleet_workers.shard.runner import ShardRunner  # torch is slow to import
+
+    settings = stager.workspace.settings
+    return closing(ShardRunner(settings.device, stager.inputs, CodePolicy(), settings.cuda_graphs))
 
 
 def compute_shards(

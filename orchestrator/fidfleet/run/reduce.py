@@ -97,14 +97,14 @@ def _reduce(job: Job, shards: ShardCounts, inputs: Inputs, device: str | None) -
         merge_and_check(samples)
         if not job.is_for_board:
             merge_and_check(reference)
-        sets = metric_inputs(samples, reference, device)
+        sets = metric_inputs(samples, reference, device, job.forecast)
         scores.append(ProtocolScore(protocol, {m.name: _evaluate(m, sets) for m in metrics}))
         for layer in (*reference.provenances.values(), *samples.provenances.values()):
             provenances += layer
         if protocol is job.protocols[0]:  # the sets are described under the main protocol
             summaries = summarise_set(samples), summarise_set(reference)
             of_samples = samples.provenances["features"]
-            if job.samples.kind == "live" and job.samples.generator:
+            if job.samples.generator and (job.samples.kind == "live" or job.forecast):
                 influences = {m.name: m.influence(sets) for m in metrics if m.influence}
                 write_influences(inputs.store, job.id, influences)
     if job.is_for_board:  # which has only one protocol

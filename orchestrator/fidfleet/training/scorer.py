@@ -27,7 +27,15 @@ log = logging.getLogger(__name__)
 _SAMPLES = sets.SAMPLE_FILES.without("n", "seed", "exclude")
 _RUN = sets.RUN.only("store", "device", "shard_size", "batch_size")
 _OUTPUTS = sets.OUTPUTS.without("save_samples", "recompute")
-_OPTIONS = sets.REFERENCE, _SAMPLES.without("samples"), sets.MEASURE, _RUN, _OUTPUTS, TRAINING
+_OPTIONS = (
+    sets.REFERENCE,
+    _SAMPLES.without("samples"),
+    sets.MEASURE,
+    sets.FORECAST,
+    _RUN,
+    _OUTPUTS,
+    TRAINING,
+)
 _LABELS = {False: "update(images)", True: "update(images, real=True)"}
 
 
@@ -53,6 +61,7 @@ class Scorer:
             sets.MEASURE.parse(given, str),
             _RUN.parse(given, str),
             _OUTPUTS.parse(given, str),
+            sets.FORECAST.parse(given, str).forecast,
         )
         self._training, self._has_reference = TRAINING.parse(given, str), reference is not None
         if reference is None and (self._spec.reference.count or self._spec.reference.exclude):

@@ -32,6 +32,7 @@ class Job:
         reference_outputs: What each shard of the reference must produce.
         exhibits: The stored name of `is_for_board`.
         revisions: By name, the revision of each metric that is past revision 1.
+        forecast: The number of samples whose FID is predicted, if any.
     """
 
     id: str
@@ -43,6 +44,7 @@ class Job:
     reference_outputs: tuple[Output, ...]
     exhibits: bool = False
     revisions: dict[str, int] | None = None
+    forecast: int | None = None
 
     @property
     def is_for_board(self) -> bool:

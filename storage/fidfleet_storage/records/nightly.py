@@ -14,9 +14,13 @@ class Point:
     Attributes:
         digest: The hash of the checkpoint's bytes.
         step: The training step, if it is known.
+        fid: Its measured score at the watch's full count.
         worse_than: For a regression, the best checkpoint until then.
         worse_by: For a regression, how far the FID is above that checkpoint's.
         superseded: Why the score is known to be wrong. It is filled in on reading.
+        forecast: In place of `fid`, the forecast of a checkpoint that stopped below the full count.
+        samples: For a watch with forecasts, the count of its last `job`.
+        first_job: For such a watch, its job at the first count, which all checkpoints have.
     """
 
     digest: str
@@ -29,6 +33,14 @@ class Point:
     worse_than: str | None = None
     worse_by: float | None = None
     superseded: str | None = None
+    forecast: MetricValue | None = None
+    samples: int | None = None
+    first_job: str | None = None
+
+    @property
+    def score(self) -> MetricValue | None:
+        """Its FID at the full count, whether measured or forecast."""
+        return self.fid or self.forecast
 
     def keeps(self) -> Iterator[Kept]:
         """List what gc must keep: the job, which later checkpoints are compared with."""

@@ -99,8 +99,9 @@ class MetricValue:
         value: The score.
         stderr: Its standard error from sampling, if the metric has one.
         interval: Its 95% interval.
-        details: Further numbers by name. Two names change how it is printed: "deviation", the
-            standard deviation over splits, and "searched", the images searched for copies.
+        details: Further numbers by name. Three names change how it is printed: "deviation", the
+            standard deviation over splits; "searched", the images searched for copies; and
+            "forecast_samples", the count that a forecast is for.
     """
 
     value: float
@@ -126,7 +127,11 @@ class MetricValue:
         spec = spec or (".3f" if abs(self.value) >= 0.1 or not self.value else ".5f")
         text = format(self.value, spec)
         if self.interval:
-            return f"{text} (95% interval {self.interval[0]:{spec}} to {self.interval[1]:{spec}})"
+            text += f" (95% interval {self.interval[0]:{spec}} to {self.interval[1]:{spec}})"
+        if "forecast_samples" in self.details:
+            return f"{text}, forecast for {self.details['forecast_samples']:,.0f} samples"
+        if self.interval:
+            return text
         if "deviation" in self.details:
             return f"{text} (standard deviation {self.details['deviation']:{spec}})"
         if "searched" in self.details:

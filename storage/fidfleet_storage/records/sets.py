@@ -88,6 +88,11 @@ class Generator:
     value_range: tuple[float, float] | None = None
     revision: int = 1
 
+    @property
+    def balanced_classes(self) -> int | None:
+        """The number of classes, if sample `i` is of class `i % classes`."""
+        return self.classes if self.labels == "balanced" else None
+
     def identity(self) -> dict[str, object]:
         """Return the fields that count in an id."""
         return {

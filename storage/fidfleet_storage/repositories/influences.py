@@ -1,6 +1,7 @@
 """How much each sample of a job moves each metric, which is all that a paired comparison needs.
 
 It is stored for a generator in memory, whose features may not be kept and cannot be made again.
+It is also stored with a forecast, since a sweep or a watch compares that job with many others.
 """
 
 from collections.abc import Mapping

@@ -12,10 +12,12 @@ class Task:
 
     Attributes:
         id: The shard's id, or the job's own id for the reduce.
+        model: Identifies the generator that a shard's job loads, if it has one.
     """
 
     round: Round
     id: str
+    model: str | None = field(default=None, compare=False)
 
     @property
     def is_reduce(self) -> bool:
@@ -91,6 +93,12 @@ class Worker:
     def tasks(self) -> tuple[Task, ...]:
         """Its running and waiting tasks, in the order that it will do them."""
         return (self.running.task, *self.inbox) if self.running else self.inbox
+
+    @property
+    def model(self) -> str | None:
+        """The `Task.model` that it will have loaded once its tasks are done."""
+        tasks = (self.last.task, *self.tasks) if self.last else self.tasks
+        return next((task.model for task in reversed(tasks) if task.model), None)
 
 
 @dataclass(frozen=True)

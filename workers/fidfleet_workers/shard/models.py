@@ -4,7 +4,6 @@ import gc
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 
 import torch
 
@@ -12,6 +11,7 @@ from fidfleet_storage.digest import make_id
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.sets import Generator
 from fidfleet_workers.generators.loading import LoadedGenerator, load_generator
+from fidfleet_workers.generators.registry import model_id
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.networks.extractor import Extractor
 from fidfleet_workers.networks.protocols import protocol_of
@@ -34,7 +34,9 @@ class Models:
         self._device, self._inputs, self._policy = device, inputs, policy
         self._extractors: dict[str, Extractor] = {}
         self._protocols: tuple[PinnedProtocol, ...] = ()
-        self._generator: tuple[str, LoadedGenerator] | None = None
+        self._generator: LoadedGenerator | None = None
+        self._model_id: str | None = None
+        self._options: str | None = None  # the hash of those that the generator is set up for
         self._imports = ExitStack()
 
     def extractors(self, protocols: Sequence[PinnedProtocol]) -> dict[str, Extractor]:
@@ -50,13 +52,17 @@ class Models:
     def generator(self, record: Generator) -> LoadedGenerator:
         """Return a generator, loading it if necessary. Refuse code that the policy forbids."""
         self._policy.check(record)
-        model_id = make_id(replace(record, seed=0, classes=None, labels=None, value_range=None))
-        if self._generator is None or self._generator[0] != model_id:
+        model, options = model_id(record), make_id(record.options)
+        if self._generator and self._model_id == model and self._options != options:
+            self._options = None  # if the change fails halfway, no options are set up
+            if changed := self._generator.with_options(record.options):
+                self._generator, self._options = changed, options
+        if not self._generator or (self._model_id, self._options) != (model, options):
             self.free_generator()
             log.debug("Loading the generator %s", record.name)
-            loaded = load_generator(record, self._inputs, self._device, self._imports)
-            self._generator = model_id, loaded
-        return self._generator[1]
+            self._generator = load_generator(record, self._inputs, self._device, self._imports)
+            self._model_id, self._options = model, options
+        return self._generator
 
     @property
     def holds_generator(self) -> bool:

@@ -78,15 +78,14 @@ def _already_stored(
 def _feed(
     session: Session, stream: ImageStream, source: Iterable[Images], label: str, total: int | None
 ) -> None:
-    """Have every rank add all of its `source` to its stream. Progress needs a `total`."""
+    """Have every rank add all of its `source` to its stream. `total` is its size, if known."""
     progress = session.stager.progress
 
     def read() -> None:
         with progress.stage(label, total or 0):
             for images in source:
                 stream.add(images)
-                if total:
-                    progress.advance_to(stream.collector.count)
+                progress.advance_to(stream.collector.count)
             stream.flush()
 
     try:

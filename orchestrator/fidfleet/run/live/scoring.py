@@ -11,8 +11,9 @@ from fidfleet.config.specs import FileSpec, GeneratorSpec, ScoreSpec
 from fidfleet.config.training import TrainingSpec
 from fidfleet.plan.files import is_array, is_live
 from fidfleet.plan.job import plan_samples
+from fidfleet.plan.prompt_order import check_prompt_order
 from fidfleet.plan.reference import plan_reference
-from fidfleet.plan.requirements import check_count, check_reference
+from fidfleet.plan.requirements import check_count, check_forecast_of, check_reference
 from fidfleet.run import saving
 from fidfleet.run.live.generated import generate, plan_live_generator
 from fidfleet.run.live.planned import PlannedSet
@@ -55,6 +56,8 @@ def score_live(given: Mapping[str, Any], training: TrainingSpec) -> Result:
             planned, make = shared.images, partial(_compute, session, shared)
         if planned:
             check_count(session.metrics, planned.label, planned.count)
+            check_forecast_of(planned, session.protocols, spec.forecast)
+            ranks.first(partial(check_prompt_order, planned, spec.forecast, session.stager))
         # Sampling is the expensive part, so everything else that can fail comes before it.
         reference = GivenReference(session, spec.reference).compute()
         with session.recording_failure(planned, reference):
@@ -115,6 +118,7 @@ def check_agreement(session: Session) -> None:
     options: dict[str, object] = {
         "protocol and weights": ", ".join(map(str, session.protocols)),
         "metrics": ", ".join(metric.name for metric in session.metrics),
+        "forecast": session.spec.forecast,
         "batch_size": session.spec.run.batch_size,
         "shard_size": session.spec.run.shard_size,
         "recompute": session.spec.outputs.recompute,

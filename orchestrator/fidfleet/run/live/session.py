@@ -67,7 +67,7 @@ class Session:
         self.computed, self.temporary, self.retained = set[str](), set[str](), set[str]()
         keep = training.keep_features
         self.keeps_features = run.store is not None if keep is None else keep
-        self.metrics = find_metrics(spec.measure.metrics)
+        self.metrics = find_metrics(spec.measure.metrics, spec.forecast)
         # Thumbnails are pixels, so they travel between ranks only if a metric reads them.
         self._thumbnails = outputs.thumbnails and self.keeps_features and ranks.count == 1
         if outputs.save_samples and ranks.count > 1:
@@ -159,8 +159,8 @@ class Session:
         return workspace
 
     def _job(self, samples: ImageSet, reference: ImageSet) -> Job:
-        kept = self._thumbnails, bool(self.spec.outputs.save_samples)
-        return assemble_job(self.protocols, self.metrics, samples, reference, *kept)
+        sets, kept = (samples, reference), (self._thumbnails, bool(self.spec.outputs.save_samples))
+        return assemble_job(self.protocols, self.metrics, *sets, *kept, forecast=self.spec.forecast)
 
     def _reduce(self, job: Job) -> Result:
         save_to, notes = self.spec.outputs.save_samples, list(self._notes)

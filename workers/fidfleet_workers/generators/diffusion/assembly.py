@@ -26,7 +26,7 @@ _HEADER_BYTES = 4 << 20  # both safetensors and torch files start with their ten
 def assemble(
     plan: LoadPlan, roots: Mapping[str, Path], dtype: torch.dtype, variant: str | None
 ) -> tuple[Any, list[str]]:
-    """Build the pipeline on the CPU, without LoRAs, and return it with notes for the result.
+    """Build the pipeline on the CPU with its own scheduler and no LoRAs. Return it with notes.
 
     `roots` maps each input's role, such as "checkpoint" or "base", to its local path. `variant` is
     the preferred variant of the weights, such as "fp16".
@@ -58,7 +58,7 @@ def assemble(
     if "scheduler" in declared and "scheduler" not in plan.parts:
         settings["scheduler"] = diffusers.DDPMScheduler()
     pipeline = pipeline_class(**{name: settings[name] for name in accepted if name in settings})
-    return pipeline, notes + _set_scheduler(pipeline, plan.scheduler)
+    return pipeline, notes
 
 
 def _check_copies(plan: LoadPlan, roots: Mapping[str, Path]) -> None:
@@ -81,7 +81,7 @@ def _pipeline_class(name: str) -> Any:
     return found
 
 
-def _set_scheduler(pipeline: Any, plan: SchedulerPlan) -> list[str]:
+def set_scheduler(pipeline: Any, plan: SchedulerPlan) -> list[str]:
     """Replace the pipeline's scheduler as planned, and return notes on ignored settings."""
     if (choice := plan.choice) is None:
         return []

@@ -1,5 +1,6 @@
 """The entry point of `--generator diffusers` on a worker."""
 
+import copy
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from fidfleet_storage.errors import BadInput, WorkerUnusable
 from fidfleet_workers.generators.batch import Sampler
 from fidfleet_workers.generators.diffusion import hub
-from fidfleet_workers.generators.diffusion.load_plan import make_load_plan
+from fidfleet_workers.generators.diffusion.load_plan import LoadPlan, make_load_plan
 from fidfleet_workers.generators.diffusion.options import check_options
 
 try:
@@ -19,9 +20,11 @@ try:
 except ImportError:
     raise WorkerUnusable(hub.INSTALL_HINT) from None
 
-from fidfleet_workers.generators.diffusion.assembly import assemble
+from fidfleet_workers.generators.diffusion.assembly import assemble, set_scheduler
 from fidfleet_workers.generators.diffusion.samplers import PipelineSampler, UNetSampler
 
+_COUNTS = ("steps", "height", "width")  # which JSON may give as 50.0
+_CALL_OPTIONS = (*_COUNTS, "guidance", "clean_caption")
 _ARGUMENTS = {"steps": "num_inference_steps", "guidance": "guidance_scale"}
 _PIXART_BINNED_SIZES = (32, 64, 128, 256)
 
@@ -64,45 +67,63 @@ def load(
         schedule: A scheduler_config.json to use instead of the model's own.
         lora: A LoRA to apply to the checkpoint.
     """
-    counts = dict(steps=steps, height=height, width=width)
-    sampling: dict[str, Any] = dict(counts, guidance=guidance, clean_caption=clean_caption)
-    loading = dict(
-        scheduler=scheduler, dtype=dtype, variant=variant, key=key, lora_scale=lora_scale
-    )
-    check_options(sampling | loading)
-    sampling |= {name: int(value) for name, value in counts.items() if value}  # JSON allows 50.0
-    sampling = {name: value for name, value in sampling.items() if value is not None}
-
+    sampling = dict(steps=steps, height=height, width=width, scheduler=scheduler)
+    loading = dict(dtype=dtype, variant=variant, key=key, lora_scale=lora_scale)
+    options = dict(sampling, **loading, guidance=guidance, clean_caption=clean_caption)
     paths = dict(checkpoint=checkpoint, base=base, schedule=schedule, lora=lora)
     roots = {role: path for role, path in paths.items() if path}
-    folders = {role: hub.folder_at(path) for role, path in roots.items()}
-    plan = make_load_plan(folders.pop("checkpoint"), folders, loading)
+    plan = _plan(roots, options)
 
     diffusers.utils.logging.disable_progress_bar()
     transformers.utils.logging.disable_progress_bar()
     pipeline, notes = assemble(plan, roots, getattr(torch, dtype or "float32"), variant)
-    notes += plan.notes
     if plan.loras:
         from fidfleet_workers.generators.diffusion.lora import apply_loras  # needs peft
 
         apply_loras(pipeline, plan.loras, roots, 1.0 if lora_scale is None else lora_scale)
+    return _Model(pipeline.to(device), roots, notes).sampler(options)
 
-    if set(pipeline.components) != {"unet", "scheduler"} or not hasattr(pipeline.scheduler, "step"):
-        settings = _call_settings(pipeline, sampling)
-        pipeline.set_progress_bar_config(disable=True)
-        if "guidance" in sampling and _ignores_guidance(pipeline):
-            notes.append("--option guidance has no effect, since this model has no guidance input.")
-        return PipelineSampler(pipeline.to(device), settings, tuple(notes))
-    if extra := sorted(sampling.keys() - {"steps"}):
-        raise BadInput(f"A plain UNet takes no {' or '.join(extra)}. Leave out that --option.")
-    if plan.scheduler.config is None:
-        notes.append(
-            f"{checkpoint.name} has no noise schedule, so diffusers' default was used (1,000 "
-            "linear steps, predicting noise). Give another with "
-            "--asset schedule=scheduler_config.json."
-        )
-    unet = pipeline.to(device).unet.eval()
-    return UNetSampler(unet, pipeline.scheduler, sampling.get("steps"), tuple(notes))
+
+def _plan(roots: Mapping[str, Path], options: Mapping[str, Any]) -> LoadPlan:
+    check_options(options)
+    folders = {role: hub.folder_at(path) for role, path in roots.items()}
+    return make_load_plan(folders.pop("checkpoint"), folders, options)
+
+
+class _Model:
+    """A loaded pipeline, which can sample with other options without being loaded again."""
+
+    def __init__(self, pipeline: Any, roots: Mapping[str, Path], notes: list[str]) -> None:
+        self._pipeline, self._roots, self._notes = pipeline, roots, notes
+        self._own_scheduler = getattr(pipeline, "scheduler", None)
+
+    def sampler(self, options: Mapping[str, Any]) -> Sampler:
+        """Return the sampling function for a request's options. Earlier ones must not be used."""
+        pipeline, plan = self._pipeline, _plan(self._roots, options)
+        if self._own_scheduler is not None:
+            pipeline.scheduler = copy.deepcopy(self._own_scheduler)
+        notes = [*self._notes, *set_scheduler(pipeline, plan.scheduler), *plan.notes]
+        sampling = {name: options[name] for name in _CALL_OPTIONS if options.get(name) is not None}
+        sampling |= {name: int(sampling[name]) for name in _COUNTS if name in sampling}
+        is_plain = set(pipeline.components) == {"unet", "scheduler"}
+        if not (is_plain and hasattr(pipeline.scheduler, "step")):
+            settings = _call_settings(pipeline, sampling)
+            pipeline.set_progress_bar_config(disable=True)
+            if "guidance" in sampling and _ignores_guidance(pipeline):
+                notes.append(
+                    "--option guidance has no effect, since this model has no guidance input."
+                )
+            return PipelineSampler(pipeline, settings, tuple(notes), self.sampler)
+        if extra := sorted(sampling.keys() - {"steps"}):
+            raise BadInput(f"A plain UNet takes no {' or '.join(extra)}. Leave out that --option.")
+        if plan.scheduler.config is None:
+            notes.append(
+                f"{self._roots['checkpoint'].name} has no noise schedule, so diffusers' default "
+                "was used (1,000 linear steps, predicting noise). Give another with "
+                "--asset schedule=scheduler_config.json."
+            )
+        unet, steps = pipeline.unet.eval(), sampling.get("steps")
+        return UNetSampler(unet, pipeline.scheduler, steps, tuple(notes), self.sampler)
 
 
 def _call_settings(pipeline: Any, options: Mapping[str, Any]) -> dict[str, Any]:

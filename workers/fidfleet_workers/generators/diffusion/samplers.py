@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ import diffusers
 import torch
 
 from fidfleet_storage.errors import BadInput, describe
-from fidfleet_workers.generators.batch import Batch
+from fidfleet_workers.generators.batch import Batch, Sampler
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,14 @@ class UNetSampler:
 
     The pipelines that diffusers has for such models take neither labels nor every scheduler. With
     `steps=None`, the scheduler's usual number is used. `notes` are added to the result.
+    `with_options` returns the sampler of the same model for another request's options.
     """
 
     unet: Any
     scheduler: Any
     steps: int | None
     notes: tuple[str, ...]
+    with_options: Callable[[Mapping[str, Any]], Sampler]
 
     def __call__(self, batch: Batch) -> torch.Tensor:
         if batch.prompts:
@@ -77,11 +79,13 @@ class PipelineSampler:
     """Generates images by calling a diffusers pipeline.
 
     `settings` are keyword arguments for every call. `notes` are added to the result.
+    `with_options` returns the sampler of the same model for another request's options.
     """
 
     pipeline: Any
     settings: Mapping[str, Any]
     notes: tuple[str, ...]
+    with_options: Callable[[Mapping[str, Any]], Sampler]
 
     def __call__(self, batch: Batch) -> torch.Tensor:
         accepted = inspect.signature(self.pipeline.__call__).parameters
