@@ -82,7 +82,7 @@ def fid(rows: np.ndarray, network: str) -> float:
 
 
 def inputs(
-    rows: np.ndarray, network: str, classes: int | None, target: int
+    rows: np.ndarray, network: str, classes: int | None, target: int | None
 ) -> fidfleet.MetricInputs:
     samples = fidfleet.InMemoryFeatures(rows, classes=classes)
     samples.factored = fitted(rows)  # quicker than merging blocks of 1,000

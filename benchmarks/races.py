@@ -34,7 +34,7 @@ from fidfleet.metrics.forecast import least_count
 from fidfleet.metrics.frechet import distance
 from fidfleet.metrics.influence import residuals
 from fidfleet.nightly.regressions import least_regression
-from fidfleet.sweeps.race import Estimate, Race, round_counts
+from fidfleet.run.racing.race import Estimate, Race, round_counts
 from fidfleet_workers.runtime.cpus import usable_cpus
 
 CLASSES, POOL = 10, 50_000

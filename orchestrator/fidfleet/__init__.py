@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from fidfleet.api import score as score
     from fidfleet.api import status as status
     from fidfleet.api import submit as submit
-    from fidfleet.api import sweep as sweep
     from fidfleet.api import wait as wait
     from fidfleet.metrics.feature_set import FeatureSet as FeatureSet
     from fidfleet.metrics.feature_set import InMemoryFeatures as InMemoryFeatures
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     from fidfleet.metrics.metric import Metric as Metric
     from fidfleet.metrics.metric import MetricInputs as MetricInputs
     from fidfleet.metrics.registry import find_metric as find_metric
+    from fidfleet.sweeps.api import sweep as sweep
     from fidfleet.training.scorer import Scorer as Scorer
     from fidfleet_storage.records.result import MetricValue as MetricValue
     from fidfleet_storage.records.result import Result as Result
@@ -42,13 +42,12 @@ if TYPE_CHECKING:
 # `import fidfleet` loads neither torch nor NumPy. Type checkers read the imports above instead,
 # where `x as x` marks a name as public, so a new name must be added in both places.
 _EXPORTS = {
-    "fidfleet.api": (
-        "cancel compare features figures list_jobs retry score status submit sweep wait"
-    ),
+    "fidfleet.api": "cancel compare features figures list_jobs retry score status submit wait",
     "fidfleet.metrics.feature_set": "FeatureSet InMemoryFeatures",
     "fidfleet.metrics.frechet": "frechet_distance",
     "fidfleet.metrics.metric": "Metric MetricInputs",
     "fidfleet.metrics.registry": "find_metric",
+    "fidfleet.sweeps.api": "sweep",
     "fidfleet.training.scorer": "Scorer",
     "fidfleet_storage.records.result": "MetricValue Result",
     "fidfleet_storage.records.sets": "Sample",

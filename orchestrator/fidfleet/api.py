@@ -9,7 +9,6 @@ import numpy as np
 
 from fidfleet.config.option_sets import FORECAST, LIST, RUN, SCORE
 from fidfleet.config.options import check_keywords, with_keywords
-from fidfleet.config.sweeps import SWEEP
 from fidfleet.config.training import TRAINING
 from fidfleet.plan.files import is_live
 from fidfleet.progress import Progress
@@ -19,8 +18,6 @@ from fidfleet.results.finished import finished_job, outputs_required
 from fidfleet.results.lookup import find_job_id
 from fidfleet.run.scoring import score_spec, submit_spec
 from fidfleet.run.status import JobStatus, cancel_job, job_status, retry_job, wait_for
-from fidfleet.sweeps.result import Sweep
-from fidfleet.sweeps.sweeping import run_sweep
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import Result
@@ -65,23 +62,6 @@ def submit(samples: Any = None, **options: Any) -> str:
             'generator="MODULE:FUNCTION". Or call fidfleet.score, which runs it in place.'
         )
     return submit_spec(SCORE.parse({"samples": samples, **options}, str))
-
-
-@with_keywords(SWEEP)
-def sweep(**options: Any) -> Sweep:
-    """Find the checkpoint and options with the lowest FID at `n` samples, from as few as possible.
-
-    The keywords are the options of `fidfleet sweep`. `checkpoint` is a path, a pattern or a list of
-    them, and `grid` is a dict such as `{"guidance": [1, 1.5, 2]}`. The result has the `best` cell
-    and all the `cells`. A cell that fails is listed as failed; if all do, the error is raised.
-    """
-    check_keywords(options, SWEEP)
-    if callable(options.get("generator")) or is_live(options.get("reference")):
-        raise BadInput(
-            'A sweep loads its own models and images. Give generator="MODULE:FUNCTION", and the '
-            "reference as a name, a path or an array."
-        )
-    return run_sweep(SWEEP.parse(options, str))
 
 
 def status(

@@ -5,7 +5,7 @@ import pytest
 
 from fidfleet.metrics.influence import residuals
 from fidfleet.nightly.regressions import least_regression
-from fidfleet.sweeps.race import Estimate, Race, round_counts
+from fidfleet.run.racing.race import Estimate, Race, round_counts
 
 COUNTS = round_counts(50, 1250)
 

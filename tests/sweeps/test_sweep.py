@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 import fidfleet
 import tiny_models
@@ -140,7 +141,7 @@ def test_a_budget_caps_the_samples(noted):
 def test_bad_input_gets_one_error_and_no_sample(command, noted, more, said):
     done = command(*f"{LINE} {more}".split())
     assert (done.returncode, done.stderr.count("Error"), noted("batches")) == (2, 1, [])
-    assert said in done.stderr
+    assert said in done.stderr and len(noted("loads")) <= 1
 
 
 def test_a_count_too_small_to_forecast_scores_every_cell():
@@ -172,11 +173,13 @@ def test_diffusers_changes_its_sampler_without_loading_again():
     tiny_models.text_to_image(Path("tokens")).save_pretrained("model")
     Path("prompts.txt").write_text("a cat\na dog")
     request = dict(generator="diffusers", checkpoint="model", prompts="prompts.txt", n=4)
-    request |= dict(reference="real.npy", options={"steps": 2, "height": 16, "width": 16})
+    request |= dict(reference="real.npy", options={"guidance": 2, "height": 16, "width": 16})
     with mock.patch.object(loader, "assemble", wraps=loader.assemble) as assemble:
-        found = fidfleet.sweep(**request, grid={"scheduler": ["euler", None], "guidance": [1, 5]})
+        found = fidfleet.sweep(**request, grid={"scheduler": ["ddpm", None], "steps": [2, 3]})
     assert assemble.call_count == 1
     assert len({cell.metrics["fid"].value for cell in found.cells}) == 4
     for cell in found.cells[1:3]:
         fresh = fidfleet.score(**request | dict(options=cell.options, store="fresh"))
         assert (fresh.job, fresh.fid) == (cell.job, pytest.approx(cell.metrics["fid"].value))
+    sampler = loader.load(Path("model"), torch.device("cpu"), guidance=2, steps=3)
+    assert sampler.with_options({"guidance": 5}).settings == {"guidance_scale": 5}

@@ -16,9 +16,9 @@ def sweep(spec: Annotated[SweepSpec, SWEEP], as_json: o.Json = False) -> None:
     worse. The winner is scored on all -n. Run the command again to resume it, or with more values
     to widen it.
 
-    Example:
-      fidfleet sweep --generator diffusers --checkpoint 'run/step-*' --grid guidance=1,1.5,2 \\
-          --grid steps=25,50 --classes 1000 -n 50000 --reference imagenet --out sweep.html
+    Examples:
+      fidfleet sweep --generator dcgan --checkpoint 'run/*.pt' -n 50000 --reference real/
+      fidfleet sweep --generator mine:load --grid cfg=1,2,3 -n 50000 --reference real/ --out s.html
     """
     from fidfleet.sweeps import tables
     from fidfleet.sweeps.sweeping import run_sweep

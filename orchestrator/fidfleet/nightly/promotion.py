@@ -12,8 +12,8 @@ from fidfleet.plan.stager import InputStager
 from fidfleet.results.finished import find_job
 from fidfleet.results.labels import label_history
 from fidfleet.run.many import JobRunner
-from fidfleet.sweeps.entrants import Entrant, Entrants
-from fidfleet.sweeps.race import Estimate, Race, round_counts
+from fidfleet.run.racing.entrants import Entrant, Entrants
+from fidfleet.run.racing.race import Estimate, Race, round_counts
 from fidfleet_storage.errors import BadInput, NoUsableWorker
 from fidfleet_storage.records.nightly import Point
 from fidfleet_storage.records.sets import ImageSet

@@ -11,8 +11,8 @@ from matplotlib.patches import Rectangle
 
 from fidfleet.report.figures import BEST, GENERATED, REAL, despine
 from fidfleet.report.pages import as_base64, render
+from fidfleet.run.racing.entrants import at_full_count
 from fidfleet.sweeps import tables
-from fidfleet.sweeps.entrants import at_full_count
 from fidfleet.sweeps.result import Cell, Sweep
 from fidfleet.sweeps.settings import Setting
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fidfleet.sweeps.race import Outcome
+from fidfleet.run.racing.race import Outcome
 from fidfleet_storage.records.result import MetricValue
 
 

@@ -14,10 +14,10 @@ from fidfleet.plan.requirements import check_count, widest
 from fidfleet.plan.stager import open_stager
 from fidfleet.run.labelling import label_of
 from fidfleet.run.many import JobRunner
+from fidfleet.run.racing.entrants import Entrant, Entrants
+from fidfleet.run.racing.race import Outcome, Race, round_counts
 from fidfleet.sweeps.cells import PlannedCell, plan_cells
-from fidfleet.sweeps.entrants import Entrant, Entrants
 from fidfleet.sweeps.files import check_destination, write_sweep
-from fidfleet.sweeps.race import Outcome, Race, round_counts
 from fidfleet.sweeps.result import Cell, Sweep
 from fidfleet.sweeps.settings import Settings
 from fidfleet_storage.errors import BadInput, FidfleetError, JobFailed

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fidfleet.report.tables import as_csv
-from fidfleet.sweeps.entrants import at_full_count
+from fidfleet.run.racing.entrants import at_full_count
 from fidfleet.sweeps.result import Cell, Sweep
 from fidfleet.sweeps.settings import Settings
 from fidfleet_storage.errors import redact

@@ -54,6 +54,7 @@ def load_generator(
 ) -> LoadedGenerator:
     """Fetch a generator's files and call its load function.
 
+    Its `with_options` then applies the options that are not the load function's.
     The global random state is seeded during the call, so that a layer that the checkpoint leaves
     out is initialised identically on every worker.
 
@@ -128,7 +129,7 @@ def load_generator(
         # Hashes tell 1 from 1.0 and True, which compare as equal.
         return with_keywords(wanted) if make_id(for_loading(wanted)) == make_id(options) else None
 
-    return with_keywords(generator.options)
+    return loaded(sample, sample)
 
 
 def _check_takes(

@@ -53,16 +53,20 @@ class Models:
         """Return a generator, loading it if necessary. Refuse code that the policy forbids."""
         self._policy.check(record)
         model, options = model_id(record), make_id(record.options)
-        if self._generator and self._model_id == model and self._options != options:
-            self._options = None  # if the change fails halfway, no options are set up
-            if changed := self._generator.with_options(record.options):
-                self._generator, self._options = changed, options
-        if not self._generator or (self._model_id, self._options) != (model, options):
+        if self._generator and (self._model_id, self._options) == (model, options):
+            return self._generator
+        self._options = None  # if setting them up fails, the model stays for the next job
+        ready = None
+        if self._generator and self._model_id == model:
+            ready = self._generator.with_options(record.options)
+        if ready is None:
             self.free_generator()
             log.debug("Loading the generator %s", record.name)
             self._generator = load_generator(record, self._inputs, self._device, self._imports)
-            self._model_id, self._options = model, options
-        return self._generator
+            self._model_id, ready = model, self._generator.with_options(record.options)
+        assert ready
+        self._generator, self._options = ready, options
+        return ready
 
     @property
     def holds_generator(self) -> bool:

@@ -10,7 +10,7 @@ from fidfleet.plan.stager import InputStager
 from fidfleet.results.finished import finished_job
 from fidfleet.results.residuals import residuals_of
 from fidfleet.run.many import JobRunner
-from fidfleet.sweeps.race import Estimate
+from fidfleet.run.racing.race import Estimate
 from fidfleet_storage.errors import BadInput, FidfleetError
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.labels import JobLabel
