@@ -10,7 +10,7 @@ balanced labels. A setting or a checkpoint changes three things:
 - The same noise gives another image for some samples, so that pairing cannot cancel all noise.
 
 The decisions are the product's own `Race` and `least_regression`. With fewer features, all the
-counts shrink in proportion. Tolerances are percentages.
+counts shrink in proportion. Alarms have no margin here. Tolerances are percentages.
 """
 
 import argparse

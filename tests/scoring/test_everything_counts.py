@@ -76,6 +76,7 @@ CHANGES = dict(
     weights="other.pt",
     precision="float16",
     metrics="kid",
+    forecast=1000,
     shard_size=4,
     batch_size=1,
     device="cpu:0",

@@ -356,3 +356,11 @@ def test_an_empty_store_option_leaves_a_watch_its_own(real, command):
     assert command("nightly", "--once", "--store", "", "--broker", "").returncode == 0
     assert len(list(Path("own").rglob("result.json"))) == 1
     assert "1.txt" in command("nightly", "history", "w", "--store", "").stdout
+
+
+@pytest.mark.parametrize(("keys", "status"), [({}, 0), ({"margin": 0}, 3), ({"margin": "0.1%"}, 3)])
+def test_a_rise_of_under_two_percent_is_by_default_no_regression(once, keys, status):
+    configure(**keys)
+    save("step-1.txt", "0.6")
+    save("step-2.txt", "0.603")
+    assert once(status)[0] == ["step-1.txt", "step-2.txt"]

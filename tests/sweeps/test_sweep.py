@@ -14,6 +14,10 @@ import tiny_models
 import tunable
 from cluster import Process, until
 from fidfleet import BadInput
+from fidfleet.config.option_sets import RUN, SCORE
+from fidfleet.plan.job import plan_job
+from fidfleet.plan.stager import open_stager
+from fidfleet.run.local_executor import open_runner
 from making import write_files
 
 SHARED = dict(generator="tunable:load", reference="real.npy", n=1600, shard_size=100)
@@ -62,6 +66,7 @@ def test_it_finds_what_scoring_every_cell_finds_from_far_fewer_samples(noted):
             assert late.metrics["fid"].value == pytest.approx(
                 forecast.value, abs=4 * forecast.stderr
             )
+            assert late.score.value == pytest.approx(early.score.value, abs=4 * early.score.stderr)
 
 
 def test_a_wider_grid_makes_only_the_new_samples_even_after_gc(noted, command):
@@ -183,3 +188,18 @@ def test_diffusers_changes_its_sampler_without_loading_again():
         assert (fresh.job, fresh.fid) == (cell.job, pytest.approx(cell.metrics["fid"].value))
     sampler = loader.load(Path("model"), torch.device("cpu"), guidance=2, steps=3)
     assert sampler.with_options({"guidance": 5}).settings == {"guidance_scale": 5}
+
+
+def test_a_model_whose_options_were_refused_is_not_taken_for_the_one_before():
+    write_files(Path("run"), {"a.txt": "0.0", "b.txt": "0.5"})
+    with open_stager(RUN.parse({})) as stager, open_runner(stager) as runner:
+
+        def use(name, **options):
+            spec = SCORE.parse(SHARED | dict(checkpoint=f"run/{name}.txt", options=options))
+            runner.try_generator(plan_job(spec, stager).samples.generator, count=1)
+
+        use("a")
+        with pytest.raises(BadInput, match="Unknown option"):
+            use("b", shfit=1)
+        use("a")
+    assert Path("batches").read_text().count(" 0.0,") == 2

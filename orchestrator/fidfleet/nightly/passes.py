@@ -245,10 +245,8 @@ class _Pass:
         ]
         if point.error or not (point.score and earlier):
             return point
-        best, margin = (
-            min((other for _, other in earlier), key=_at_worst),
-            self._watch.config.margin,
-        )
+        best = min((other for _, other in earlier), key=_at_worst)
+        margin = self._watch.config.margin.at(_at_worst(best))
         if point.fid and best.fid and point.fid.value - best.fid.value <= margin:
             return point
         # A forecast is compared with one from the same noise and count, so that the noise cancels.

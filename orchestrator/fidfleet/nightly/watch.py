@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fidfleet.config.option_sets import SCORE
 from fidfleet.config.settings import FILE, read_settings_file
 from fidfleet.config.specs import GeneratorSpec, ScoreSpec
-from fidfleet.config.sweeps import DEFAULT_TOLERANCE, GivenTolerance
+from fidfleet.config.sweeps import DEFAULT_TOLERANCE, GivenTolerance, Tolerance
 from fidfleet.config.validation import validating
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_storage.repositories.references import check_name
@@ -28,7 +28,7 @@ class WatchConfig(BaseModel):
         schedule: Five cron fields, or a number of seconds.
         marker: A file that appears in a checkpoint folder once it is complete.
         settle_seconds: How long a checkpoint must be unchanged before it is read.
-        margin: The rise in FID that a regression must exceed.
+        margin: The rise in FID that a regression must exceed, as a number or a percentage.
         tolerance: With `forecast`, the gain in FID that is not worth scoring at the full count.
         stale_hours: Alert after this long without a new checkpoint. 0 turns that off.
         webhook: A Slack-compatible URL for alerts.
@@ -42,7 +42,7 @@ class WatchConfig(BaseModel):
     timezone: ZoneInfo = ZoneInfo("UTC")
     marker: str | None = None
     settle_seconds: NotNegative = 60
-    margin: NotNegative = 0
+    margin: GivenTolerance = Tolerance(2, is_percentage=True)
     tolerance: GivenTolerance = DEFAULT_TOLERANCE
     stale_hours: NotNegative = 48
     webhook: str | None = Field(default=None, repr=False)

@@ -11,7 +11,6 @@ from matplotlib.patches import Rectangle
 
 from fidfleet.report.figures import BEST, GENERATED, REAL, despine
 from fidfleet.report.pages import as_base64, render
-from fidfleet.run.racing.entrants import at_full_count
 from fidfleet.sweeps import tables
 from fidfleet.sweeps.result import Cell, Sweep
 from fidfleet.sweeps.settings import Setting
@@ -39,7 +38,10 @@ def page(sweep: Sweep) -> str:
     wide = []
     if len(varied) > 1:
         across, down = sorted(varied, key=lambda each: -len(each.values))[:2]
-        caption = f"FID at {full:,} samples, over the samples that it is from. ≈ marks a forecast."
+        caption = (
+            f"Each cell has its FID at {full:,} samples, and below that the samples that it got. "
+            "≈ marks a forecast, and a blank cell failed."
+        )
         heat_map = _heat_map(cells, across, down, full)
         wide = [(f"{across.name} and {down.name}", caption + rest * (len(varied) > 2), heat_map)]
     values = {
@@ -82,7 +84,7 @@ def _profile(cells: Sequence[Cell], setting: Setting, full: int) -> Figure:
     figure = Figure((6.4, 4.2), layout="constrained")
     axes = despine(figure.subplots())
     points = sorted((place, cell) for (place,), cell in _best_at(cells, setting).items())
-    scores = {place: at_full_count(cell.metrics) for place, cell in points}
+    scores = {place: cell.score for place, cell in points if cell.score}
     if setting.numbers:
         axes.plot(list(scores), [each.value for each in scores.values()], color="#c8cdd4")
     kinds = (
@@ -99,7 +101,7 @@ def _profile(cells: Sequence[Cell], setting: Setting, full: int) -> Figure:
             axes.plot(places, values, shape, color=colour, mfc=face, ms=size, label=label)
     _label(axes.xaxis, setting)
     axes.set_ylabel(f"FID at {full:,} samples")
-    axes.legend(frameon=False)
+    figure.legend(loc="outside upper right", ncols=3, frameon=False)
     return figure
 
 
@@ -107,7 +109,7 @@ def _heat_map(cells: Sequence[Cell], across: Setting, down: Setting, full: int) 
     best = _best_at(cells, down, across)
     values = np.full((len(down.values), len(across.values)), np.nan)
     for place, cell in best.items():
-        values[place] = at_full_count(cell.metrics).value
+        values[place] = cell.score.value if cell.score else np.nan
     figure = Figure((10, min(1.8 + 0.55 * len(values), 9)), layout="constrained")
     axes = figure.subplots()
     norm = PowerNorm(0.5, np.nanmin(values), np.nanmax(values))  # more colours near the best

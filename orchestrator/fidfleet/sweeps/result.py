@@ -16,10 +16,12 @@ class Cell:
         options: All the generator's options, whether or not they were swept.
         job: The id of its last job. None if it could not be planned.
         samples: How many samples it was scored on.
-        metrics: Its scores on those. Below the full count, "fid-forecast" is the one to compare.
+        metrics: Its job's scores on those. Below the full count, they include "fid-forecast".
         outcome: "best"; "worse"; "within tolerance", if it is at most that much better than the
             best; "over budget", if it was still in the running; or "failed".
         message: Why it failed, or which cell it repeats.
+        score: Its FID at the full count, by which to compare it. For a cell that was dropped, this
+            is a forecast: the winner's FID plus their paired difference.
     """
 
     checkpoint: str | None
@@ -29,6 +31,7 @@ class Cell:
     metrics: dict[str, MetricValue]
     outcome: Outcome
     message: str | None = None
+    score: MetricValue | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from fidfleet.config.specs import GeneratorSpec
 from fidfleet.config.sweeps import SweepSpec
 from fidfleet.metrics.forecast import least_count
+from fidfleet.metrics.influence import interval
 from fidfleet.metrics.metric import IN_MEMORY
 from fidfleet.plan.generated import shard_size_of, with_seed
 from fidfleet.plan.job import JobPlanner
@@ -14,13 +15,14 @@ from fidfleet.plan.requirements import check_count, widest
 from fidfleet.plan.stager import open_stager
 from fidfleet.run.labelling import label_of
 from fidfleet.run.many import JobRunner
-from fidfleet.run.racing.entrants import Entrant, Entrants
+from fidfleet.run.racing.entrants import Entrant, Entrants, at_full_count
 from fidfleet.run.racing.race import Outcome, Race, round_counts
 from fidfleet.sweeps.cells import PlannedCell, plan_cells
 from fidfleet.sweeps.files import check_destination, write_sweep
 from fidfleet.sweeps.result import Cell, Sweep
 from fidfleet.sweeps.settings import Settings
 from fidfleet_storage.errors import BadInput, FidfleetError, JobFailed
+from fidfleet_storage.records.result import MetricValue
 from fidfleet_storage.records.sets import ImageSet
 from fidfleet_workers.generators.registry import model_id
 
@@ -54,14 +56,18 @@ def _sweep(spec: SweepSpec) -> Sweep:
         budget = _budget(spec, len(cells), counts)
         race = Race(len(cells), counts, entrants.measure, search.tolerance.at, budget)
         try:
-            outcomes = {cells[index].samples.id: each for index, each in race.run().items()}
-            if not (winners := [c for c in cells if outcomes[c.samples.id] == "best"]):
+            outcomes = race.run()
+            if (first := next((i for i, o in outcomes.items() if o == "best"), None)) is None:
                 raise _all_failed([cell.error for cell in cells if cell.error])
-            again = _confirm(winners[0], entrants) if search.confirm else None
+            again = _confirm(cells[first], entrants) if search.confirm else None
         except KeyboardInterrupt:
             stager.progress.note("Finished shards are kept, and the same command resumes.")
             raise
-    listed, winner = tuple(_listed(planned, by_set, outcomes)), winners[0].result
+    scored = {
+        cell.samples.id: _cell(cell, outcomes[index], race.beside(index, first), full)
+        for index, cell in enumerate(cells)
+    }
+    listed, winner = tuple(_listed(planned, by_set, scored)), cells[first].result
     assert winner
     best = next(cell for cell in listed if cell.outcome == "best")
     used = sum(race.reached.values()) + (full if again else 0)
@@ -69,7 +75,7 @@ def _sweep(spec: SweepSpec) -> Sweep:
         best=best,
         cells=listed,
         grid=search.grid,
-        confirmation=_cell(best, again, "failed" if again.error else "best") if again else None,
+        confirmation=_at(best, _cell(again, "best", None, full)) if again else None,
         tolerance=search.tolerance.at(winner.fid),
         rounds=tuple(counts),
         samples=used,
@@ -136,27 +142,36 @@ def _confirm(winner: Entrant, entrants: Entrants) -> Entrant:
 
 
 def _listed(
-    planned: Sequence[PlannedCell],
-    by_set: dict[str, Entrant],
-    outcomes: dict[str, Outcome],
+    planned: Sequence[PlannedCell], by_set: dict[str, Entrant], scored: dict[str, Cell]
 ) -> Iterator[Cell]:
+    """Yield every planned cell, given the entrant and the outcome of each distinct set."""
     for each in planned:
-        bare = Cell(each.checkpoint, each.options, None, 0, {}, "failed")
         if isinstance(each.samples, BadInput):
-            yield replace(bare, message=str(each.samples))
+            yield Cell(each.checkpoint, each.options, None, 0, {}, "failed", str(each.samples))
             continue
-        entrant = by_set[each.samples.id]
-        cell = _cell(bare, entrant, outcomes[each.samples.id])
+        entrant, cell = by_set[each.samples.id], _at(each, scored[each.samples.id])
         if entrant.samples is not each.samples and not entrant.error:  # such as latest.pt
             outcome = "within tolerance" if cell.outcome == "best" else cell.outcome
             cell = replace(cell, outcome=outcome, message=f"The same as {entrant.title}.")
         yield cell
 
 
-def _cell(setting: Cell, entrant: Entrant, outcome: Outcome) -> Cell:
-    result, message = entrant.result, str(entrant.error) if entrant.error else None
+def _cell(
+    entrant: Entrant, outcome: Outcome, paired: tuple[float, float] | None, full: int
+) -> Cell:
+    """Describe how an entrant fared. `paired` is from `Race.beside`, and `_at` adds the setting."""
+    result = entrant.result
     count, metrics = (result.samples.count or 0, result.metrics) if result else (0, {})
-    return Cell(setting.checkpoint, setting.options, entrant.job, count, metrics, outcome, message)
+    if entrant.error:
+        return Cell(None, {}, entrant.job, count, metrics, "failed", str(entrant.error))
+    score = at_full_count(metrics)
+    if paired:
+        score = MetricValue(*paired, interval(*paired, 0.0), {"forecast_samples": full})
+    return Cell(None, {}, entrant.job, count, metrics, outcome, score=score)
+
+
+def _at(setting: Cell | PlannedCell, cell: Cell) -> Cell:
+    return replace(cell, checkpoint=setting.checkpoint, options=setting.options)
 
 
 def _notes(

@@ -1,9 +1,9 @@
 """Presents a sweep as a table, a summary or CSV."""
 
 from collections.abc import Iterator
+from math import inf
 
 from fidfleet.report.tables import as_csv
-from fidfleet.run.racing.entrants import at_full_count
 from fidfleet.sweeps.result import Cell, Sweep
 from fidfleet.sweeps.settings import Settings
 from fidfleet_storage.errors import redact
@@ -18,11 +18,9 @@ def settings_of(sweep: Sweep) -> Settings:
 def ranked(sweep: Sweep) -> list[Cell]:
     """Sort the cells: the winner, the others by their score at the full count, and failed ones."""
 
-    def order(cell: Cell) -> tuple[bool, bool, float]:
-        value = at_full_count(cell.metrics).value if cell.metrics else 0
-        return cell.outcome != "best", cell.outcome == "failed", value
-
-    return sorted(sweep.cells, key=order)
+    return sorted(
+        sweep.cells, key=lambda c: (c.outcome != "best", c.score.value if c.score else inf)
+    )
 
 
 def display_rows(sweep: Sweep) -> list[list[str]]:
@@ -32,7 +30,7 @@ def display_rows(sweep: Sweep) -> list[list[str]]:
     rows = [[*(each.name for each in settings.varied), *header]]
     for cell in ranked(sweep):
         figures = ["", "", ""]
-        if cell.metrics and (score := at_full_count(cell.metrics)).interval:
+        if (score := cell.score) and score.interval:
             kind = "measured" if cell.samples == full else "forecast"
             figures = [f"{score.value:.3f}", "{:.3f} to {:.3f}".format(*score.interval), kind]
         rest = f"{cell.samples:,}", (cell.job or "")[:8], cell.outcome
@@ -68,7 +66,7 @@ def messages(sweep: Sweep) -> Iterator[str]:
 
 
 def csv_table(sweep: Sweep) -> str:
-    """Format the cells as CSV, in the order of the grid. Forecasts have columns of their own."""
+    """Format the cells as CSV, in the order of the grid."""
     rows: list[dict[str, object]] = []
     for cell in sweep.cells:
         row: dict[str, object] = {"checkpoint": cell.checkpoint}
@@ -76,6 +74,7 @@ def csv_table(sweep: Sweep) -> str:
             is_number = type(value) in (int, float)
             row[f"options.{name}"] = value if is_number else redact(value_text(value))
         row |= dict(outcome=cell.outcome, samples=cell.samples, job=cell.job, message=cell.message)
+        row |= cell.score.flat_dict("score") if cell.score else {}
         for name, score in cell.metrics.items():
             row |= score.flat_dict(name)
         rows.append(row)

@@ -63,7 +63,8 @@ class Models:
             self.free_generator()
             log.debug("Loading the generator %s", record.name)
             self._generator = load_generator(record, self._inputs, self._device, self._imports)
-            self._model_id, ready = model, self._generator.with_options(record.options)
+            self._model_id = model
+            ready = self._generator.with_options(record.options)
         assert ready
         self._generator, self._options = ready, options
         return ready

@@ -51,7 +51,7 @@ class Race:
         tolerance: Given a FID, returns the difference from it that does not matter.
         budget: The most samples over all cells. It must cover the first round and one winner.
         incumbent: A cell that has all its samples already, and so wins any tie.
-        reached: By cell, the most samples that it has been scored on.
+        estimates: By cell and then by count, all that has been measured.
     """
 
     size: int
@@ -60,7 +60,12 @@ class Race:
     tolerance: Callable[[float], float]
     budget: int | None = None
     incumbent: int | None = None
-    reached: dict[int, int] = field(default_factory=dict)
+    estimates: dict[int, dict[int, Estimate]] = field(default_factory=dict)
+
+    @property
+    def reached(self) -> dict[int, int]:
+        """By cell, the most samples that it has been scored on."""
+        return {cell: max(by_count) for cell, by_count in self.estimates.items()}
 
     def run(self) -> dict[int, Outcome]:
         """Return the outcome of each cell. Unless all have failed, exactly one is the best."""
@@ -72,6 +77,19 @@ class Race:
             failed |= outcomes  # start again, since a failed cell may have put out the next best
         return failed
 
+    def beside(self, cell: int, winner: int) -> tuple[float, float] | None:
+        """Forecast a dropped cell's FID as the winner's plus their difference, with its error.
+
+        That cancels the noise which the two share. None if they have no forecast at one count.
+        """
+        own, best, full = self.estimates.get(cell, {}), self.estimates[winner], self.counts[-1]
+        if (count := max(own.keys() & best.keys(), default=full)) == full:
+            return None
+        first, second = own[count], best[count]
+        assert first.residuals is not None and second.residuals is not None
+        error = np.linalg.norm(first.residuals - second.residuals) * np.sqrt(1 - count / full)
+        return max(best[full].value + first.value - second.value, 0.0), float(error)
+
     def _attempt(self, cells: list[int]) -> dict[int, Outcome]:
         """Run all the rounds. If cells fail, stop, and return just those."""
         full, outcomes, slack = self.counts[-1], dict[int, Outcome](), dict.fromkeys(cells, 0.0)
@@ -80,7 +98,8 @@ class Race:
             outcomes |= dict.fromkeys(cells[len(affordable) :], "over budget")
             cells, count = affordable, count if len(affordable) > 1 else full
             estimates = self.measure(sorted(cells), count)
-            self.reached |= {cell: max(count, self.reached.get(cell, 0)) for cell in estimates}
+            for cell, estimate in estimates.items():
+                self.estimates.setdefault(cell, {})[count] = estimate
             if failed := [cell for cell in cells if cell not in estimates]:
                 return dict.fromkeys(failed, "failed")
             cells.sort(key=lambda cell: estimates[cell].value)
@@ -98,8 +117,9 @@ class Race:
         """Return as many of the first `cells` as can grow to `count`, and let one finish."""
         if self.budget is None:
             return cells
-        left = self.budget - sum(self.reached.values()) - (self.counts[-1] - count)
-        costs = np.cumsum([max(count - self.reached.get(cell, 0), 0) for cell in cells])
+        reached = self.reached
+        left = self.budget - sum(reached.values()) - (self.counts[-1] - count)
+        costs = np.cumsum([max(count - reached.get(cell, 0), 0) for cell in cells])
         return cells[: max(1, int(np.sum(costs <= left)))]
 
     def _drop(
