@@ -105,8 +105,8 @@ def fleet(folder: Path, alone: harness.Run | None) -> None:
 def distance() -> None:
     from pytorch_fid.fid_score import calculate_frechet_distance
 
+    import fidfleet
     from fidfleet.metrics import frechet
-    from fidfleet.metrics.influence import Influence
     from fidfleet_storage.moments import Moments
 
     random = np.random.RandomState(0)
@@ -114,14 +114,21 @@ def distance() -> None:
     rows = [np.abs(random.randn(5000, 2048) @ mixing).astype(np.float32) for _ in range(2)]
     a, b = (Moments.of(each).gaussian() for each in rows)
     kept = frechet.Factored.of(b)
+
+    def evaluate(*metrics: str) -> None:
+        samples, reference = map(fidfleet.InMemoryFeatures, rows)
+        samples.factored, reference.factored = frechet.Factored.of(a), kept
+        inputs = fidfleet.MetricInputs(samples, reference, forecast=50_000)
+        for name in metrics:
+            fidfleet.find_metric(name).evaluate(inputs)
+
     ways = {
         "pytorch-fid": lambda: calculate_frechet_distance(
             a.mean, a.covariance, b.mean, b.covariance
         ),
         "Ours, reference's factor kept": lambda: frechet.distance(frechet.Factored.of(a), kept),
-        "Ours, with the error bar of 5,000 samples": lambda: Influence.between(
-            frechet.Factored.of(a), kept
-        ).of(rows[0]),
+        "Ours, with the error bar of 5,000 samples": lambda: evaluate("fid"),
+        "The same, with a forecast": lambda: evaluate("fid", "fid-forecast"),
     }
     best = np.min([[timed(way) for way in ways.values()] for _ in range(2)], axis=0)
     body = ([name, seconds, best[0] / seconds] for name, seconds in zip(ways, best, strict=True))

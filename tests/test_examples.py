@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -76,3 +77,10 @@ def test_text_to_image(example, real, tmp_path):
     )
     assert len(set(re.findall(r"FID (\S+)", shown))) == 3
     assert shown.count(", best") == 1
+
+
+def test_every_benchmark_still_imports():
+    folder = EXAMPLES.parent / "benchmarks"
+    names = ", ".join(path.stem for path in folder.glob("*.py"))
+    done = subprocess.run([sys.executable, "-c", f"import harness, {names}"], cwd=folder)
+    assert done.returncode == 0

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fidfleet
+import guides
 import tiny_models
 import tunable
 from cluster import Process, until
@@ -203,3 +204,18 @@ def test_a_model_whose_options_were_refused_is_not_taken_for_the_one_before():
             use("b", shfit=1)
         use("a")
     assert Path("batches").read_text().count(" 0.0,") == 2
+
+
+def test_the_manuals_sampler_option_gives_what_the_same_option_of_load_gives():
+    pages = guides.blocks("docs/generators.md", "python")[:2]
+    write_files(Path(), {"mine.py": pages[0] + pages[1].replace("def load", "def reusable")})
+    Path("models.py").write_text(
+        "import torch\nclass Generator(torch.nn.Linear):\n"
+        "    def __init__(self): super().__init__(512, 192)\n"
+        "    def forward(self, z, labels): return super().forward(z).tanh().view(-1, 3, 8, 8)\n"
+    )
+    torch.save(torch.nn.Linear(512, 192).state_dict(), "g.pt")
+    request = dict(checkpoint="g.pt", grid={"truncation": [0.7, 3.0]}, n=200, value_range=(-1, 1))
+    a, b = (sweep(generator=f"mine:{name}", **request).cells for name in ("load", "reusable"))
+    assert [cell.metrics for cell in a] == [cell.metrics for cell in b]
+    assert a[0].metrics != a[1].metrics

@@ -51,7 +51,8 @@ def nightly(
 def _once(only: str | None, overrides: dict[str, str], retry: bool, as_json: bool) -> int:
     """Run one pass over each watch, print the outcomes and return the exit status."""
     from fidfleet.nightly.beat import schedule_of
-    from fidfleet.nightly.passes import Outcome, exit_status, run_pass, summarise
+    from fidfleet.nightly.outcome import Outcome, exit_status, summarise
+    from fidfleet.nightly.passes import run_pass
     from fidfleet.nightly.watch import read_watches
 
     try:

@@ -22,9 +22,7 @@ _OLD_RELEASES = (FIRST_RELEASE, "0.2.0")  # their workers cannot read our task m
 _DEPTH = 2  # tasks per worker: one running and one prefetched, so that it never waits
 _FIRST_BACKOFF, _MAX_BACKOFF = 30, 3600  # seconds of backoff after a worker refuses a job
 _AGEING_SECONDS = 3600  # after waiting this long, a job counts as half its size
-_LOADING_FACTOR = (
-    4  # for a worker that would have to load its model, a job counts as so much larger
-)
+_LOADING_FACTOR = 4  # a job counts as so much larger for a worker that holds another model
 
 
 @dataclass(frozen=True)

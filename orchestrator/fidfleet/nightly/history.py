@@ -47,12 +47,9 @@ def display_rows(points: Sequence[Point], bands: bool) -> list[list[str]]:
         regression = f"regression of {point.worse_by:.3f}" if point.worse_by else ""
         remark = "best" if point is best else _problem(point) or regression
         step = "–" if point.step is None else str(point.step)
-        kind = (
-            f"{'measured on' if point.fid else 'forecast from'} {point.samples:,}"
-            if point.samples and span
-            else ""
+        rows.append(
+            [step, *figures[: 2 + bands], *[_kind(point)] * kinds, point.checkpoint, remark]
         )
-        rows.append([step, *figures[: 2 + bands], *[kind] * kinds, point.checkpoint, remark])
     return rows
 
 
@@ -63,16 +60,8 @@ def csv_table(points: Sequence[Point]) -> str:
     rows, blank = [], (None, None, None)
     for p in points:
         measured, forecast = (_span(p) or blank, blank) if p.fid else (blank, _span(p) or blank)
-        row = [
-            p.step,
-            *measured,
-            p.checkpoint,
-            p.job,
-            p.worse_by,
-            _problem(p),
-            p.samples,
-            *forecast,
-        ]
+        row = [p.step, *measured, p.checkpoint, p.job, p.worse_by, _problem(p)]
+        row += [p.samples, *forecast]
         rows.append(row[: len(header)])
     return as_csv([header, *rows])
 
@@ -128,6 +117,11 @@ def write_tensorboard(folder: Path, points: Sequence[Point]) -> None:
 
 def _problem(point: Point) -> str | None:
     return f"superseded: {point.superseded}" if point.superseded else point.error
+
+
+def _kind(point: Point) -> str:
+    how = "measured on" if point.fid else "forecast from"
+    return f"{how} {point.samples:,}" if point.score and point.samples else ""
 
 
 def _span(point: Point) -> tuple[float, float, float] | None:

@@ -1,20 +1,19 @@
 """One pass over a watch: scores new checkpoints, detects regressions and sends alerts."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 
 from fidfleet.config.specs import GeneratorSpec
+from fidfleet.nightly.outcome import Outcome, describe_point
 from fidfleet.nightly.promotion import promote
-from fidfleet.nightly.regressions import least_regression
-from fidfleet.nightly.series import Series, best_of, in_order, with_score
+from fidfleet.nightly.regressions import flag_regression
+from fidfleet.nightly.series import Series, best_of, with_score
 from fidfleet.nightly.watch import Watch
 from fidfleet.nightly.webhook import WebhookNotifier
 from fidfleet.plan.checkpoints import Candidate, find_checkpoints
 from fidfleet.plan.generated import plan_generator, with_checkpoint
 from fidfleet.plan.job import JobPlanner
 from fidfleet.plan.stager import InputStager, open_stager
-from fidfleet.results.comparison import compare_jobs
 from fidfleet.results.finished import find_job
 from fidfleet.results.stored import stored_result
 from fidfleet.run.jobs import start_job
@@ -26,32 +25,6 @@ from fidfleet_storage.locks.lock import locked
 from fidfleet_storage.records.labels import JobLabel
 from fidfleet_storage.records.nightly import Pass, Point, SeenCheckpoint
 from fidfleet_storage.repositories.passes import record_pass
-
-
-@dataclass
-class Outcome:
-    """What one pass over a watch did.
-
-    Attributes:
-        series: The id of the series that it added to.
-        points: The checkpoints that this pass scored, or failed to score.
-        waiting: The paths of checkpoints that are still being written.
-        stale: A warning that no checkpoint is recent, or that none exists.
-        error: What kept the pass from finishing.
-    """
-
-    watch: str
-    series: str | None = None
-    points: list[Point] = field(default_factory=list)
-    waiting: list[str] = field(default_factory=list)
-    stale: str | None = None
-    error: FidfleetError | None = None
-
-    def lines(self) -> list[str]:
-        """Describe everything but the error, in one sentence for each finding."""
-        waiting = (f"{location} is still being written." for location in self.waiting)
-        lines = [*map(describe_point, self.points), *waiting, *filter(None, [self.stale])]
-        return lines if lines or self.error else ["nothing new."]
 
 
 def run_pass(watch: Watch, retry: bool) -> Outcome:
@@ -71,41 +44,6 @@ def run_pass(watch: Watch, retry: bool) -> Outcome:
     except FidfleetError as error:
         outcome.error = error
     return outcome
-
-
-def summarise(outcomes: Sequence[Outcome]) -> dict[str, object]:
-    """Combine the outcomes of several watches, as `nightly --once --json` prints them."""
-    points = [
-        {"watch": outcome.watch, **asdict(point), "regression": bool(point.worse_than)}
-        for outcome in outcomes
-        for point in outcome.points
-    ]
-    return {
-        "scored": [point for point in points if not point["error"]],
-        "failed": [point for point in points if point["error"]],
-        "waiting": [location for outcome in outcomes for location in outcome.waiting],
-        "stale": {outcome.watch: outcome.stale for outcome in outcomes if outcome.stale},
-        "errors": {outcome.watch: str(outcome.error) for outcome in outcomes if outcome.error},
-    }
-
-
-def exit_status(outcomes: Sequence[Outcome]) -> int:
-    """3 after a regression, or else the highest status of any error. A failed checkpoint is 1."""
-    points = [point for outcome in outcomes for point in outcome.points]
-    if any(point.worse_than for point in points):
-        return 3
-    statuses = [outcome.error.exit_status for outcome in outcomes if outcome.error]
-    return max([int(any(point.error for point in points)), *statuses])
-
-
-def describe_point(point: Point) -> str:
-    """Describe a checkpoint's score, regression or error."""
-    if point.error:
-        return f"{point.checkpoint} could not be scored. {point.error}"
-    text = f"{point.checkpoint} has FID {point.score}"
-    if point.worse_than:
-        return f"{text}, which is {point.worse_by:.3f} worse than {point.worse_than}."
-    return f"{text}."
 
 
 class _Pass:
@@ -155,13 +93,12 @@ class _Pass:
                 if (point := self._wait_for(record)).forecast:
                     forecasts[point.digest] = point
                 else:
-                    self._add(self._flag_regression(point))
+                    self._add_judged(point)
         if new := list(forecasts.values()):
             best = best_of(self._points.values())
-            for point in promote(
-                new, best, self._watch, self._template, self._planner, self._stager
-            ):
-                self._add(self._flag_regression(point))
+            grown = promote(new, best, self._watch, self._template, self._planner, self._stager)
+            for point in grown:
+                self._add_judged(point)
         self._notify(notifier, candidates)
 
     def _notify(self, notifier: WebhookNotifier, candidates: list[Candidate]) -> None:
@@ -232,42 +169,15 @@ class _Pass:
             return replace(point, error=str(error))
         return with_score(point, result)
 
-    def _flag_regression(self, point: Point) -> Point:
-        """Mark a point that is really worse than the best one at or before its step.
-
-        Later steps are ignored, since an early checkpoint that arrives late is expected to be
-        worse.
-        """
-        earlier = [
-            (other.score.value, other)
-            for other in in_order(self._points.values())
-            if other.score and (point.step is None or (other.step or 0) <= point.step)
-        ]
-        if point.error or not (point.score and earlier):
-            return point
-        best = min((other for _, other in earlier), key=_at_worst)
-        margin = self._watch.config.margin.at(_at_worst(best))
-        if point.fid and best.fid and point.fid.value - best.fid.value <= margin:
-            return point
-        # A forecast is compared with one from the same noise and count, so that the noise cancels.
-        target = None if point.fid and best.fid else self._watch.spec.forecast
-        a, b = ([str(each.first_job if target else each.job)] for each in (point, best))
-        found = compare_jobs(self._stager.workspace, a, b, forecast=target)
-        if found.difference <= max(margin, least_regression(found.stderr, [v for v, _ in earlier])):
-            return point
-        overwritten = f" as it was in job {best.job}" * (best.checkpoint == point.checkpoint)
-        return replace(point, worse_than=best.checkpoint + overwritten, worse_by=found.difference)
+    def _add_judged(self, point: Point) -> None:
+        self._add(
+            flag_regression(point, self._points.values(), self._watch, self._stager.workspace)
+        )
 
     def _add(self, point: Point) -> None:
         self._series.add(point)
         self._points[point.digest] = point
         self._outcome.points.append(point)
-
-
-def _at_worst(point: Point) -> float:
-    """Return a point's measured FID, or else the top of its forecast's interval."""
-    assert point.score and point.score.interval
-    return point.score.value if point.fid else point.score.interval[1]
 
 
 def _point(record: SeenCheckpoint) -> Point:

@@ -6,20 +6,20 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fidfleet_storage.digest import make_id
-from fidfleet_storage.errors import BadInput, FidfleetError, WorkerUnusable, describe, unknown
+from fidfleet_storage.errors import BadInput, FidfleetError, WorkerUnusable, describe
 from fidfleet_storage.records.sets import Attachment, Generator, HubModel
 from fidfleet_workers.checkpoints import default_weights_key
 from fidfleet_workers.generators.batch import Sampler
 from fidfleet_workers.generators.diffusion import hub
 from fidfleet_workers.generators.global_random import GlobalRandom
 from fidfleet_workers.generators.libraries import is_library
+from fidfleet_workers.generators.options import load_options, with_other_options
 from fidfleet_workers.generators.registry import kind_of
 from fidfleet_workers.generators.user_code import fresh_imports, is_hashed
 from fidfleet_workers.runtime.devices import is_out_of_memory
@@ -88,15 +88,9 @@ def load_generator(
         load = pkgutil.resolve_name(built_in or generator.name)
         if built_in is None:
             _check_is_user_code(generator, load)
-        parameters = inspect.signature(load).parameters
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-
-        def for_loading(options: Mapping[str, Any]) -> dict[str, Any]:
-            return {k: v for k, v in options.items() if takes_any or k in parameters}
-
-        options = for_loading(generator.options)
+        options = load_options(load, generator.options)
         # If `load` has no `key` parameter, --option key goes to the `load_weights` that it calls.
-        key = None if "key" in parameters else generator.options.get("key")
+        key = None if "key" in inspect.signature(load).parameters else generator.options.get("key")
         with default_weights_key(key, checkpoint) as choice:
             sample = load(checkpoint, device, **options, **assets)
     if not callable(sample):
@@ -115,35 +109,16 @@ def load_generator(
         notes = (*choice.notes, *getattr(source, "notes", ()))
         return LoadedGenerator(sampler, prompts, check_imports, torch_settings, notes, with_options)
 
-    def with_keywords(wanted: Mapping[str, Any]) -> LoadedGenerator:
-        """Pass the options that `load` did not take to each call of the sampling function."""
-        rest = {name: v for name, v in wanted.items() if name not in options and name != "key"}
-        _check_takes(generator.name, sample, rest, [*parameters][2:])
-        return loaded(partial(sample, **rest), sample)
-
     def with_options(wanted: Mapping[str, Any]) -> LoadedGenerator | None:
         if kind_of(generator.name).sampler_options:
             with reported_as_bad_input(f"Loading {generator.name}"):
                 sampler = sample.with_options(wanted)
             return loaded(sampler, sampler)
-        # Hashes tell 1 from 1.0 and True, which compare as equal.
-        return with_keywords(wanted) if make_id(for_loading(wanted)) == make_id(options) else None
+        if make_id(load_options(load, wanted)) != make_id(options):  # unlike ==, tells 1 from True
+            return None
+        return loaded(with_other_options(sample, load, wanted, generator.name), sample)
 
     return loaded(sample, sample)
-
-
-def _check_takes(
-    name: str, sample: Callable[..., object], options: Mapping[str, Any], of_load: list[str]
-) -> None:
-    """Refuse an option that neither the load function nor its sampling function has."""
-    if not options:
-        return
-    function = sample.forward if isinstance(sample, torch.nn.Module) else sample
-    parameters = inspect.signature(function).parameters
-    # A function with **keywords could swallow a mistyped option, so each must be named.
-    named = [key for key, p in parameters.items() if p.kind is not p.VAR_KEYWORD][1:]
-    for option in options.keys() - named:
-        raise unknown(f"option of {name}", option, [*of_load, *named] or ["(none)"])
 
 
 def _check_is_user_code(generator: Generator, load: object) -> None:
