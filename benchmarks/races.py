@@ -9,8 +9,8 @@ balanced labels. A setting or a checkpoint changes three things:
 - A share of the samples fail, and are replaced by those of a weak GAN.
 - The same noise gives another image for some samples, so that pairing cannot cancel all noise.
 
-The decisions are the product's own `Race` and `least_regression`. With fewer features, all the
-counts shrink in proportion. Alarms have no margin here. Tolerances are percentages.
+The decisions are the product's own `Race`, `is_improving` and `least_regression`. With fewer features,
+all the counts shrink in proportion. Alarms have no margin here. Tolerances are percentages.
 """
 
 import argparse
@@ -33,6 +33,7 @@ from fidfleet.config.sweeps import Tolerance
 from fidfleet.metrics.forecast import least_count
 from fidfleet.metrics.frechet import distance
 from fidfleet.metrics.influence import residuals
+from fidfleet.nightly.promotion import is_improving
 from fidfleet.nightly.regressions import least_regression
 from fidfleet.run.racing.race import Estimate, Race, round_counts
 from fidfleet_workers.runtime.cpus import usable_cpus
@@ -59,15 +60,19 @@ class Simulation:
         self.estimate = cache(self._estimate)
 
     def race(
-        self, cells: Sequence[int], tolerance: Tolerance, has_incumbent: bool
-    ) -> tuple[int, dict]:
-        """Return the winner among some models, and the samples of each. An incumbent is last."""
+        self,
+        cells: Sequence[int],
+        tolerance: Tolerance,
+        incumbent: int | None = None,
+        postponed: int | None = None,
+    ) -> tuple[int, dict[int, int]]:
+        """Return the winner among some models, and the samples of each."""
 
         def measure(places: Sequence[int], count: int) -> dict[int, Estimate]:
             return {place: self.estimate(cells[place], count) for place in places}
 
-        incumbent = len(cells) - 1 if has_incumbent else None
-        race = Race(len(cells), self.counts, measure, tolerance.at, incumbent=incumbent)
+        roles = (None if each is None else cells.index(each) for each in (incumbent, postponed))
+        race = Race(len(cells), self.counts, measure, tolerance.at, None, *roles)
         (winner,) = (cells[place] for place, outcome in race.run().items() if outcome == "best")
         return winner, {cells[place]: count for place, count in race.reached.items()}
 
@@ -128,7 +133,7 @@ def sweep(width: int, tolerances: Sequence[Tolerance], seed: int) -> list[dict[s
     simulation, cells, found = Simulation(width, models), range(len(models)), []
     early = np.array([simulation.estimate(cell, simulation.counts[0]).value for cell in cells])
     for tolerance in tolerances:
-        winner, reached = simulation.race(cells, tolerance, has_incumbent=False)
+        winner, reached = simulation.race(cells, tolerance)
         regret = simulation.regret(winner, np.argsort(early)[:20].tolist())
         usual = len(models) * 8000 * simulation.scale + simulation.full
         found.append(
@@ -161,13 +166,16 @@ def watch(width: int, tolerances: Sequence[Tolerance], seed: int) -> list[dict[s
     models = [Model(1, share, noise[reshuffled(random, 0.05)]) for share in (*failures, 0.08)]
     simulation, found = Simulation(width, models), []
     for tolerance in tolerances:
-        best, reached, scores, alarms = None, {}, [], []
+        best, leader, reached, alarms = None, None, {}, []
         for new in range(len(models)):
-            cells = [new] if best is None else [new, best]
-            best, counts = simulation.race(cells, tolerance, has_incumbent=best is not None)
-            reached[new] = counts[new]
+            scores = [simulation.estimate(each, reached[each]).value for each in range(new)]
+            cells = [each for each in dict.fromkeys([new, leader, best]) if each is not None]
+            leader, counts = simulation.race(
+                cells, tolerance, best, new if is_improving(scores) else None
+            )
+            reached |= {each: max(count, reached.get(each, 0)) for each, count in counts.items()}
+            best = leader if reached[leader] == simulation.full else best
             alarms.append(_is_regression(simulation, new, scores))
-            scores.append(simulation.estimate(new, reached[new]).value)
         regret = simulation.regret(best, np.argsort(failures)[:8].tolist())
         found.append(
             {

@@ -80,6 +80,19 @@ def test_only_a_possible_new_best_gets_the_full_count(night, command, shown):
     assert {job.name for job in fidfleet.list_jobs(tags={"step": 4}).jobs} == {"run"}
 
 
+def test_while_a_run_keeps_improving_the_full_count_waits_a_pass(night, command, shown):
+    night({1: 1.2, 2: 1.0, 3: 0.8, 4: 0.6})
+    for step, shift in {5: 0.4, 6: 0.2}.items():
+        (point,) = night({step: shift}).values()
+        assert (point["samples"], point["postponed"]) == (100, True)
+    assert command("nightly", "history", "run").stdout.count("leads, not yet measured") == 1
+    os.remove("run/step-6.txt")
+    assert counts(night({})) == {6: 1600}
+    history = shown("nightly history run")
+    assert [point["step"] for point in history["points"] if point["fid"]] == [4, 6]
+    assert not any(point["postponed"] for point in history["points"]) and night({}) == {}
+
+
 def test_an_interrupted_night_resumes_after_its_checkpoint_is_deleted(night):
     night({1: 0.6})
     with mock.patch("fidfleet.nightly.passes.promote", side_effect=Unavailable("Down.")):

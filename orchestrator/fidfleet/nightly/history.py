@@ -46,6 +46,7 @@ def display_rows(points: Sequence[Point], bands: bool) -> list[list[str]]:
             figures = [f"{span[1]:.3f}", f"{span[0]:.3f} to {span[2]:.3f}", band]
         regression = f"regression of {point.worse_by:.3f}" if point.worse_by else ""
         remark = "best" if point is best else _problem(point) or regression
+        remark = "leads, not yet measured" if point.postponed else remark
         step = "–" if point.step is None else str(point.step)
         rows.append(
             [step, *figures[: 2 + bands], *[_kind(point)] * kinds, point.checkpoint, remark]

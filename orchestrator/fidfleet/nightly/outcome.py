@@ -65,4 +65,6 @@ def describe_point(point: Point) -> str:
     text = f"{point.checkpoint} has FID {point.score}"
     if point.worse_than:
         return f"{text}, which is {point.worse_by:.3f} worse than {point.worse_than}."
+    if point.postponed:
+        return f"{text}. It is the best so far, and the next pass measures it unless it is beaten."
     return f"{text}."

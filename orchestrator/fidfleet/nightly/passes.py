@@ -7,7 +7,7 @@ from fidfleet.config.specs import GeneratorSpec
 from fidfleet.nightly.outcome import Outcome, describe_point
 from fidfleet.nightly.promotion import promote
 from fidfleet.nightly.regressions import flag_regression
-from fidfleet.nightly.series import Series, best_of, with_score
+from fidfleet.nightly.series import Series, in_order, with_score
 from fidfleet.nightly.watch import Watch
 from fidfleet.nightly.webhook import WebhookNotifier
 from fidfleet.plan.checkpoints import Candidate, find_checkpoints
@@ -94,11 +94,7 @@ class _Pass:
                     forecasts[point.digest] = point
                 else:
                     self._add_judged(point)
-        if new := list(forecasts.values()):
-            best = best_of(self._points.values())
-            grown = promote(new, best, self._watch, self._template, self._planner, self._stager)
-            for point in grown:
-                self._add_judged(point)
+        self._promote(list(forecasts.values()))
         self._notify(notifier, candidates)
 
     def _notify(self, notifier: WebhookNotifier, candidates: list[Candidate]) -> None:
@@ -168,6 +164,18 @@ class _Pass:
         except JobFailed as error:
             return replace(point, error=str(error))
         return with_score(point, result)
+
+    def _promote(self, new: list[Point]) -> None:
+        known, watch = in_order(self._points.values()), self._watch
+        for point in promote(new, known, watch, self._template, self._planner, self._stager):
+            if (postponed := self._points.get(point.digest)) is None:
+                self._add_judged(point)
+                continue
+            self._series.remove(postponed)
+            self._series.add(point)
+            self._points[point.digest] = point
+            if point.fid or point.error:  # otherwise it was beaten, which is no news
+                self._outcome.points.append(point)
 
     def _add_judged(self, point: Point) -> None:
         self._add(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from fidfleet.nightly.series import with_score
+from fidfleet.nightly.series import best_of, with_score
 from fidfleet.nightly.watch import Watch
 from fidfleet.plan.generated import shard_size_of, with_checkpoint
 from fidfleet.plan.job import JobPlanner
@@ -18,28 +18,43 @@ from fidfleet_storage.errors import BadInput, NoUsableWorker
 from fidfleet_storage.records.nightly import Point
 from fidfleet_storage.records.sets import ImageSet
 
+_STREAK = 3
+
+
+def is_improving(scores: Sequence[float]) -> bool:
+    """Whether each of the latest few scores beat all before it, so that the next likely will too."""
+    latest = range(len(scores) - _STREAK, len(scores))
+    return len(scores) > _STREAK and all(scores[i] < min(scores[:i]) for i in latest)
+
 
 def promote(
     new: Sequence[Point],
-    best: Point | None,
+    known: Sequence[Point],
     watch: Watch,
     template: ImageSet,
     planner: JobPlanner,
     stager: InputStager,
 ) -> list[Point]:
-    """Race the `new` points, which have a first forecast, against each other and the `best` so far.
+    """Race `new` points, which have a first forecast, against the best of the `known` ones.
 
-    Return each of them as far as it was scored. `template` is the watch's set without a checkpoint.
+    Return any postponed point and then the new ones, each as far as it was scored. While a run
+    keeps improving, its newest checkpoint is postponed, since the next will probably beat it.
+    Both lists are in step order. `template` is the watch's set without a checkpoint.
     """
-    points, full = [*new, *filter(None, [best])], watch.spec.forecast
+    racing, best = [*(point for point in known if point.postponed), *new], best_of(known)
+    if not racing:
+        return []
+    points, full = [*racing, *filter(None, [best])], watch.spec.forecast
     assert full
+    may_wait = new and best and is_improving([each.score.value for each in known if each.score])
+    postponed = len(racing) - 1 if may_wait else None
     with stager.for_many_jobs().nested() as own:
         cells = [_entrant(point, own) for point in points]
         entrants, attached = Entrants(cells, full, planner, own, JobRunner(own)), set[int]()
 
         def measure(indices: Sequence[int], count: int) -> dict[int, Estimate]:
             if count > template.count and not watch.spec.run.broker:
-                for index in set(indices) - attached - {len(new)}:
+                for index in set(indices) - attached - {len(racing)}:
                     attached.add(index)
                     with suppress(BadInput):  # if training has deleted it, the cache may have it
                         with_checkpoint(template, points[index].checkpoint, own)
@@ -48,12 +63,12 @@ def promote(
         counts = round_counts(
             template.count, full, shard_size_of(template, watch.spec.run.shard_size)
         )
-        incumbent = len(new) if best else None
-        Race(len(cells), counts, measure, watch.config.tolerance.at, incumbent=incumbent).run()
+        incumbent, tolerance = len(racing) if best else None, watch.config.tolerance.at
+        outcomes = Race(len(cells), counts, measure, tolerance, None, incumbent, postponed).run()
     for cell in cells:
         if isinstance(cell.error, NoUsableWorker):  # the next pass goes on from here
             raise cell.error
-    return [_grown(point, cell) for point, cell in zip(new, cells, strict=False)]
+    return [_grown(point, cells[i], outcomes[i] == "best") for i, point in enumerate(racing)]
 
 
 def _entrant(point: Point, stager: InputStager) -> Entrant:
@@ -62,6 +77,7 @@ def _entrant(point: Point, stager: InputStager) -> Entrant:
     return Entrant(point.checkpoint, find_job(stager.store, point.first_job).samples, label)
 
 
-def _grown(point: Point, cell: Entrant) -> Point:
+def _grown(point: Point, cell: Entrant, is_best: bool) -> Point:
     point = with_score(point, cell.result) if cell.result else point
+    point = replace(point, postponed=True if is_best and not point.fid else None)
     return replace(point, job=cell.job, error=str(cell.error)) if cell.error else point

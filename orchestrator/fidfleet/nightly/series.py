@@ -57,7 +57,7 @@ class Series:
             return with_score(point, result)  # --recompute may have changed it
         reason = f"{result.superseded.reason} Its FID was {result.fid:.3f}."
         unscored = replace(point, fid=None, forecast=None, worse_than=None, worse_by=None)
-        return replace(unscored, superseded=reason)
+        return replace(unscored, superseded=reason, postponed=None)
 
     def _read_all(self, folder: str, kind: type[T]) -> dict[str, T]:
         names = list_keys(self.store, self._key(folder))

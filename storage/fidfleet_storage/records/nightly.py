@@ -21,6 +21,7 @@ class Point:
         forecast: In place of `fid`, the forecast of a checkpoint that stopped below the full count.
         samples: For a watch with forecasts, the count of its last `job`.
         first_job: For such a watch, its job at the first count, which all checkpoints have.
+        postponed: Set if it is the best so far, and the next pass decides on its full count.
     """
 
     digest: str
@@ -36,6 +37,7 @@ class Point:
     forecast: MetricValue | None = None
     samples: int | None = None
     first_job: str | None = None
+    postponed: bool | None = None
 
     @property
     def score(self) -> MetricValue | None:

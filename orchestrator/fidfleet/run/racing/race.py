@@ -51,6 +51,7 @@ class Race:
         tolerance: Given a FID, returns the difference from it that does not matter.
         budget: The most samples over all cells. It must cover the first round and one winner.
         incumbent: A cell that has all its samples already, and so wins any tie.
+        postponed: A cell that gets no further samples once it is the only one left.
         estimates: By cell and then by count, all that has been measured.
     """
 
@@ -60,6 +61,7 @@ class Race:
     tolerance: Callable[[float], float]
     budget: int | None = None
     incumbent: int | None = None
+    postponed: int | None = None
     estimates: dict[int, dict[int, Estimate]] = field(default_factory=dict)
 
     @property
@@ -107,6 +109,8 @@ class Race:
                 break
             outcomes |= self._drop(cells, [estimates[cell] for cell in cells], count, slack)
             cells = [cell for cell in cells if cell not in outcomes]
+            if cells == [self.postponed]:
+                break
         lowest = estimates[cells[0]].value
         for cell in cells[1:]:
             is_close = estimates[cell].value - lowest <= self.tolerance(lowest)
