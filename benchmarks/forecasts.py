@@ -1,6 +1,6 @@
 """Whether forecasts, error bars and `compare` tell the truth, on real features of CIFAR-10.
 
-    python benchmarks/forecasts.py [--network inception] [--draws 20 40] [--counts 2500 5000]
+    python benchmarks/forecasts.py [--network inception] [--counts 2500 5000 --draws 20 40]
 
 Each draw is a random part of a population, and the truth is the FID of all of it. The spread of
 draws from a finite population is too small by √(1 − n/N), which is corrected for. Scores are kept
@@ -93,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--network", default="inception")
     parser.add_argument("--counts", type=int, nargs="+", default=[2000, 2500, 5000])
-    parser.add_argument("--draws", type=int, nargs="+", default=[10, 10, 20], help="for each count")
+    parser.add_argument("--draws", type=int, nargs="+", default=[10, 20, 20], help="for each count")
     parser.add_argument("--tuning", action="store_true", help="leave out the held-out populations")
     parser.add_argument("--processes", type=int, default=usable_cpus())
     options = parser.parse_args()

@@ -9,8 +9,8 @@ balanced labels. A setting or a checkpoint changes three things:
 - A share of the samples fail, and are replaced by those of a weak GAN.
 - The same noise gives another image for some samples, so that pairing cannot cancel all noise.
 
-The decisions are the product's own `Race`, `is_improving` and `least_regression`. With fewer features,
-all the counts shrink in proportion. Alarms have no margin here. Tolerances are percentages.
+The decisions are the product's own `Race`, `is_improving` and `least_regression`, and alarms have
+no margin. With fewer features, all the counts shrink in proportion. Tolerances are percentages.
 """
 
 import argparse

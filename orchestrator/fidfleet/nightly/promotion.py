@@ -22,7 +22,7 @@ _STREAK = 3
 
 
 def is_improving(scores: Sequence[float]) -> bool:
-    """Whether each of the latest few scores beat all before it, so that the next likely will too."""
+    """Whether each of the latest few scores beat all before it, so that the next likely will."""
     latest = range(len(scores) - _STREAK, len(scores))
     return len(scores) > _STREAK and all(scores[i] < min(scores[:i]) for i in latest)
 
