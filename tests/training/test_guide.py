@@ -88,7 +88,8 @@ def test_the_ddp_loop(shown):
 def test_lightning_on_two_ranks(shown):
     two = "accelerator='cpu', devices=2, strategy='ddp', logger=False, enable_progress_bar=False, "
     script = LIGHTNING.replace("Trainer(", f"Trainer({two}")
-    write(f"{script}print(trainer.callback_metrics['val/kid'].item())", MINE + GAN)
+    # Only one rank prints, since the output of two can run together.
+    write(f"{script}trainer.print(trainer.callback_metrics['val/kid'].item())", MINE + GAN)
     printed = torchrun(2, "train.py").split()[-1]
     late, early = shown("list --name run-8")["jobs"]
     assert (early["tags"], late["tags"]) == ({"step": 4}, {"step": 8})
