@@ -147,7 +147,7 @@ def test_groups_of_runs_get_welchs_interval(command):
     runs = []
     for number, shift in enumerate([0.30, 0.36, 0.33, 0.34, 0.42, 0.37, 0.39]):
         Path(f"run{number}").write_text(str(shift))
-        runs.append(generated(0.0, checkpoint=f"run{number}", n=1000, name=f"r{number}"))
+        runs.append(generated(0.0, checkpoint=f"run{number}", n=400, name=f"r{number}"))
     found = fidfleet.compare(runs[:3], runs[3:])
     welch = scipy.stats.ttest_ind(
         *([r.fid for r in g] for g in (runs[:3], runs[3:])), equal_var=False
@@ -166,7 +166,7 @@ def test_groups_of_runs_get_welchs_interval(command):
     )
     assert "given twice" in command("compare", "r0", "r0", "vs", "r1").stderr
     assert "A1 A2 vs B1 B2" in command("compare", "r0", "r1", "r2").stderr
-    seeds = [generated(0.0, checkpoint="run0", n=1000, seed=seed) for seed in (1, 2)]
+    seeds = [generated(0.0, checkpoint="run0", n=400, seed=seed) for seed in (1, 2)]
     assert not fidfleet.compare(seeds, runs[3:]).covers_retraining
 
 
