@@ -41,7 +41,7 @@ LIST = options_of(specs.ListSpec, "Which jobs")
 
 _OF_GENERATORS = {*SAMPLING.options, *MODEL.options, "save_samples"}
 _GENERATOR_ONLY = sorted(_OF_GENERATORS - SAMPLE_FILES.options.keys())
-_FILES_ONLY = sorted(SAMPLE_FILES.options.keys() - _OF_GENERATORS - REFERENCE.options.keys())
+FILES_ONLY = sorted(SAMPLE_FILES.options.keys() - _OF_GENERATORS - REFERENCE.options.keys())
 
 
 def parse_source(given: Mapping[str, Any], name_of: NameOf) -> specs.FileSpec | specs.ModelSpec:
@@ -53,7 +53,7 @@ def parse_source(given: Mapping[str, Any], name_of: NameOf) -> specs.FileSpec | 
     if ("samples" in given) == ("generator" in given):
         raise _refusal("give either the samples or a generator, and not both", name_of)
     if "generator" in given:
-        if wrong := next(filter(given.get, _FILES_ONLY), None):
+        if wrong := next(filter(given.get, FILES_ONLY), None):
             hint = f"the reference takes {as_option('reference_' + wrong)}"
             raise _refusal(f"{as_option(wrong)} is for a set of files; {hint}", name_of)
         return MODEL.parse(given, name_of)

@@ -104,12 +104,9 @@ class SweepSpec:
 
 
 _SEARCH = options_of(SearchSpec, "Sweep")
-_FOR_FILES = sets.SAMPLE_FILES.options.keys() - {
-    *sets.SAMPLING.options,
-    *sets.MODEL.options,
-    *sets.REFERENCE.options,
-}
-_SHARED = sets.SCORE.without(*_FOR_FILES, "checkpoint", "forecast", "save_samples", "recompute")
+_SHARED = sets.SCORE.without(
+    *sets.FILES_ONLY, "checkpoint", "forecast", "save_samples", "recompute"
+)
 
 
 def _build(given: Mapping[str, Any], name_of: v.NameOf) -> SweepSpec:

@@ -34,6 +34,9 @@ def interval(value: float, stderr: float, lowest: float = -np.inf) -> tuple[floa
     return max(lowest, value - Z_95 * stderr), value + Z_95 * stderr
 
 
-def is_noise(difference: ArrayLike, stderr: ArrayLike) -> np.ndarray:
-    """Whether each difference is within its 95% interval of zero, or is mere rounding."""
-    return np.asarray(np.abs(difference) <= Z_95 * np.asarray(stderr) + 1e-9)
+def is_noise(difference: ArrayLike, stderr: ArrayLike, quantile: float = Z_95) -> np.ndarray:
+    """Whether each difference is within its 95% interval of zero, or is mere rounding.
+
+    `quantile` is the half-width of that interval, in standard errors.
+    """
+    return np.asarray(np.abs(difference) <= quantile * np.asarray(stderr) + 1e-9)

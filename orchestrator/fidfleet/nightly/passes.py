@@ -151,9 +151,7 @@ class _Pass:
     def _adopt_step(self, point: Point, copy: SeenCheckpoint) -> None:
         """Give a point without a step the name and step of an identical, numbered checkpoint."""
         if point.step is None and copy.step is not None and not point.superseded:
-            self._series.remove(point)
-            self._points[point.digest] = replace(point, checkpoint=copy.checkpoint, step=copy.step)
-            self._series.add(self._points[point.digest])
+            self._update(replace(point, checkpoint=copy.checkpoint, step=copy.step))
 
     def _wait_for(self, record: SeenCheckpoint) -> Point:
         point = replace(_point(record), first_job=record.job if self._watch.spec.forecast else None)
@@ -168,12 +166,10 @@ class _Pass:
     def _promote(self, new: list[Point]) -> None:
         known, watch = in_order(self._points.values()), self._watch
         for point in promote(new, known, watch, self._template, self._planner, self._stager):
-            if (postponed := self._points.get(point.digest)) is None:
+            if point.digest not in self._points:
                 self._add_judged(point)
                 continue
-            self._series.remove(postponed)
-            self._series.add(point)
-            self._points[point.digest] = point
+            self._update(point)  # it was postponed
             if point.fid or point.error:  # otherwise it was beaten, which is no news
                 self._outcome.points.append(point)
 
@@ -181,6 +177,12 @@ class _Pass:
         self._add(
             flag_regression(point, self._points.values(), self._watch, self._stager.workspace)
         )
+
+    def _update(self, point: Point) -> None:
+        """Store a point in place of the one that its checkpoint has."""
+        self._series.remove(point)
+        self._series.add(point)
+        self._points[point.digest] = point
 
     def _add(self, point: Point) -> None:
         self._series.add(point)

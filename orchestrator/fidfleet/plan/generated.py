@@ -65,6 +65,8 @@ def plan_generator(
 
 def with_count(images: ImageSet, count: int, shard_size: int | None) -> ImageSet:
     """Return a generated set with more or fewer samples. Their whole shards keep their ids."""
+    if count == images.count:
+        return images  # with its notes, which may mention the count
     assert images.generator
     size = shard_size_of(images, shard_size)
     limits.check_shards(f"{count} samples", count, size)

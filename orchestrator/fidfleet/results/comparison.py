@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 import scipy
 
-from fidfleet.metrics.influence import Z_95
+from fidfleet.metrics.influence import Z_95, is_noise
 from fidfleet.metrics.registry import FORECAST, find_metric
 from fidfleet.results.comparable import ComparedJob, check_comparable, confounders, open_jobs
 from fidfleet.results.options import differing
@@ -94,7 +94,7 @@ def compare_jobs(
     weights = [1 / len(a)] * len(a) + [-1 / len(b)] * len(b)
     stderr, quantile = _with_spread_of_runs(_sampling_variance(jobs, weights), a, b)
     sign = 1 if find_metric(metric).better == "lower" else -1
-    is_tie, is_group = abs(difference) <= quantile * stderr + 1e-9, len(jobs) > 2
+    is_tie, is_group = is_noise(difference, stderr, quantile), len(jobs) > 2
     within = (
         metric in ("fid", FORECAST)
         and not (is_group or _share_a_checkpoint(jobs))

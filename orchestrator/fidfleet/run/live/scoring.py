@@ -56,6 +56,7 @@ def score_live(given: Mapping[str, Any], training: TrainingSpec) -> Result:
             planned, make = shared.images, partial(_compute, session, shared)
         if planned:
             check_count(session.metrics, planned.label, planned.count)
+        if planned and spec.forecast:
             check_forecast_of(planned, session.protocols, spec.forecast)
             ranks.first(partial(check_prompt_order, planned, spec.forecast, session.stager))
         # Sampling is the expensive part, so everything else that can fail comes before it.

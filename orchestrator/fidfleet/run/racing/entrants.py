@@ -60,7 +60,6 @@ class Entrants:
         jobs: list[tuple[Job, JobLabel]] = []
         for cell in (self.cells[index] for index in indices):
             samples = with_count(cell.samples, count, shard_size)
-            samples = cell.samples if samples.id == cell.samples.id else samples  # with its notes
             jobs.append((self.planner.job_toward(samples, self.full), cell.label))
         for done, (place, outcome) in enumerate(self.runner.run(jobs), start=1):
             cell, job = self.cells[indices[place]], jobs[place][0]
