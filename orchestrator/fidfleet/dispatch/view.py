@@ -9,7 +9,7 @@ from fidfleet_storage.errors import Unreadable
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Event, Job, Round
 from fidfleet_storage.repositories.joblog import JobLog
-from fidfleet_storage.repositories.outputs import unfinished
+from fidfleet_storage.repositories.shard_lookup import unfinished
 from fidfleet_workers.fleet.state import Lease
 from fidfleet_workers.generators.registry import model_id
 

@@ -15,7 +15,7 @@ from fidfleet_storage.records.job import Event, Job, ShardWork
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.result import Result, ShardCounts
 from fidfleet_storage.records.sets import ImageSet
-from fidfleet_storage.repositories.outputs import missing_outputs
+from fidfleet_storage.repositories.shard_lookup import missing_outputs
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.shard.sample_output import SampleOutput
 from fidfleet_workers.shard.writer import BackgroundWriter

@@ -11,8 +11,9 @@ from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.records.sets import ImageSet
 from fidfleet_storage.repositories.factors import factor_key
-from fidfleet_storage.repositories.outputs import stored_outputs, unfinished
+from fidfleet_storage.repositories.outputs import stored_outputs
 from fidfleet_storage.repositories.repair import fault_of
+from fidfleet_storage.repositories.shard_lookup import unfinished
 
 
 def prepare_reuse(job: Job, stager: InputStager) -> tuple[Result | None, list[str]]:
@@ -40,7 +41,7 @@ def prepare_reuse(job: Job, stager: InputStager) -> tuple[Result | None, list[st
         retire_result(store, result, "It was computed again, to draw its lost pictures.")
     else:
         usable = result
-    return usable, list(unfinished(store, job.work()))
+    return usable, unfinished(store, job.work())
 
 
 def discard_samples(samples: ImageSet, store: Store) -> None:

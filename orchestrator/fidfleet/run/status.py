@@ -21,7 +21,7 @@ from fidfleet_storage.records.job import Job, Round, State
 from fidfleet_storage.records.labels import JobLabel, TagValue
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.repositories.joblog import JobLog
-from fidfleet_storage.repositories.outputs import unfinished
+from fidfleet_storage.repositories.shard_lookup import unfinished
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _status(workspace: Workspace, job: Job) -> JobStatus:
         view = JobView(workspace.log, outcome.round)
         reason = _waiting_reason(workspace, view)
         return JobStatus(job.id, outcome.state, progress(view.pending), reason)
-    pending = [] if outcome.result else list(unfinished(workspace.store, work))
+    pending = [] if outcome.result else unfinished(workspace.store, work)
     return JobStatus(job.id, outcome.state, progress(pending), outcome.message, outcome.result)
 
 

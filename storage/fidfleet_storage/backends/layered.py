@@ -1,6 +1,6 @@
 """A temporary store in front of a lasting one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fidfleet_storage.backends.store import Store
@@ -37,6 +37,9 @@ class LayeredStore:
     def objects(self, prefix: str) -> Iterator[StoredObject]:
         layers = self.base, self.top
         return iter({o.key: o for layer in layers for o in layer.objects(prefix)}.values())
+
+    def scan(self, prefixes: Sequence[str]) -> dict[str, list[StoredObject]]:
+        return {prefix: list(self.objects(prefix)) for prefix in prefixes}
 
     def delete(self, key: str) -> None:
         (self.top if self.top.exists(key) else self.base).delete(key)

@@ -1,7 +1,7 @@
 """A view of a store that lists some prefixes once, for reading many jobs with few requests."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import Missing
@@ -40,6 +40,9 @@ class ListedStore:
         if not prefix.startswith(self._prefixes):
             return self._store.objects(prefix)
         return (self._objects[key] for key in self.keys(prefix))
+
+    def scan(self, prefixes: Sequence[str]) -> dict[str, list[StoredObject]]:
+        return {prefix: list(self.objects(prefix)) for prefix in prefixes}
 
     def delete(self, key: str) -> None:
         self._store.delete(key)

@@ -1,6 +1,6 @@
 """Retries operations on a store through a temporary outage."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -60,6 +60,9 @@ class RetryingStore:
 
     def objects(self, prefix: str) -> Iterator[StoredObject]:
         return iter(self.retry(lambda: list(self.store.objects(prefix))))
+
+    def scan(self, prefixes: Sequence[str]) -> dict[str, list[StoredObject]]:
+        return self.retry(lambda: self.store.scan(prefixes))
 
     def delete(self, key: str) -> None:
         self.retry(lambda: self.store.delete(key))

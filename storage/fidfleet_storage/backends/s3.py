@@ -2,7 +2,9 @@
 
 import base64
 import hashlib
-from collections.abc import Iterator
+import os
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -91,11 +93,28 @@ class S3Store:
         pages = self._client.get_paginator("list_objects_v2")
         with self._translating_errors(prefix):
             for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix):
-                for item in page.get("Contents", []):
-                    key = item["Key"].removeprefix(self._prefix)
-                    yield StoredObject(
-                        key, item["Size"], item["LastModified"].timestamp(), item["ETag"]
-                    )
+                yield from self._listed(page)
+
+    def scan(self, prefixes: Sequence[str]) -> dict[str, list[StoredObject]]:
+        shared = os.path.commonprefix([prefixes[0], prefixes[-1]])  # noqa: RUF071 (not paths)
+        with self._translating_errors(shared):
+            page = self._client.list_objects_v2(
+                Bucket=self._bucket,
+                Prefix=self._prefix + shared,
+                StartAfter=self._prefix + prefixes[0][:-1],
+            )
+        listed = self._listed(page)
+        found: dict[str, list[StoredObject]] = {}
+        for prefix in prefixes:
+            # The next page may hold more of the prefix that this one ends in.
+            if page["IsTruncated"] and (not listed or listed[-1].key[: len(prefix)] <= prefix):
+                break
+            found[prefix] = []
+        for each in listed:
+            prefix = prefixes[bisect_right(prefixes, each.key) - 1]
+            if prefix in found and each.key.startswith(prefix):
+                found[prefix].append(each)
+        return found
 
     def read_range(self, key: str, etag: str, start: int, stop: int) -> bytes:
         """Read bytes `start` to `stop - 1` of an object.
@@ -111,6 +130,17 @@ class S3Store:
         """Write an object, overwriting any that exists. Only a published site needs this."""
         with self._translating_errors(key):
             self._client.put_object(**self._address(key), Body=data, ContentType=content_type)
+
+    def _listed(self, page: Any) -> list[StoredObject]:
+        return [
+            StoredObject(
+                item["Key"].removeprefix(self._prefix),
+                item["Size"],
+                item["LastModified"].timestamp(),
+                item["ETag"],
+            )
+            for item in page.get("Contents", [])
+        ]
 
     def _address(self, key: str) -> dict[str, Any]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}

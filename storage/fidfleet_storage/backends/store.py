@@ -1,6 +1,6 @@
 """The interface that a folder and a bucket share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -34,6 +34,12 @@ class Store(Protocol):
 
     def objects(self, prefix: str) -> Iterator[StoredObject]:
         """List the key, size and time of each object under `prefix`, in any order."""
+
+    def scan(self, prefixes: Sequence[str]) -> dict[str, list[StoredObject]]:
+        """List the objects under as many of the sorted `prefixes` as one request allows.
+
+        Returns them by prefix, for a leading run of `prefixes`, which may be empty.
+        """
 
     def delete(self, key: str) -> None:
         """Delete an object, if it exists."""

@@ -27,11 +27,17 @@ LISTINGS = f"{_ROOT}listings/"
 SAMPLE_LISTS = f"{_ROOT}names/"
 SETS = f"{_ROOT}sets/"
 SET_ASIDE = f"{_ROOT}set-aside/"
+PART = "part-"  # starts the name of a folder within a shard's
 
 
 def shard(shard_id: str) -> str:
     """Return the prefix of a shard's outputs."""
     return f"{SHARDS}{shard_id}/"
+
+
+def part_id(shard_id: str, rows: range) -> str:
+    """Return the id under which some rows of a shard are stored until the whole shard is."""
+    return f"{shard_id}/{PART}{rows.start}-{rows.stop}"
 
 
 def output(shard_id: str, wanted: Output) -> str:

@@ -1,7 +1,5 @@
 """Encodes and reads a shard's outputs: partials, pictures and per-sample values."""
 
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +14,6 @@ from fidfleet_storage.errors import Missing
 from fidfleet_storage.formats import documents, hdf5, keys
 from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.moments import Moments
-from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Output, OutputKind
 
@@ -91,24 +88,11 @@ def read_provenance(store: Store, shard_id: str, output: Output) -> Provenance |
 
 def stored_outputs(store: Store, shard_id: str) -> list[Output]:
     """List a shard's stored outputs from all jobs, skipping kinds unknown to this release."""
-    outputs = []
-    for key in list_keys(store, keys.shard(shard_id)):
-        kind, _, suffix = key.rpartition("/")[2].removesuffix(".h5").partition("-")
+    outputs, prefix = [], keys.shard(shard_id)
+    for key in list_keys(store, prefix):
+        kind, _, suffix = key.removeprefix(prefix).removesuffix(".h5").partition("-")
         if kind == "values":
             outputs.append(Output("values", declared=suffix))
         elif kind in get_args(OutputKind):
             outputs.append(Output(cast(OutputKind, kind), suffix or None))
     return outputs
-
-
-def missing_outputs(store: Store, work: ShardWork) -> tuple[Output, ...]:
-    """Return the outputs that a shard still lacks, with one request. If none, it is done."""
-    present = set(store.keys(keys.shard(work.shard.id)))
-    return tuple(out for out in work.outputs if keys.output(work.shard.id, out) not in present)
-
-
-def unfinished(store: Store, work: Mapping[str, ShardWork]) -> Iterator[str]:
-    """Yield the ids of the shards that are not done, in order."""
-    with ThreadPoolExecutor(8) as pool:
-        missing = pool.map(lambda each: missing_outputs(store, each), work.values())
-        yield from (shard_id for shard_id, outputs in zip(work, missing, strict=True) if outputs)

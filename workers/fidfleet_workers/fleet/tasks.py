@@ -18,7 +18,7 @@ from fidfleet_storage.errors import BadInput, FidfleetError, Missing, Unavailabl
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import EventKind, Job, Round, ShardWork, Submission
 from fidfleet_storage.repositories.joblog import JobLog
-from fidfleet_storage.repositories.outputs import missing_outputs
+from fidfleet_storage.repositories.shard_lookup import missing_outputs
 from fidfleet_workers.fleet.broker import Broker
 from fidfleet_workers.fleet.lease import Abandoned, HeldLease
 from fidfleet_workers.fleet.outcomes import Outcome, Report

@@ -8,7 +8,7 @@ from fidfleet_storage.digest import sha256
 from fidfleet_storage.errors import BadInput, FidfleetError
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.sets import ImageSet
-from fidfleet_storage.repositories.outputs import unfinished
+from fidfleet_storage.repositories.shard_lookup import unfinished
 from fidfleet_workers.shard.runner import Wanted
 
 
@@ -37,7 +37,7 @@ class PlannedSet:
         session, ranks, images = self._session, self._session.ranks, self.images
         shards = images.shards if wanted.outputs else ()
         work = {shard.id: ShardWork(images, shard, tuple(wanted.outputs)) for shard in shards}
-        if not (pending := ranks.first(lambda: list(unfinished(session.stager.store, work)))):
+        if not (pending := ranks.first(lambda: unfinished(session.stager.store, work))):
             return
         helpers = self._helpers = self._helpers or self._find_helpers()
         shares = [

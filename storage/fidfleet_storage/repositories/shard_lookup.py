@@ -1,0 +1,78 @@
+"""Finds out which shards are stored, with few requests."""
+
+from collections.abc import Iterable, Mapping
+
+from fidfleet_storage.backends.store import Store
+from fidfleet_storage.formats import keys
+from fidfleet_storage.prefetch import prefetch_map
+from fidfleet_storage.records.job import ShardWork
+from fidfleet_storage.records.objects import StoredObject
+from fidfleet_storage.records.sets import Output
+
+_BATCH = 64  # shards that one step looks up with a request each
+_FEWEST_FOR_A_SCAN = 16  # a page of 1,000 keys costs about as much as this many small requests
+
+
+def missing_outputs(store: Store, work: ShardWork) -> tuple[Output, ...]:
+    """Return the outputs that a shard still lacks, with one request. If none, it is done."""
+    present = set(store.keys(keys.shard(work.shard.id)))
+    return tuple(out for out in work.outputs if keys.output(work.shard.id, out) not in present)
+
+
+class ShardLookup:
+    """Looks up the shards of a job, some at each `step`.
+
+    One page of the store's listing answers for every shard whose id falls within it. That is the
+    cheaper way unless the store is far larger than the job, and then each shard gets a request.
+
+    Attributes:
+        requests: How many it has made.
+    """
+
+    def __init__(self, store: Store, work: Mapping[str, ShardWork], threads: int = 8) -> None:
+        self._store, self._threads, self.requests = store, threads, 0
+        self._work = {keys.shard(shard): each for shard, each in work.items()}
+        self._left = sorted(self._work)
+        self._is_scanning = True
+
+    @property
+    def is_done(self) -> bool:
+        """Whether every shard has been looked up."""
+        return not self._left
+
+    def step(self) -> dict[str, float | None]:
+        """Look up more shards. Return by id the store's time for each, or None if it is unfinished.
+
+        If this raises, the next call tries the same shards again.
+        """
+        if self._is_scanning and len(self._left) >= _FEWEST_FOR_A_SCAN:
+            found = self._store.scan(self._left)
+            self._is_scanning = len(found) >= _FEWEST_FOR_A_SCAN
+            self.requests += 1
+        else:
+            batch = self._left[:_BATCH]
+            listings = prefetch_map(lambda p: list(self._store.objects(p)), batch, self._threads)
+            found = dict(zip(batch, listings, strict=True))
+            self.requests += len(batch)
+        del self._left[: len(found)]
+        return {self._work[p].shard.id: _stored_at(self._work[p], found[p]) for p in found}
+
+
+def stored_times(store: Store, work: Mapping[str, ShardWork]) -> dict[str, float | None]:
+    """Look up every shard, and return what `ShardLookup.step` does."""
+    lookup, found = ShardLookup(store, work), dict[str, float | None]()
+    while not lookup.is_done:
+        found |= lookup.step()
+    return found
+
+
+def unfinished(store: Store, work: Mapping[str, ShardWork]) -> list[str]:
+    """Return the ids of the shards that are not done, in order."""
+    times = stored_times(store, work)
+    return [shard for shard in work if times[shard] is None]
+
+
+def _stored_at(work: ShardWork, listed: Iterable[StoredObject]) -> float | None:
+    times = {each.key: each.modified for each in listed}
+    wanted = [keys.output(work.shard.id, output) for output in work.outputs]
+    return max(times[key] for key in wanted) if times.keys() >= set(wanted) else None
