@@ -101,7 +101,8 @@ class S3Store:
             page = self._client.list_objects_v2(
                 Bucket=self._bucket,
                 Prefix=self._prefix + shared,
-                StartAfter=self._prefix + prefixes[0][:-1],
+                # Stops short of the folder's name, since SeaweedFS would skip that whole folder.
+                StartAfter=self._prefix + prefixes[0][:-2],
             )
         listed = self._listed(page)
         found: dict[str, list[StoredObject]] = {}
