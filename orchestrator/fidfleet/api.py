@@ -92,14 +92,17 @@ def wait(
     return wait_for(workspace, find_job_id(workspace.store, job), Progress(progress))
 
 
-def cancel(job: str, *, store: StoreLocation = None) -> None:
-    """Stop a job on a fleet. Its finished shards are kept.
+def cancel(job: str, *, everyone: bool = False, store: StoreLocation = None) -> None:
+    """Withdraw your newest request for a job on a fleet, which stops once nobody wants it.
+
+    Its finished shards are kept.
 
     Args:
         job: The job's id, a unique prefix of the id, or its name.
+        everyone: Withdraw all the requests for it, those of other users too.
         store: A folder or `s3://BUCKET/PREFIX`. The default comes from the settings.
     """
-    cancel_job(_connect(store), job)
+    cancel_job(_connect(store), job, everyone)
 
 
 def retry(job: str, *, store: StoreLocation = None) -> None:

@@ -35,7 +35,7 @@ def test_shards_are_found_across_pages_and_among_other_jobs(where, request):
         found |= lookup.step()
     assert {each for each in ids if found[each] is not None} == set(ids[:500])
     assert lookup.requests <= 3
-    for few in (ids[498:503], ids[490:507]):  # the second is too sparse for a page to pay
+    for few in (ids[498:503], ids[490:530], ids[400:700]):
         assert unfinished(store, work_of(few)) == [each for each in few if each not in ids[:500]]
 
 

@@ -66,13 +66,15 @@ def _broker(workspace: Workspace) -> str:
     if not workspace.settings.broker:
         return "None is set, so jobs run in one process."
     workspace.broker.ping()
+    workspace.broker.check_room()
     if workspace.broker.has_dispatcher():
         return "Redis answers, and jobs are being dispatched."
     return "Redis answers. Detached jobs will need `fidfleet orchestrator`."
 
 
 def _workers(workspace: Workspace) -> str:
-    workers = [worker.info for worker in workspace.broker.fleet().workers]
+    fleet = workspace.broker.fleet()
+    workers = [worker.info for worker in fleet.workers]
     if not workers:
         raise WorkerUnusable(
             "There are none. Start `fidfleet worker` with the same store and broker."
@@ -81,6 +83,8 @@ def _workers(workspace: Workspace) -> str:
     if others:
         listed = ", ".join(f"{worker.name} has {worker.version}" for worker in others[:5])
         raise WorkerUnusable(f"This is {VERSION}, but {listed}. Install one version everywhere.")
+    if unwell := [f"{each.name}: {each.trouble.message}" for each in fleet.workers if each.trouble]:
+        raise WorkerUnusable(f"{len(unwell)} of {len(workers)} set aside. {' '.join(unwell[:5])}")
     return f"{len(workers)} running, all of version {VERSION}."
 
 

@@ -57,14 +57,29 @@ def wait(job: o.Job, run: o.StoreAndBroker, as_json: o.Json = False) -> None:
     print_result(fidfleet.wait(job, store=run.store, broker=run.broker), as_json)
 
 
-def cancel(job: o.Job, run: o.StoreAndBroker, as_json: o.Json = False) -> None:
+def cancel(
+    job: o.Job,
+    run: o.StoreAndBroker,
+    everyone: Annotated[
+        bool, Option("--all", help="Withdraw every request for it, other users' too.")
+    ] = False,
+    as_json: o.Json = False,
+) -> None:
     """Stop a job. Its finished shards are kept.
+
+    If it was submitted several times, by other users or with other settings, only your newest
+    request is withdrawn.
 
     Example:
       fidfleet cancel 3f9a1c
     """
+    from fidfleet.run.status import cancel_job
+    from fidfleet.workspace import Workspace
+
     job = _job_id(job, run)
-    fidfleet.cancel(job, store=run.store)
+    if others := cancel_job(Workspace.connect(run), job, everyone):
+        left = f"{others} other request{'s' * (others > 1)}"
+        print(f"Job {job} goes on for {left}. To stop it for all, add --all.", file=sys.stderr)
     _show_job(job, run, as_json)
 
 
@@ -115,7 +130,7 @@ def _show_job(job: str, run: RunSpec, as_json: bool) -> None:
 def _fleet_view(run: RunSpec, as_json: bool) -> Callable[[], None]:
     """A function that shows the fleet's present state, reusing what its last call has read."""
     from fidfleet.monitor.snapshot import FleetObserver
-    from fidfleet.monitor.tables import sections
+    from fidfleet.monitor.tables import age_note, sections
     from fidfleet.workspace import Workspace
 
     observer = FleetObserver(Workspace(run))
@@ -127,6 +142,8 @@ def _fleet_view(run: RunSpec, as_json: bool) -> Callable[[], None]:
             return
         for line in [f"Problem: {problem}" for problem in snapshot.problems] or ["Healthy."]:
             print_paragraph(line)
+        if note := age_note(snapshot):
+            print_paragraph(note)
         for title, rows in sections(snapshot).items():
             print(f"\n{title}")
             print_rows([[rows]] if isinstance(rows, str) else rows)

@@ -3,8 +3,9 @@
 import signal
 import socket
 import sys
+import threading
 import uuid
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -97,8 +98,8 @@ def orchestrator(run: o.StoreAndBroker) -> None:
     workspace.check_broker()
     log_as_json()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), closing(Dispatcher(workspace)) as dispatcher:
-        dispatcher.run_forever()
+    with suppress(KeyboardInterrupt):
+        Dispatcher(workspace).run(threading.Event())
 
 
 def monitor(

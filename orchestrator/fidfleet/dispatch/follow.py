@@ -1,11 +1,17 @@
-"""Waits for jobs on a fleet, and acts as a dispatcher meanwhile if there is no other."""
+"""Waits for jobs on a fleet, and acts as a dispatcher meanwhile if there is no other.
 
+It reads the leader's summary, and goes to the store only for a job that is not in it.
+"""
+
+import logging
+import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
-from fidfleet.dispatch import policy
-from fidfleet.dispatch.dispatcher import OUTAGE_PAUSE_SECONDS, TICK_SECONDS, Dispatcher
+from fidfleet.dispatch.dispatcher import Dispatcher
+from fidfleet.dispatch.summary import JobSummary, read_summary
 from fidfleet.dispatch.view import JobView
 from fidfleet.progress import Progress
 from fidfleet.workspace import Workspace
@@ -13,10 +19,11 @@ from fidfleet_storage.errors import JobFailed, NoUsableWorker, Unavailable
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Event, Round
 from fidfleet_storage.records.result import Result
-from fidfleet_storage.repositories.joblog import JobLog
-from fidfleet_workers.fleet.state import Fleet
 
-_REFRESH_SECONDS = 2.0
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1, 1.0  # the pause grows from the one to the other as the wait goes on
+_LOOK_SECONDS = 0.25, 5.0  # likewise, between looks in the store at a job that has no summary
 
 
 def follow(workspace: Workspace, round_: Round, progress: Progress) -> Result:
@@ -36,35 +43,64 @@ def follow_all(
     workspace: Workspace, rounds: Mapping[int, Round], progress: Progress
 ) -> Iterator[tuple[int, Result | JobFailed]]:
     """Like `follow`, for several `rounds`. Yield the key of each with its outcome, as it ends."""
-    log = JobLog(workspace.retrying_store)
-    followers = {key: _Follower(workspace, JobView(log, each)) for key, each in rounds.items()}
-    views = [each.view for each in followers.values()]
-    total, reused = sum(v.total_images for v in views), sum(v.images_done({}) for v in views)
-    # A shard that several jobs wait for, as of their reference, is computed once.
-    repeated = total - reused - sum({s: n for v in views for s, n in v.pending.items()}.values())
-    with (
-        closing(Dispatcher(workspace)) as dispatcher,
-        progress.stage("Scoring", total - repeated, reused),
-    ):
+    followers = {key: _Follower(workspace, each, len(rounds)) for key, each in rounds.items()}
+    began = time.monotonic()
+    with _dispatching(workspace) as check_dispatcher, ExitStack() as stack:
+        bar = _Bar(progress, stack)
         while followers:
-            try:
-                fleet = dispatcher.tick()
-                # With more jobs each is looked up less often, which bounds the load on the store.
-                max_age = _REFRESH_SECONDS * max(1, len(followers) / 10)
-                for key, follower in list(followers.items()):
-                    if outcome := follower.poll(fleet, max_age):
-                        del followers[key]
-                        yield key, outcome
-                left = {s: n for each in followers.values() for s, n in each.view.pending.items()}
-                running = sum(lease.images for task, lease in fleet.leases.items() if task in left)
-                progress.advance_to(total - repeated - sum(left.values()) + running)
-                progress.note(
-                    next(filter(None, (each.reason for each in followers.values())), None)
-                )
-                time.sleep(TICK_SECONDS if followers else 0)
-            except Unavailable as error:
-                progress.note(f"Waiting: {error}")
-                time.sleep(OUTAGE_PAUSE_SECONDS)
+            check_dispatcher()
+            jobs, outage = _summaries(workspace, [each.round for each in followers.values()])
+            for key, follower in list(followers.items()):
+                if outcome := follower.poll(jobs.get(follower.round)):
+                    del followers[key]
+                    yield key, outcome
+            known = [jobs[each.round] for each in followers.values() if each.round in jobs]
+            if len(known) == len(followers) and all(job.queue for job in known):
+                bar.show(known)
+            reasons = outage, *(e.outage for e in followers.values()), *(j.hindrance for j in known)
+            progress.note(next(filter(None, reasons), None))
+            pause = min(max(_POLL_SECONDS[0], (time.monotonic() - began) / 50), _POLL_SECONDS[1])
+            time.sleep(pause if followers else 0)
+
+
+@contextmanager
+def _dispatching(workspace: Workspace) -> Iterator[Callable[[], None]]:
+    """Run a dispatcher in a thread. Yield a function that raises any error that has ended it."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(Dispatcher(workspace, log.debug).run, stop)
+        try:
+            yield lambda: running.result() if running.done() else None
+        finally:
+            stop.set()
+
+
+def _summaries(
+    workspace: Workspace, rounds: Sequence[Round]
+) -> tuple[dict[Round, JobSummary], str | None]:
+    """Return the summaries of those `rounds` that have one, and a note about any outage."""
+    try:
+        found = read_summary(workspace.broker, rounds)
+    except Unavailable as error:
+        return {}, f"Waiting: {error}"
+    return (found[1], found[0].outage and f"Waiting: {found[0].outage}") if found else ({}, None)
+
+
+class _Bar:
+    """Shows the progress of several jobs. A set that they share, as a reference, counts once."""
+
+    def __init__(self, progress: Progress, lifetime: ExitStack) -> None:
+        self._progress, self._lifetime = progress, lifetime
+        self._total: int | None = None
+
+    def show(self, jobs: Sequence[JobSummary]) -> None:
+        """Advance the bar, given the jobs that have not ended. The first call sets its length."""
+        left = sum({name: n for job in jobs for name, n in job.images_left.items()}.values())
+        if self._total is None:
+            reused = sum(job.images_done for job in jobs)
+            self._total = left + reused
+            self._lifetime.enter_context(self._progress.stage("Scoring", self._total, reused))
+        self._progress.advance_to(self._total - left)
 
 
 def _ending_message(job: str, ending: Event) -> str:
@@ -74,51 +110,68 @@ def _ending_message(job: str, ending: Event) -> str:
 
 
 class _Follower:
-    """Polls one job, and moves to its newer round if the job is submitted again.
+    """Watches one round, and moves to the round that replaces it, if any does.
 
     Attributes:
-        view: That of the round that it follows.
-        reason: Why the job cannot make progress, if that is so.
+        round: The one that it follows.
+        outage: A note on why the store could not be asked about it, if that is so.
     """
 
-    def __init__(self, workspace: Workspace, view: JobView) -> None:
-        self._log, self.view = workspace.log, view
-        self.reason: str | None = None
+    def __init__(self, workspace: Workspace, round_: Round, followers: int) -> None:
+        self._log, self.round = workspace.log, round_
+        self.outage: str | None = None
         self._grace_seconds = workspace.settings.lease_seconds
-        self._progressed_at = time.monotonic()
-        self._done = 0
+        self._crowding = max(
+            1, followers / 10
+        )  # bounds the load that many of them put on the store
+        self._progressed_at, self._done = time.monotonic(), 0
+        self._pause = _LOOK_SECONDS[0]
+        self._next_look = time.monotonic() + self._pause * self._crowding
 
-    def poll(self, fleet: Fleet, max_age: float) -> Result | JobFailed | None:
-        """Return the job's outcome, if it has one. `max_age` is as in `JobView.needs_refresh`."""
-        view, job = self.view, self.view.round.job
-        if view.needs_refresh(fleet.busy, max_age):
-            was_open = self._log.is_open(view.round)
-            view.refresh(fleet.busy)
-            if not (was_open or view.finished or view.ending):
-                self._switch_round()
-        if view.finished:
-            if result := documents.find(self._log.store, keys.result(job), Result):
-                return result
-            self._switch_round()
-        if view.ending:
-            return JobFailed(_ending_message(job, view.ending))
-        return self._check_refusals(fleet)
-
-    def _switch_round(self) -> None:
-        """Follow the round that replaced this one, or open one if the result has been lost."""
-        job = self.view.round.job
-        latest = self._log.latest_round(job)
-        if latest is None or latest == self.view.round:
-            latest = self._log.open(job, self.view.submission)
-        self.view = JobView(self._log, latest)
-
-    def _check_refusals(self, fleet: Fleet) -> NoUsableWorker | None:
-        view, state = self.view, self.view.state(1)
-        done = view.images_done(fleet.leases)
-        if done != self._done or not policy.refusal_by_all(state, fleet, time.time()):
-            self._done, self._progressed_at = done, time.monotonic()
-        self.reason = policy.blocking_reason(state, fleet, time.time())
-        # Every worker has refused the job. The grace period lets one that is starting appear.
-        if time.monotonic() - self._progressed_at > self._grace_seconds:
-            return NoUsableWorker(view.round.job, str(self.reason))
+    def poll(self, summary: JobSummary | None) -> Result | JobFailed | None:
+        """Return the job's outcome if it has one, given the leader's `summary` of its round."""
+        now = time.monotonic()
+        try:
+            if summary:
+                self._pause, self._next_look, self.outage = _LOOK_SECONDS[0], now, None
+                return self._check_hindrance(summary)
+            if now >= self._next_look:
+                self._next_look, self.outage = now + self._pause * self._crowding, None
+                self._pause = min(2 * self._pause, _LOOK_SECONDS[1])
+                return self._look_in_store()
+        except Unavailable as error:
+            self.outage = f"Waiting: {error}"
         return None
+
+    def _look_in_store(self) -> Result | JobFailed | None:
+        job = self.round.job
+        if self._log.is_open(self.round):
+            return None
+        if ending := self._log.ending(self.round):
+            return JobFailed(_ending_message(job, ending))
+        if result := documents.find(self._log.store, keys.result(job), Result):
+            return result
+        # The request has been made again, or else the result has been lost since.
+        own, latest = self._log.submission(self.round), self._log.latest_round(job) or self.round
+        is_successor = latest.number > self.round.number and own.is_like(
+            self._log.submission(latest)
+        )
+        self.round = latest if is_successor else self._log.open(job, own)
+        return None
+
+    def _check_hindrance(self, summary: JobSummary) -> NoUsableWorker | None:
+        if summary.images_done != self._done or not (summary.is_refused or _is_unreadable(summary)):
+            self._done, self._progressed_at = summary.images_done, time.monotonic()
+        if _is_unreadable(summary) and time.monotonic() - self._progressed_at > 1:
+            self._progressed_at = time.monotonic() + self._grace_seconds
+            JobView(
+                self._log, self.round
+            )  # raises, unless only the leader's release cannot read it
+        # Every worker has refused the job. The grace period lets one that is starting appear.
+        if summary.is_refused and time.monotonic() - self._progressed_at > self._grace_seconds:
+            return NoUsableWorker(self.round.job, str(summary.hindrance))
+        return None
+
+
+def _is_unreadable(summary: JobSummary) -> bool:
+    return summary.queue is None and summary.hindrance is not None

@@ -1,29 +1,53 @@
-"""A cache of the store's state for one round of a job. It can be rebuilt at any time."""
+"""What a dispatcher knows of one round of a job. It can be rebuilt from the store at any time."""
 
+import statistics
 import time
-from collections.abc import Mapping, Set
-from itertools import islice
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
 
-from fidfleet.dispatch.policy import JobState
+from fidfleet.dispatch import policy
 from fidfleet_storage.errors import Unreadable
 from fidfleet_storage.formats import documents, keys
-from fidfleet_storage.records.job import Event, Job, Round
+from fidfleet_storage.records.job import Event, Job, Round, ShardWork
 from fidfleet_storage.repositories.joblog import JobLog
-from fidfleet_storage.repositories.shard_lookup import unfinished
-from fidfleet_workers.fleet.state import Lease
-from fidfleet_workers.generators.registry import model_id
+from fidfleet_storage.repositories.shard_lookup import ShardLookup
+from fidfleet_workers.fleet.state import Lease, Task
+from fidfleet_workers.generators.registry import kind_of, model_id
+
+_TIMINGS_KEPT = 15
+_FEWEST_IN_A_PART = 50  # images
+_SHORTEST_PART_SECONDS = 0.5  # any shorter, and joining the parts costs more than they save
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What one look at the store has shown.
+
+    Attributes:
+        events: By key, the events that had not been read before.
+        shards: By id, the time at which each was stored, or None if it is unfinished.
+        has_result: Whether the result is stored. It is looked for only once no shard is left.
+    """
+
+    events: dict[str, Event]
+    shards: dict[str, float | None]
+    has_result: bool
 
 
 class JobView:
     """Tracks which shards of a round (one submission of a job) are done, and the round's events.
 
-    The constructor checks every shard. After that, a refresh costs a few requests to the store
-    however large the job is. In the methods, `busy` holds the ids of the tasks that are running or
-    queued at a worker.
+    Workers' reports keep it up to date. Only the constructor and `look` use the store, and `look`
+    changes nothing that other methods read, so that it can run in another thread.
 
     Attributes:
-        pending: The number of images in each unfinished shard, by id.
+        unfinished: The number of images in each shard that is not known to be done, by id.
+        images_left: Their sum for each of the job's sets, by the set's id.
         finished: Whether every shard and the result are stored.
+        is_new: Whether it has yet to `learn` anything.
+        ending: The event that ends the round, if one does. It may not be stored yet.
         model: As in `JobState`.
     """
 
@@ -33,71 +57,161 @@ class JobView:
         self.submission = log.submission(round_)
         self.work, generator = self.job.work(), self.job.samples.generator
         self.model = model_id(generator) if generator else None
-        self.total_images = sum(each.shard.count for each in self.work.values())
-        self._tasks = frozenset({*self.work, round_.job})
-        self._events = log.new_events(round_, {})  # read before the shards, to miss no damage
-        self.pending = {s: self.work[s].shard.count for s in unfinished(log.store, self.work)}
-        self.remaining_images = sum(self.pending.values())
-        self._in_flight, self._refreshed_at = set[str](), time.monotonic()
-        self.finished = self._is_finished()
+        self.unfinished, self.images_left = dict[str, int](), Counter[str]()
+        for shard in self.work:
+            self._add_unfinished(shard)
+        self.total_images = self.images_left.total()
+        self.finished, self.is_new = False, True
+        self.ending: Event | None = None
+        self._missing: dict[str, None] = {}  # those of `unfinished` that have been looked up
+        self._events: dict[Event, None] = {}
+        self._event_keys: frozenset[str] = frozenset()
+        self._timings = defaultdict[str, deque[float]](lambda: deque(maxlen=_TIMINGS_KEPT))
+        self._in_parts: dict[str, int] = {}  # for each shard that was cut, its images stored so far
+        self._state: policy.JobState | None = None
+        self.look_again()
 
     @property
-    def ending(self) -> Event | None:
-        """The event that failed or cancelled the round, if there is one."""
-        return next((e for e in self._events.values() if e.kind in ("failed", "cancelled")), None)
+    def is_looked_up(self) -> bool:
+        """Whether each shard has been looked up at least once."""
+        return len(self._missing) == len(self.unfinished)
 
-    def mark_sent(self, task: str) -> None:
-        """Record that a task was sent to a worker, so that a later refresh checks on it."""
-        self._in_flight.add(task)
+    @property
+    def is_looking(self) -> bool:
+        """Whether `look` has more to find out."""
+        return not (self._has_read_events and self.lookup.is_done)
 
-    def needs_refresh(self, busy: Set[str], max_age: float) -> bool:
-        """Whether a task has left the fleet, finished or not, or `max_age` seconds have passed."""
-        self._in_flight |= self._tasks & busy
-        return not self._in_flight <= busy or time.monotonic() - self._refreshed_at > max_age
+    def look_again(self) -> None:
+        """Make the next calls of `look` read the events, and look up the unfinished shards."""
+        self.lookup = ShardLookup(self._log.store, {s: self.work[s] for s in self.unfinished})
+        self._has_read_events, self._found_missing = False, False
 
-    def refresh(self, busy: Set[str]) -> None:
-        """Update the view from the store.
+    def look(self, threads: int, seconds: float = 0) -> Findings:
+        """Ask the store about some more shards, and go on for up to `seconds`."""
+        # Events come first, so that no damage falls between them and the shards.
+        events = {} if self._has_read_events else self._log.new_events(self.round, self._event_keys)
+        shards, deadline = self.lookup.step(threads), time.monotonic() + seconds
+        while not self.lookup.is_done and time.monotonic() < deadline:
+            shards |= self.lookup.step(threads)
+        self._found_missing |= None in shards.values()
+        is_complete = self.lookup.is_done and not self._found_missing
+        has_result = is_complete and self._log.store.exists(keys.result(self.round.job))
+        return Findings(events, shards, has_result)
 
-        `busy` must have been read before this call, or a finished shard could be sent again.
+    def learn(self, findings: Findings) -> None:
+        """Take in what `look` has found."""
+        is_first, self.is_new, self._has_read_events = self.is_new, False, True
+        self._event_keys |= findings.events.keys()
+        was_looked_up = self.is_looked_up
+        for shard, stored_at in findings.shards.items():
+            if stored_at is not None:
+                self.mark_stored(shard)
+            elif shard in self.unfinished:
+                self._missing[shard] = None
+        if self.is_looked_up and not was_looked_up:  # they were looked up in the order of their ids
+            self._missing = dict.fromkeys(self.unfinished)
+        # Damage from before the first look has been repaired, or else the look has found it.
+        self.add_events(findings.events.values(), reopens_shards=not is_first)
+        self.finished |= findings.has_result and not self.unfinished
+
+    def add_events(self, events: Iterable[Event], reopens_shards: bool = True) -> None:
+        """Take in events, from a report or the store. Those that are known change nothing."""
+        self._state = None
+        if not (new := [event for event in events if event not in self._events]):
+            return
+        self._events |= dict.fromkeys(new)
+        for event in new:
+            if reopens_shards and event.kind == "damaged" and event.task in self.work:
+                self._add_unfinished(event.task)
+                self._missing[event.task] = None
+        stored = next((event for event in new if event.ends_round), None)
+        self.ending = self.ending or stored or policy.failure(self.job, self.state.events)
+
+    def mark_stored(self, shard: str) -> None:
+        """Record that all the outputs that this job needs of a shard are stored."""
+        if shard in self.unfinished:
+            self.images_left[self.work[shard].images.id] -= self.unfinished.pop(shard)
+            self._missing.pop(shard, None)
+            self._in_parts.pop(shard, None)
+            self._state = None
+
+    def note_finished(self, lease: Lease) -> None:
+        """Learn from one of this round's tasks how long the others should take."""
+        task = lease.task
+        if task.part and task.id in self.unfinished:
+            self._in_parts[task.id] = self._in_parts.get(task.id, 0) + lease.images
+        if lease.images == self.images_in(task):  # and not a join of parts, or a shard found done
+            self._timings[self.work[task.id].images.id].append(lease.seconds / lease.images)
+
+    def images_in(self, task: Task) -> int:
+        """Return the number of images in one of this round's shards or parts."""
+        return len(range(*task.part)) if task.part else self.work[task.id].shard.count
+
+    def usual_seconds(self, task: Task) -> float | None:
+        """Return how long a task's like have taken, if any has finished. None for the reduce."""
+        timings = None if task.is_reduce else self._timings[self.work[task.id].images.id]
+        return statistics.median(timings) * self.images_in(task) if timings else None
+
+    def cut(self, shard: str, most: int) -> list[tuple[int, int]]:
+        """Cut a shard into up to `most` parts, and return their rows. Each shard is cut only once.
+
+        Returns nothing if it should stay whole.
         """
-        events = self._log.new_events(self.round, self._events)
-        damaged = {str(e.task) for e in events.values() if e.kind == "damaged"} & self.work.keys()
-        self._check_shards(((self._in_flight - busy) & self.pending.keys()) | damaged)
-        # Another dispatcher or job may have finished shards that this view never saw running, so
-        # check from the front until one is really unfinished.
-        while first := next((shard for shard in self.pending if shard not in busy), None):
-            self._check_shards({first})
-            if first in self.pending:
-                break
-        self.finished = self._is_finished()
-        self._events |= events
-        self._in_flight, self._refreshed_at = set(self._tasks & busy), time.monotonic()
+        if shard not in self.work or shard in self._in_parts or not self.is_looked_up:
+            return []
+        count, batch = self.work[shard].shard.count, self._batch_size(self.work[shard])
+        batches = -(-count // batch)
+        most = min(most, batches, count // _FEWEST_IN_A_PART)
+        if usual := self.usual_seconds(Task(self.round, shard)):
+            most = min(most, int(usual / _SHORTEST_PART_SECONDS))
+        if most < 2:
+            return []
+        self._in_parts[shard] = 0
+        return list(pairwise(min(count, batches * i // most * batch) for i in range(most + 1)))
 
-    def state(self, horizon: int) -> JobState:
-        """Return the job's state for the scheduling policy, with at most `horizon` tasks.
+    def wants(self, task: str) -> bool:
+        """Return whether this round still needs a shard or the reduce, by its id."""
+        is_over = self.finished or self.ending
+        return not is_over and (task in self.unfinished or task == self.round.job)
 
-        Once no shard is pending, the only task is the reduce, which has the job's id.
+    @property
+    def remaining(self) -> int:
+        """The number of images in the unfinished shards."""
+        return self.images_left.total()
+
+    @property
+    def state(self) -> policy.JobState:
+        """The job's state for the scheduling policy.
+
+        Once no shard is unfinished, the only task is the reduce, which has the job's id.
         """
-        tasks = tuple(islice(self.pending, horizon)) or (self.round.job,)
-        events = tuple(sorted(self._events.values(), key=lambda event: event.time))
-        left = self.remaining_images
-        return JobState(self.round, self.submission, tasks, left, events, self.model)
+        if self._state is None:
+            tasks = self._missing.keys() if self.unfinished else (self.round.job,)
+            events = tuple(sorted(self._events, key=lambda event: event.time))
+            self._state = policy.JobState(
+                self.round, self.submission, tasks, self.remaining, events, self.model, self.cut
+            )
+        return self._state
 
-    def images_done(self, leases: Mapping[str, Lease]) -> int:
-        """Count the finished images, including those of running shards, which `leases` report."""
-        running = sum(lease.images for task, lease in leases.items() if task in self.pending)
-        return self.total_images - self.remaining_images + running
+    def images_to_do(self, running: Mapping[str, int]) -> dict[str, int]:
+        """Return `images_left`, less what has been done of the shards that are `running`."""
+        left, (few, many) = Counter(self.images_left), sorted([running, self.unfinished], key=len)
+        for shard in {*(shard for shard in few if shard in many), *self._in_parts}:
+            done = running.get(shard, 0) + self._in_parts.get(shard, 0)
+            left[self.work[shard].images.id] -= min(done, self.unfinished[shard])
+        return dict(left)
 
-    def _is_finished(self) -> bool:
-        return not self.pending and self._log.store.exists(keys.result(self.round.job))
+    def _add_unfinished(self, shard: str) -> None:
+        if shard not in self.unfinished:
+            self.unfinished[shard] = self.work[shard].shard.count
+            self.images_left[self.work[shard].images.id] += self.unfinished[shard]
 
-    def _check_shards(self, shards: Set[str]) -> None:
-        left = set(unfinished(self._log.store, {shard: self.work[shard] for shard in shards}))
-        for shard in shards - left:
-            self.remaining_images -= self.pending.pop(shard, 0)
-        for shard in left - self.pending.keys():
-            self.pending[shard] = self.work[shard].shard.count
-            self.remaining_images += self.pending[shard]
+    def _batch_size(self, work: ShardWork) -> int:
+        """Parts start where the whole shard's batches would, so that they give the same samples."""
+        generator = work.images.generator
+        return self.submission.batch_size or (
+            kind_of(generator.name).batch_size if generator else 1
+        )
 
 
 def unreadable_job(job: str, error: Unreadable) -> str:

@@ -1,4 +1,4 @@
-"""Exports a snapshot to Prometheus. Jobs, shards and workers are too many to be labels."""
+"""Exports a snapshot to Prometheus. Jobs, shards and healthy workers are too many to be labels."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from fidfleet.monitor.snapshot import QueueRow, Snapshot
 from fidfleet_workers.fleet.state import DURATION_BUCKETS
 
-MAX_LABELS = 100  # limits the number of queues, and separately of watches
+MAX_LABELS = 100  # limits the number of queues, of watches, and of workers that are set aside
 _RETRIES = ("crashed", "lost", "refused", "damaged")
 
 
@@ -40,7 +40,13 @@ class _Metrics(Collector):
         if totals is None:  # the rest come from the broker
             return
         if now.store_up:
-            yield _gauge("workers", "Live workers.", "queue", {q.name: q.workers for q in queues})
+            yield _gauge("workers", "Usable workers.", "queue", {q.name: q.workers for q in queues})
+        text, labels = "A worker that is sent no tasks, and why.", ["worker", "cause"]
+        set_aside = GaugeMetricFamily("fidfleet_worker_set_aside", text, labels=labels)
+        unwell = [[each.name, each.set_aside.kind] for each in now.workers if each.set_aside]
+        for name_and_cause in unwell[:MAX_LABELS]:
+            set_aside.add_metric(name_and_cause, 1)
+        yield set_aside
         busy = [worker for worker in now.workers if worker.job]
         yield GaugeMetricFamily("fidfleet_workers_busy", "Workers with a task.", len(busy))
         rate = sum(worker.images_per_second or 0 for worker in busy)
@@ -61,6 +67,8 @@ def _from_store(now: Snapshot, queues: list[QueueRow]) -> Iterator[Metric]:
     yield _gauge("jobs_open", "Open jobs.", "queue", {q.name: q.jobs for q in queues})
     waits = {queue.name: queue.oldest_wait for queue in queues}
     yield _gauge("oldest_wait_seconds", "The age of the oldest open job.", "queue", waits)
+    yield GaugeMetricFamily("fidfleet_summary_age_seconds", "Of those figures.", now.summary_age)
+    yield GaugeMetricFamily("fidfleet_jobs_unread", "Open jobs left out of them.", now.jobs_unread)
     retries = CounterMetricFamily(
         "fidfleet_retries", "Tasks that had to be sent again.", labels=["kind"]
     )

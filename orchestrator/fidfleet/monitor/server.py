@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from fidfleet.monitor.prometheus import exposition
 from fidfleet.monitor.snapshot import FleetObserver, Snapshot
-from fidfleet.monitor.tables import sections
+from fidfleet.monitor.tables import age_note, sections
 from fidfleet.report.pages import render
 from fidfleet_storage.errors import BadInput
 
@@ -70,7 +70,7 @@ class _Handler(BaseHTTPRequestHandler):
             case "/":
                 moment = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(now.time))
                 values = {"time": moment, "problems": now.problems, "sections": sections(now)}
-                page = render("monitor.html", values)
+                page = render("monitor.html", values | {"age": age_note(now) or ""})
                 self._respond(200, "text/html; charset=utf-8", page.encode())
             case "/metrics":
                 self._respond(200, CONTENT_TYPE_LATEST, exposition(now))

@@ -1,4 +1,4 @@
-"""The whole fleet at one moment. Its cost depends on the open jobs, and not on finished ones."""
+"""The whole fleet at one moment. It costs the store little, however many jobs are open."""
 
 import time
 from collections import Counter
@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from fidfleet.dispatch import policy
-from fidfleet.dispatch.view import JobView, unreadable_job
+from fidfleet.dispatch.summary import NOT_DISPATCHING, JobSummary, Overview, read_summary
+from fidfleet.monitor.direct import DirectReader
 from fidfleet.workspace import Workspace
 from fidfleet_storage.errors import FidfleetError, Missing, Unreadable
 from fidfleet_storage.formats import documents
-from fidfleet_storage.records.job import Failure, Round
+from fidfleet_storage.records.job import Failure
 from fidfleet_storage.records.nightly import Pass
 from fidfleet_storage.repositories.passes import last_passes
-from fidfleet_workers.fleet.state import Fleet, Totals, Worker
+from fidfleet_workers.fleet.state import Fleet, Totals, Trouble, Worker
 
 _FAILURES_SHOWN = 10
-_DISPATCH_SILENCE_SECONDS = 15
+_WORKERS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class QueueRow:
     """One queue's workers and backlog.
 
     Attributes:
+        workers: Those that are alive, and not set aside.
         shards_pending: Unfinished shards according to the store, running ones included. It is not
             the length of a Redis list.
         oldest_wait: Seconds since its oldest open job was submitted.
@@ -45,6 +46,7 @@ class WorkerRow:
         memory: Bytes in use on its device, on its running shard, or else on its last.
         shard: The id of its running shard, "reduce", or None when it is idle.
         images_per_second: On its running shard, or else on its last.
+        set_aside: Why it is sent no tasks, if that is so.
     """
 
     name: str
@@ -55,6 +57,7 @@ class WorkerRow:
     job: str | None
     shard: str | None
     images_per_second: float | None
+    set_aside: Trouble | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,8 @@ class Snapshot:
         failures: The most recent ones, newest first.
         failure_counts: By kind, since the day before the observer started.
         totals: The fleet's counters in Redis.
+        summary_age: The seconds since the figures of the jobs and queues were worked out.
+        jobs_unread: The number of open jobs that those figures leave out, as they are not read yet.
     """
 
     time: float
@@ -108,6 +113,8 @@ class Snapshot:
     failure_counts: dict[str, int] = field(default_factory=dict)
     nightly: list[WatchRow] = field(default_factory=list)
     totals: Totals | None = None
+    summary_age: float = 0
+    jobs_unread: int = 0
 
 
 class FleetObserver:
@@ -115,65 +122,54 @@ class FleetObserver:
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._views: dict[Round, JobView] = {}
+        self._direct = DirectReader(workspace.log)
         self._failures: dict[str, Failure] = {}
-        self._last_holders: dict[str, str] = {}
         self._counted: set[str] = set()
         self._counts: Counter[str] = Counter()
 
     def snapshot(self) -> Snapshot:
         """Read the fleet's state. An outage is listed in `problems`, and never raised."""
-        now, fleet = Snapshot(time.time()), None
+        now = Snapshot(time.time())
         try:
             with _reporting_unreadable(now):
                 _ = self._workspace.store_id  # read first, because Redis keys are prefixed with it
-            fleet = self._read_broker(now)
-            self._read_store(now, fleet)
+            self._read_jobs(now)
+            self._read_failures(now)
+            for last, success in last_passes(self._workspace.store, now.problems.append).values():
+                now.nightly.append(WatchRow(last, success.time if success else None))
         except FidfleetError as error:
             now.store_up = False
             now.problems.append(str(error))
         now.problems = list(dict.fromkeys(now.problems))
         return now
 
-    def _read_broker(self, now: Snapshot) -> Fleet | None:
-        if not self._workspace.settings.broker:
-            return None
+    def _read_jobs(self, now: Snapshot) -> None:
+        """Describe the workers and the jobs, from the leader's summary if there is one."""
+        fleet, summary, clock = None, None, now.time
         try:
-            broker = self._workspace.broker
-            holders, fleet, totals = broker.last_holders(), broker.fleet(), broker.totals()
+            if self._workspace.settings.broker:
+                broker = self._workspace.broker
+                fleet, summary, now.totals = broker.fleet(), read_summary(broker), broker.totals()
+                now.broker_up, now.workers = True, [_worker_row(each) for each in fleet.workers]
+                now.problems += _worker_problems(fleet)
+                clock = broker.now()
+                broker.check_room()
         except FidfleetError as error:
             now.broker_up = False
             now.problems.append(str(error))
-            return None
-        self._last_holders, now.totals = holders, totals
-        now.broker_up, now.workers = True, [_worker_row(worker) for worker in fleet.workers]
-        return fleet
-
-    def _read_store(self, now: Snapshot, fleet: Fleet | None) -> None:
-        log, views = self._workspace.log, {}
-        for each in log.open_rounds():
-            try:
-                view = self._views.get(each) or JobView(log, each)
-                view.refresh(fleet.busy if fleet else frozenset())
-                views[each] = view
-            except Missing:
-                continue  # a dispatcher will close a job whose record is gone
-            except Unreadable as error:
-                now.problems.append(unreadable_job(each.job, error))
-        self._views = views
-        active = [view for view in views.values() if not (view.finished or view.ending)]
-        now.jobs = [_job_row(view, fleet, now.workers) for view in active]
-        names = {v.submission.queue for v in active} | {q for w in now.workers for q in w.queues}
-        now.queues = [_queue_row(name, active, now) for name in sorted(names)]
-        now.problems += dict.fromkeys(row.hindrance for row in now.jobs if row.hindrance)
-        if fleet:
-            now.problems += _lost_workers(self._last_holders, fleet, active)
-        silence = now.totals.since_dispatch if now.totals else 0
-        if active and (silence is None or silence > _DISPATCH_SILENCE_SECONDS):
-            now.problems.append("Nothing is dispatching. Start `fidfleet orchestrator`.")
-        self._read_failures(now)
-        for last, success in last_passes(log.store, now.problems.append).values():
-            now.nightly.append(WatchRow(last, success.time if success else None))
+        overview, jobs = summary or self._direct.read(fleet, clock)
+        read = [job for job in jobs.values() if job.queue]
+        now.summary_age = max(0, clock - overview.time)
+        now.jobs, now.jobs_unread = [_job_row(job) for job in read], len(jobs) - len(read)
+        names = {*overview.shards_pending, *(q for w in now.workers for q in w.queues)}
+        now.queues = [_queue_row(name, read, overview, now) for name in sorted(names)]
+        now.problems += filter(None, (job.hindrance for job in jobs.values()))
+        if overview.outage:
+            now.problems.append(f"The dispatcher cannot see new jobs. {overview.outage}")
+        if jobs and now.broker_up and not summary:
+            now.problems.append(NOT_DISPATCHING)
+        if jobs and now.broker_up is None:
+            now.problems.append("Jobs are open. To see whether they are moving, give --broker.")
 
     def _read_failures(self, now: Snapshot) -> None:
         store, names = self._workspace.store, self._workspace.log.recent_failures(now.time)
@@ -194,17 +190,12 @@ def _reporting_unreadable(now: Snapshot) -> Iterator[None]:
         now.problems.append(str(error))
 
 
-def _lost_workers(holders: dict[str, str], fleet: Fleet, active: list[JobView]) -> list[str]:
-    """Describe each worker that disappeared while it held a shard that is still pending.
-
-    Once another worker has taken the shard, the loss is among the recent failures instead.
-    """
-    alive = {worker.name for worker in fleet.workers}
-    return [
-        f"The worker {name} vanished during a shard. The next free worker will do it again."
-        for task, name in holders.items()
-        if name not in alive and any(task in view.pending for view in active)
-    ]
+def _worker_problems(fleet: Fleet) -> list[str]:
+    """Name the workers that are set aside, and those whose loss is not yet logged in the store."""
+    problems = [f"{w.name} is set aside. {w.trouble.message}" for w in fleet.workers if w.trouble]
+    problems += (f"The worker {lease.worker} vanished during a task." for lease in fleet.lapsed)
+    more = len(problems) - _WORKERS_NAMED
+    return problems[:_WORKERS_NAMED] + [f"And {more:,} more like these."] * (more > 0)
 
 
 def _worker_row(worker: Worker) -> WorkerRow:
@@ -219,31 +210,29 @@ def _worker_row(worker: Worker) -> WorkerRow:
         job=running.task.round.job if running else None,
         shard=("reduce" if running.task.is_reduce else running.task.id) if running else None,
         images_per_second=measured.images / measured.seconds if measured else None,
+        set_aside=worker.trouble,
     )
 
 
-def _job_row(view: JobView, fleet: Fleet | None, workers: list[WorkerRow]) -> JobRow:
-    done = view.images_done(fleet.leases if fleet else {})
-    rate = sum(worker.images_per_second or 0 for worker in workers if worker.job == view.job.id)
+def _job_row(job: JobSummary) -> JobRow:
     return JobRow(
-        job=view.job.id,
-        label=view.job.samples.label,
-        queue=view.submission.queue,
-        priority=view.submission.priority,
-        images_done=done,
-        images_total=view.total_images,
-        seconds_left=(view.total_images - done) / rate if rate else None,
-        hindrance=policy.blocking_reason(view.state(1), fleet, time.time()) if fleet else None,
+        job=job.round.job,
+        label=job.label,
+        queue=str(job.queue),
+        priority=job.priority,
+        images_done=job.images_done,
+        images_total=job.images_total,
+        seconds_left=job.seconds_left,
+        hindrance=job.hindrance,
     )
 
 
-def _queue_row(name: str, active: list[JobView], now: Snapshot) -> QueueRow:
-    views = [view for view in active if view.submission.queue == name]
+def _queue_row(name: str, jobs: list[JobSummary], overview: Overview, now: Snapshot) -> QueueRow:
+    waits = [overview.time - job.submitted for job in jobs if job.queue == name]
     return QueueRow(
         name=name,
-        workers=sum(name in worker.queues for worker in now.workers),
-        jobs=len(views),
-        # A job with only its reduce left counts as one, so that an autoscaler keeps a worker.
-        shards_pending=len({task for view in views for task in view.pending or [view.job.id]}),
-        oldest_wait=max((now.time - view.submission.time for view in views), default=0),
+        workers=sum(name in worker.queues and not worker.set_aside for worker in now.workers),
+        jobs=len(waits),
+        shards_pending=overview.shards_pending.get(name, 0),
+        oldest_wait=max(waits, default=0),
     )

@@ -14,15 +14,24 @@ def sections(now: Snapshot) -> dict[str, Table | str]:
     from_broker = "None." if now.broker_up else "Unknown while the broker is down."
     if now.broker_up is None:
         from_broker = "Unknown without a broker."
+    workers = sorted(now.workers, key=lambda worker: not worker.set_aside)
     return {
         "Queues": _table([_queue_cells(queue, now) for queue in now.queues], from_store),
-        "Workers": _table([_worker_cells(worker) for worker in now.workers], from_broker),
+        "Workers": _table([_worker_cells(worker) for worker in workers], from_broker),
         "Open jobs": _table([_job_cells(job) for job in now.jobs], from_store),
         "Recent failures on workers": _table(
             [_failure_cells(each, now) for each in now.failures], from_store
         ),
         "Nightly": _table([_watch_cells(watch, now) for watch in now.nightly], from_store),
     }
+
+
+def age_note(now: Snapshot) -> str | None:
+    """Say how old the figures of the open jobs are, and how many jobs they leave out."""
+    if not (now.jobs or now.jobs_unread):
+        return None
+    age = f"The figures of the jobs are {duration(now.summary_age)} old."
+    return f"{age} They leave out {now.jobs_unread:,} not read yet." if now.jobs_unread else age
 
 
 def duration(seconds: float | None) -> str:
@@ -46,13 +55,14 @@ def _queue_cells(queue: QueueRow, now: Snapshot) -> dict[str, str]:
 
 
 def _worker_cells(worker: WorkerRow) -> dict[str, str]:
+    doing = f"{worker.shard[:8]} of job {worker.job}" if worker.shard else "idle"
     return {
         "Worker": worker.name,
         "Queues": ", ".join(worker.queues),
         "Device": worker.device,
         "Memory": f"{worker.memory / 1e9:.1f} GB" if worker.memory else "–",
         "Images/s": f"{worker.images_per_second:,.1f}" if worker.images_per_second else "–",
-        "Shard": f"{worker.shard[:8]} of job {worker.job}" if worker.shard else "idle",
+        "Shard": "set aside" if worker.set_aside else doing,
     }
 
 

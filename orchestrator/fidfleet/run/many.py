@@ -51,7 +51,7 @@ class JobRunner:
                 else:
                     yield place, self._run_here(job, pending, stager)
         if rounds:
-            from fidfleet.dispatch.follow import follow_all  # Celery is slow to import
+            from fidfleet.dispatch.follow import follow_all  # structlog is slow to import
 
             try:
                 yield from follow_all(self._stager.workspace, rounds, self._stager.progress)

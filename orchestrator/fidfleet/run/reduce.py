@@ -19,6 +19,7 @@ from fidfleet_storage.records.result import MetricValue, ProtocolScore, Result, 
 from fidfleet_storage.repositories.influences import write_influences
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_storage.repositories.outputs import read_output
+from fidfleet_storage.repositories.shard_lookup import SMALL_JOB, stored_times
 from fidfleet_workers.runtime.cpus import limit_blas_threads
 from fidfleet_workers.sources.inputs import Inputs
 
@@ -52,22 +53,27 @@ def reduce_job(
     return result
 
 
-def reduce_round(job: Job, round_: Round, inputs: Inputs, device: str) -> bool:
+def reduce_round(job: Job, round_: Round, inputs: Inputs, device: str) -> list[Event]:
     """Run the reduce as a worker's task, for one round (submission) of the job.
 
-    On success it closes the round and returns True. If shards are damaged, it logs them for the
-    dispatcher to send again, and returns False.
+    On success it closes the round and returns nothing. Otherwise it returns what `reduce_job` does.
     """
     log = JobLog(inputs.store)
     if not log.store.exists(keys.result(job.id)):
-        reused = log.submission(round_).reused
-        outcome = reduce_job(job, ShardCounts(len(job.work()) - reused, reused), inputs, device)
+        outcome = reduce_job(job, _shard_counts(job, round_, log), inputs, device)
         if not isinstance(outcome, Result):
-            for event in outcome:
-                log.record(round_, event.kind, event.message, event.task)
-            return False
+            return outcome
     log.close(round_)
-    return True
+    return []
+
+
+def _shard_counts(job: Job, round_: Round, log: JobLog) -> ShardCounts:
+    work, reused = job.work(), log.submission(round_).reused
+    if len(work) > SMALL_JOB:  # it was submitted before its shards were looked up
+        (submission,) = log.store.objects(keys.submission(round_))
+        times = stored_times(log.store, work).values()
+        reused = sum(each is not None and each < submission.modified for each in times)
+    return ShardCounts(len(work) - reused, reused)
 
 
 def merge_and_check(stored: StoredFeatures) -> None:

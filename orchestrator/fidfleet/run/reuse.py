@@ -13,11 +13,11 @@ from fidfleet_storage.records.sets import ImageSet
 from fidfleet_storage.repositories.factors import factor_key
 from fidfleet_storage.repositories.outputs import stored_outputs
 from fidfleet_storage.repositories.repair import fault_of
-from fidfleet_storage.repositories.shard_lookup import unfinished
+from fidfleet_storage.repositories.shard_lookup import SMALL_JOB, unfinished
 
 
 def prepare_reuse(job: Job, stager: InputStager) -> tuple[Result | None, list[str]]:
-    """Return the job's reusable result, if any, and the ids of the shards that are missing.
+    """Return the job's reusable result, if any, and the ids of the shards that may be missing.
 
     It first takes a gc hold, so that what it finds is not deleted before the command ends.
     A job with a result may still lack shards, after garbage collection or damage, and running it
@@ -41,7 +41,10 @@ def prepare_reuse(job: Job, stager: InputStager) -> tuple[Result | None, list[st
         retire_result(store, result, "It was computed again, to draw its lost pictures.")
     else:
         usable = result
-    return usable, unfinished(store, job.work())
+    work = job.work()
+    if usable is None and stager.workspace.settings.broker and len(work) > SMALL_JOB:
+        return None, list(work)  # a dispatcher looks them up, while the first ones are computed
+    return usable, unfinished(store, work)
 
 
 def discard_samples(samples: ImageSet, store: Store) -> None:

@@ -1,10 +1,11 @@
 """Reports on, waits for, cancels and retries a job that is in the store."""
 
+import math
 import time
-from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from fidfleet.dispatch import policy
+from fidfleet.dispatch.summary import NOT_DISPATCHING, JobSummary, read_summary, summarise
 from fidfleet.dispatch.view import JobView, unreadable_job
 from fidfleet.progress import Progress
 from fidfleet.results.finished import find_job
@@ -14,14 +15,15 @@ from fidfleet.results.options import options_of
 from fidfleet.results.states import outcome_of, state_after
 from fidfleet.results.stored import stored_result
 from fidfleet.results.superseding import refuse_superseded
+from fidfleet.run.fleet_executor import current_user
 from fidfleet.workspace import Workspace
-from fidfleet_storage.errors import BadInput, JobFailed, Unavailable, Unreadable
+from fidfleet_storage.errors import BadInput, JobFailed, Missing, Unavailable, Unreadable
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Job, Round, State
 from fidfleet_storage.records.labels import JobLabel, TagValue
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.repositories.joblog import JobLog
-from fidfleet_storage.repositories.shard_lookup import unfinished
+from fidfleet_storage.repositories.shard_lookup import SMALL_JOB, unfinished
 
 
 @dataclass(frozen=True)
@@ -86,19 +88,37 @@ def job_status(workspace: Workspace, name: str) -> JobStatus:
 
 
 def _status(workspace: Workspace, job: Job) -> JobStatus:
-    work, outcome = job.work(), outcome_of(workspace.store, job.id)
-
-    def progress(pending: Collection[str]) -> JobProgress:
-        images = sum(each.shard.count for each in work.values())
-        left = sum(work[shard].shard.count for shard in pending)
-        return JobProgress(len(work) - len(pending), len(work), images - left, images)
-
+    outcome = outcome_of(workspace.store, job.id)
     if outcome.round:
-        view = JobView(workspace.log, outcome.round)
-        reason = _waiting_reason(workspace, view)
-        return JobStatus(job.id, outcome.state, progress(view.pending), reason)
+        found, reason = _running(workspace, outcome.round)
+        shards = found.shards_total - found.shards_left, found.shards_total
+        progress = JobProgress(*shards, found.images_done, found.images_total)
+        return JobStatus(job.id, outcome.state, progress, reason)
+    work = job.work()
     pending = [] if outcome.result else unfinished(workspace.store, work)
-    return JobStatus(job.id, outcome.state, progress(pending), outcome.message, outcome.result)
+    images = sum(each.shard.count for each in work.values())
+    left = sum(work[shard].shard.count for shard in pending)
+    progress = JobProgress(len(work) - len(pending), len(work), images - left, images)
+    return JobStatus(job.id, outcome.state, progress, outcome.message, outcome.result)
+
+
+def _running(workspace: Workspace, round_: Round) -> tuple[JobSummary, str | None]:
+    """Return the progress of an open round, and why it is waiting if that is known."""
+    fleet, now, reason = None, time.time(), None
+    try:
+        if workspace.settings.broker:
+            broker = workspace.broker
+            _, known = read_summary(broker, [round_]) or (None, {})
+            if round_ in known and known[round_].queue:
+                return known[round_], known[round_].hindrance
+            fleet, now = broker.fleet(), broker.now()
+            reason = None if broker.has_dispatcher() else NOT_DISPATCHING
+    except Unavailable as error:
+        reason = str(error)
+    view = JobView(workspace.log, round_)
+    view.learn(view.look(threads=8, seconds=math.inf))
+    (found,) = summarise([view], fleet, now)[1]
+    return found, found.hindrance or reason
 
 
 def _status_from_log(workspace: Workspace, job: str, error: Unreadable) -> JobStatus:
@@ -115,7 +135,7 @@ def _status_from_log(workspace: Workspace, job: str, error: Unreadable) -> JobSt
 
 def wait_for(workspace: Workspace, job: str, progress: Progress) -> Result:
     """Wait for the job with the full id `job`, and return its result or raise `JobFailed`."""
-    from fidfleet.dispatch.follow import follow  # Celery is slow to import
+    from fidfleet.dispatch.follow import follow  # structlog is slow to import
 
     log = JobLog(workspace.retrying_store)
     if result := stored_result(log.store, job):
@@ -129,19 +149,39 @@ def wait_for(workspace: Workspace, job: str, progress: Progress) -> Result:
     return labelled(result, label_history(log.store, job)[-1])
 
 
-def cancel_job(workspace: Workspace, name: str) -> None:
-    """Cancel a job by id or name. Finished shards are kept; running ones stop in seconds."""
-    job, latest = _unfinished_round(workspace, name, "cancel")
-    workspace.log.record(latest, "cancelled", f"To go on with it: fidfleet retry {job}")
+def cancel_job(workspace: Workspace, name: str, everyone: bool = False) -> int:
+    """Cancel this user's newest request for a job, or with `everyone` all the requests for it.
+
+    Returns the number of requests that stay open. With none, running shards stop in seconds.
+    """
+    log, (job, latest) = workspace.log, _unfinished_round(workspace, name, "cancel")
+    owners = {each: _owner(log, each) for each in log.open_rounds(job)}
+    own = [each for each, owner in owners.items() if owner in (None, current_user())]
+    if owners and not (own or everyone):
+        raise BadInput(
+            f"Job {job} was submitted by {' and '.join(sorted(set(map(str, owners.values()))))}, "
+            f"and not by you. To stop it for them too: fidfleet cancel {job} --all"
+        )
+    ended = list(owners) if everyone else own[-1:]
+    for each in ended or [latest]:
+        log.record(each, "cancelled", f"To go on with it: fidfleet retry {job}")
+    return len(owners) - len(ended)
 
 
 def retry_job(workspace: Workspace, name: str) -> Round:
     """Open a new round of a job, by id or name, with no attempts or refusals counted."""
-    job, latest = _unfinished_round(workspace, name, "retry")
-    work, earlier = find_job(workspace.store, job).work(), workspace.log.submission(latest)
-    reused = len(work) - sum(1 for _ in unfinished(workspace.store, work))
-    workspace.log.clear_local_failure(job)
-    return workspace.log.reopen(latest, replace(earlier, time=time.time(), reused=reused))
+    log, (job, latest) = workspace.log, _unfinished_round(workspace, name, "retry")
+    work, earlier = find_job(workspace.store, job).work(), log.submission(latest)
+    reused = len(work) - len(unfinished(workspace.store, work)) if len(work) <= SMALL_JOB else 0
+    owner = earlier.owner if log.is_open(latest) else current_user()
+    log.clear_local_failure(job)
+    return log.reopen(latest, replace(earlier, time=time.time(), reused=reused, owner=owner))
+
+
+def _owner(log: JobLog, round_: Round) -> str | None:
+    with suppress(Missing, Unreadable):
+        return log.submission(round_).owner
+    return None
 
 
 def _unfinished_round(workspace: Workspace, name: str, action: str) -> tuple[str, Round]:
@@ -155,15 +195,3 @@ def _unfinished_round(workspace: Workspace, name: str, action: str) -> tuple[str
             "command resumes it; for a watch, that is: fidfleet nightly --once --retry"
         )
     return job, latest
-
-
-def _waiting_reason(workspace: Workspace, view: JobView) -> str | None:
-    if not workspace.settings.broker:
-        return None
-    try:
-        reason = policy.blocking_reason(view.state(1), workspace.broker.fleet(), time.time())
-        if reason is None and not workspace.broker.has_dispatcher():
-            return "Nothing is dispatching. Start `fidfleet orchestrator`."
-    except Unavailable as error:
-        return str(error)
-    return reason

@@ -1,7 +1,7 @@
 """A job, its submissions to a fleet, and what happened to them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fidfleet_storage.records.objects import Kept
@@ -11,11 +11,16 @@ from fidfleet_storage.records.sets import ImageSet, Output, Shard
 
 @dataclass(frozen=True)
 class ShardWork:
-    """One shard, with the outputs that a job needs of it."""
+    """One shard, with the outputs that a job needs of it.
+
+    Attributes:
+        whole: If `shard` is only a part of one of the set's shards, that shard.
+    """
 
     images: ImageSet
     shard: Shard
     outputs: tuple[Output, ...]
+    whole: Shard | None = None
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Round:
-    """Identifies one submission of a job. A retry is a new round, with an empty event log."""
+    """Identifies one submission of a job. A retry is a new round, with an empty event log.
+
+    Several rounds of a job may be open at once, and they share its shards.
+    """
 
     job: str
     number: int
@@ -100,7 +108,8 @@ class Submission:
         priority: Jobs with a higher one go first.
         time_limit: The seconds after which a task is killed.
         batch_size: For the generator and the networks. None gives each its own default.
-        reused: The number of shards that were already done.
+        reused: The number of shards that were known to be done already.
+        owner: The name of the user who submitted it. None before release 0.5.0.
     """
 
     time: float
@@ -109,6 +118,11 @@ class Submission:
     time_limit: float
     batch_size: int | None
     reused: int
+    owner: str | None = None
+
+    def is_like(self, other: "Submission") -> bool:
+        """Return whether the same user asked for the same settings."""
+        return replace(other, time=self.time, reused=self.reused) == self
 
 
 State = Literal["running", "done", "superseded", "failed", "cancelled", "local"]
@@ -142,6 +156,11 @@ class Event:
     message: str
     task: str | None = None
     worker: str | None = None
+
+    @property
+    def ends_round(self) -> bool:
+        """Whether no more work is done for the round after this."""
+        return self.kind in ("failed", "cancelled")
 
 
 @dataclass(frozen=True)

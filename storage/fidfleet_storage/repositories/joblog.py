@@ -2,10 +2,11 @@
 
 import time
 import uuid
-from dataclasses import dataclass, replace
+from collections.abc import Container
+from dataclasses import dataclass
 
 from fidfleet_storage.backends.store import Store
-from fidfleet_storage.errors import Missing, Unreadable, redact
+from fidfleet_storage.errors import Damaged, Missing, Unreadable, redact
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.records.job import Event, EventKind, Failure, Job, Round, Submission
@@ -50,34 +51,42 @@ class JobLog:
         """Return the failure of a job's last run, if that was in one process and failed."""
         return documents.find(self.store, keys.local_failure(job), Event)
 
-    def open_rounds(self) -> list[Round]:
-        """Return the open rounds of all jobs."""
-        markers = list_keys(self.store, keys.OPEN)
+    def open_rounds(self, job: str | None = None) -> list[Round]:
+        """Return the open rounds of one job, or of all, in order."""
+        markers = list_keys(self.store, f"{keys.OPEN}{job}." if job else keys.OPEN)
         names = (key.removeprefix(keys.OPEN).split(".") for key in markers)
         return [Round(job, int(number)) for job, number in names]
 
     def latest_round(self, job: str) -> Round | None:
-        """Return a job's last round, open or not, or None if it was never submitted."""
-        names = list_keys(self.store, keys.submissions(job))
-        return Round(job, int(names[-1].rpartition("/")[2].partition(".")[0])) if names else None
+        """Return a job's last open round, or else its last one. None if it was never submitted."""
+        number = self._last_number(job)
+        return (self.open_rounds(job) or [Round(job, number)])[-1] if number else None
 
     def submission(self, round_: Round) -> Submission:
         """Return the settings that a round was submitted with."""
         return documents.read(self.store, keys.submission(round_), Submission)
 
     def open(self, job: str, submission: Submission) -> Round:
-        """Join the job's open round if it has no events and the same settings, or start another."""
-        latest = self.latest_round(job)
-        if latest and self._joinable(latest, submission):
-            return latest
-        return self.reopen(latest or Round(job, 0), submission)
+        """Open a round of a job. Those that other users opened, or with other settings, stay open.
 
-    def reopen(self, latest: Round, submission: Submission) -> Round:
-        """Close `latest` and start the next round. Concurrent callers get the same new round."""
-        following = Round(latest.job, latest.number + 1)
-        documents.write(self.store, keys.submission(following), submission)
-        documents.write(self.store, keys.marker(following), following)
-        self.close(latest)
+        An open round of the same request is joined, or replaced if it has had failures.
+        """
+        for each in self.open_rounds(job):
+            try:
+                is_same = self.submission(each).is_like(submission)
+            except (Missing, Damaged):
+                return self.reopen(each, submission)
+            except Unreadable:
+                continue
+            if is_same:
+                has_events = list_keys(self.store, keys.events(each))
+                return self.reopen(each, submission) if has_events else each
+        return self._start(job, submission)
+
+    def reopen(self, earlier: Round, submission: Submission) -> Round:
+        """Start a new round in place of an `earlier` one, which is closed."""
+        following = self._start(earlier.job, submission)
+        self.close(earlier)
         return following
 
     def is_open(self, round_: Round) -> bool:
@@ -86,32 +95,27 @@ class JobLog:
 
     def has_open_round(self, job: str) -> bool:
         """Return whether any round of a job is open."""
-        return bool(list_keys(self.store, f"{keys.OPEN}{job}."))
+        return bool(self.open_rounds(job))
 
     def close(self, round_: Round) -> None:
         """Close a round, if it is open."""
         self.store.delete(keys.marker(round_))
 
-    def record(
-        self,
-        round_: Round,
-        kind: EventKind,
-        message: str,
-        task: str | None = None,
-        worker: str | None = None,
-    ) -> None:
-        """Log an event of a round. `task` and `worker` are as in `Event`.
+    def record(self, round_: Round, kind: EventKind, message: str) -> None:
+        """Log an event of a whole round, at this machine's time."""
+        self.append(round_, Event(kind, time.time(), redact(message)))
+
+    def append(self, round_: Round, event: Event) -> None:
+        """Log an event of a round.
 
         A "failed" or "cancelled" event closes the round, and only the first such is its `ending`.
         """
-        ends = kind in ("failed", "cancelled")
-        name = _ENDING if ends else f"{uuid.uuid4().hex}.json"
-        event = Event(kind, time.time(), redact(message), task, worker)
+        name = _ENDING if event.ends_round else f"{uuid.uuid4().hex}.json"
         documents.write(self.store, keys.events(round_) + name, event)
-        if kind != "cancelled":
-            name = f"{_day(event.time)}/{event.time:.6f}-{uuid.uuid4().hex[:6]}.{kind}"
+        if event.kind != "cancelled":
+            name = f"{_day(event.time)}/{event.time:.6f}-{uuid.uuid4().hex[:6]}.{event.kind}"
             documents.write(self.store, keys.FAILURES + name, Failure(round_.job, event))
-        if ends:
+        if event.ends_round:
             self.close(round_)
 
     def recent_failures(self, now: float) -> list[str]:
@@ -126,16 +130,21 @@ class JobLog:
         """Return the failure or cancellation that ended a round, if there was one."""
         return documents.find(self.store, keys.events(round_) + _ENDING, Event)
 
-    def new_events(self, round_: Round, known: dict[str, Event]) -> dict[str, Event]:
+    def new_events(self, round_: Round, known: Container[str]) -> dict[str, Event]:
         """Return the round's events by key, apart from those that are `known`."""
         names = (key for key in list_keys(self.store, keys.events(round_)) if key not in known)
         return {key: event for key in names if (event := documents.find(self.store, key, Event))}
 
-    def _joinable(self, latest: Round, wanted: Submission) -> bool:
-        if not self.is_open(latest) or list_keys(self.store, keys.events(latest)):
-            return False
-        try:
-            existing = self.submission(latest)
-        except (Missing, Unreadable):
-            return False
-        return replace(existing, time=wanted.time, reused=wanted.reused) == wanted
+    def _last_number(self, job: str) -> int:
+        names = list_keys(self.store, keys.submissions(job))
+        return int(names[-1].rpartition("/")[2].partition(".")[0]) if names else 0
+
+    def _start(self, job: str, submission: Submission) -> Round:
+        """Open the next round. Callers that race share it only if they ask for the same."""
+        round_ = Round(job, self._last_number(job) + 1)
+        while not documents.write(self.store, keys.submission(round_), submission):
+            if self.submission(round_).is_like(submission):
+                break
+            round_ = Round(job, round_.number + 1)
+        documents.write(self.store, keys.marker(round_), round_)
+        return round_

@@ -1,22 +1,35 @@
 """Finds out which shards are stored, with few requests."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.formats import keys
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.objects import StoredObject
-from fidfleet_storage.records.sets import Output
+from fidfleet_storage.records.sets import Output, Shard
 
-_BATCH = 64  # shards that one step looks up with a request each
-_FEWEST_FOR_A_SCAN = 16  # a page of 1,000 keys costs about as much as this many small requests
+SMALL_JOB = 256  # the most shards that are looked up before a job is submitted to a fleet
+
+_BATCH = 32  # shards that one step looks up with a request each
+_FEWEST_FOR_A_SCAN = 128  # a page of 1,000 keys takes as long to parse as dozens of small requests
 
 
 def missing_outputs(store: Store, work: ShardWork) -> tuple[Output, ...]:
     """Return the outputs that a shard still lacks, with one request. If none, it is done."""
-    present = set(store.keys(keys.shard(work.shard.id)))
+    return missing_among(store.keys(keys.shard(work.shard.id)), work)
+
+
+def missing_among(present: Container[str], work: ShardWork) -> tuple[Output, ...]:
+    """Return the outputs of a shard whose keys are not `present`."""
     return tuple(out for out in work.outputs if keys.output(work.shard.id, out) not in present)
+
+
+def part_of(work: ShardWork, rows: range) -> ShardWork:
+    """Return the work of computing only some rows of a shard."""
+    whole = work.shard
+    part = Shard(keys.part_id(whole.id, rows), whole.start + rows.start, len(rows), whole.content)
+    return ShardWork(work.images, part, work.outputs, whole)
 
 
 class ShardLookup:
@@ -29,29 +42,29 @@ class ShardLookup:
         requests: How many it has made.
     """
 
-    def __init__(self, store: Store, work: Mapping[str, ShardWork], threads: int = 8) -> None:
-        self._store, self._threads, self.requests = store, threads, 0
+    def __init__(self, store: Store, work: Mapping[str, ShardWork]) -> None:
+        self._store, self.requests = store, 0
         self._work = {keys.shard(shard): each for shard, each in work.items()}
         self._left = sorted(self._work)
-        self._is_scanning = True
+        self._is_scanning = len(work) >= _FEWEST_FOR_A_SCAN
 
     @property
     def is_done(self) -> bool:
         """Whether every shard has been looked up."""
         return not self._left
 
-    def step(self) -> dict[str, float | None]:
+    def step(self, threads: int = 8) -> dict[str, float | None]:
         """Look up more shards. Return by id the store's time for each, or None if it is unfinished.
 
         If this raises, the next call tries the same shards again.
         """
-        if self._is_scanning and len(self._left) >= _FEWEST_FOR_A_SCAN:
+        if self._is_scanning:
             found = self._store.scan(self._left)
-            self._is_scanning = len(found) >= _FEWEST_FOR_A_SCAN
+            self._is_scanning = len(found) >= _BATCH
             self.requests += 1
         else:
             batch = self._left[:_BATCH]
-            listings = prefetch_map(lambda p: list(self._store.objects(p)), batch, self._threads)
+            listings = prefetch_map(lambda p: list(self._store.objects(p)), batch, threads)
             found = dict(zip(batch, listings, strict=True))
             self.requests += len(batch)
         del self._left[: len(found)]

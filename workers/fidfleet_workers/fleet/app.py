@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from celery import Celery
 from kombu import Exchange, Queue
 from kombu.exceptions import OperationalError
+from redis import RedisError
 
 from fidfleet_storage import FORMAT
 from fidfleet_storage.errors import Unavailable, describe
@@ -53,9 +54,9 @@ def celery_app(url: str) -> Celery:
 def send(app: Celery, broker: Broker, worker: str, task: Task, time_limit: float) -> None:
     """Put a task on one worker's own queue, to be killed if it runs past `time_limit` seconds.
 
-    The message holds only ids, and the worker reads the rest from the store.
+    The worker takes it only if `Broker.record_sent` was called first. The message holds only ids,
+    and the worker reads the rest from the store.
     """
-    broker.record_sent(worker, task)
     try:
         app.send_task(
             REDUCE_TASK if task.is_reduce else SHARD_TASK,
@@ -67,7 +68,7 @@ def send(app: Celery, broker: Broker, worker: str, task: Task, time_limit: float
             time_limit=time_limit,
             ignore_result=True,
         )
-    except OperationalError as error:
+    except (OperationalError, RedisError) as error:
         raise Unavailable(f"Cannot send to the broker {broker.url} ({describe(error)}).") from error
 
 

@@ -1,17 +1,17 @@
 """Holding a lease for as long as a task runs."""
 
-import math
+import os
 import threading
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from fidfleet_storage.errors import Unavailable
+from fidfleet_storage.records.job import Event
 from fidfleet_workers.fleet.broker import Broker
-from fidfleet_workers.fleet.state import Lease
-
-HEARTBEAT_SECONDS = 1.0
+from fidfleet_workers.fleet.state import HEARTBEAT_SECONDS, Lease, Report
 
 
 class Abandoned(Exception):
@@ -21,55 +21,61 @@ class Abandoned(Exception):
 class HeldLease:
     """Renews a claimed lease from a thread, and publishes the task's progress in it."""
 
-    def __init__(self, broker: Broker, lease: Lease) -> None:
-        self._broker, self._lease = broker, lease
-        self._taken_over, self._began = False, time.monotonic()
-        self._renew_limit = math.inf
+    def __init__(self, broker: Broker, lease: Lease, store_answered: Callable[[], float]) -> None:
+        """`store_answered` gives the monotonic time of the store's last reply, as progress too."""
+        self._broker, self._lease, self._store_answered = broker, lease, store_answered
+        self._began = self._progressed = time.monotonic()
+        self._is_revoked = False
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
         self._thread.start()
 
     @property
     def lease(self) -> Lease:
-        """The lease's current state, with the time since it was taken."""
-        return replace(self._lease, seconds=time.monotonic() - self._began)
+        """The lease's current state."""
+        now = time.monotonic()
+        quiet = now - max(self._progressed, self._store_answered())
+        seconds = now - self._began
+        return replace(self._lease, seconds=seconds, quiet_seconds=quiet, revoked=self._is_revoked)
 
     def progress(self, images: int, memory: int) -> None:
-        """Record the number of images done and the bytes of memory in use, for the next renewal.
-
-        Raises `Abandoned` if the lease expired and another worker has taken the task.
-        """
+        """Record the images done and the bytes of memory in use, and then `check`."""
         self._lease = replace(self._lease, images=images, memory=memory, waiting_reason=None)
-        if self._taken_over:
-            raise Abandoned("another worker has taken it over")
+        self._progressed = time.monotonic()
+        self.check()
+
+    def check(self) -> None:
+        """Raise `Abandoned` if the dispatcher has revoked the task."""
+        if self._is_revoked:
+            raise Abandoned("another worker has done it, or its job has ended")
 
     def update(self, **changes: Any) -> None:
         """Change fields of the `Lease`, and publish them at once."""
-        self._lease = replace(self._lease, **changes)
+        self._lease, self._progressed = replace(self._lease, **changes), time.monotonic()
         self._renew()
 
-    def set_storing(self, time_limit: float) -> None:
-        """Mark the shard as computed and being uploaded.
-
-        Celery's time limit does not cover the upload. So renewals stop `time_limit` seconds after
-        the lease was taken, and it then expires.
-        """
-        self._renew_limit = time_limit
-        self.update(storing=True, preparing=False)
-
-    def release(self) -> None:
-        """Stop renewing the lease, and release it."""
+    def release(self, is_stored: bool, events: Sequence[Event]) -> None:
+        """Stop renewing the lease, release it, and report the outcome to the dispatcher."""
         self._stop.set()
         self._thread.join()
-        with suppress(Unavailable):  # without Redis, it expires by itself
-            self._broker.release(self.lease.task, self.lease.worker)
+        with suppress(Unavailable):  # without Redis, it lapses, and the task is sent again
+            self._broker.report(Report(self.lease, is_stored, tuple(events)))
 
     def _keep_renewing(self) -> None:
-        while not self._stop.wait(HEARTBEAT_SECONDS) and self.lease.seconds < self._renew_limit:
+        while not self._stop.wait(HEARTBEAT_SECONDS):
             self._renew()
+            if self._is_revoked and not self._lease.storing:
+                self._exit_if_stalled()
 
     def _renew(self) -> None:
-        if self._stop.is_set():
-            return
-        with suppress(Unavailable):  # the work goes on without Redis
-            self._taken_over = self._broker.claim(self.lease) is None
+        if not self._stop.is_set():
+            with suppress(Unavailable):  # the work goes on without Redis
+                self._is_revoked |= self._broker.renew(self.lease)
+
+    def _exit_if_stalled(self) -> None:
+        """A stalled task never calls `check`, so only ending the process can stop it."""
+        with suppress(Unavailable):
+            if self._broker.has_trouble(self._lease.worker, "stalled"):
+                cause = f"It made no progress for {self.lease.quiet_seconds:.0f} s"
+                self.update(stalled=True, crash=cause)
+                os._exit(1)

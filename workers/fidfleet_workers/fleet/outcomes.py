@@ -21,11 +21,11 @@ from fidfleet_workers.fleet.broker import Broker
 Outcome = Literal["succeeded", "failed", "revoked"]
 """Celery's own words. A task is "revoked" if it was no longer wanted from this worker."""
 
-Report = Callable[[Outcome, str], None]
+Reporter = Callable[[Outcome, str], None]
 """Takes a task's outcome, and the reason for it."""
 
 
-def make_reporter(app: Celery, broker: Broker, worker: str, message_id: str) -> Report:
+def make_reporter(app: Celery, broker: Broker, worker: str, message_id: str) -> Reporter:
     """Return the function that reports the outcome of a task that `worker` has just begun.
 
     `message_id` is Celery's id for the task.

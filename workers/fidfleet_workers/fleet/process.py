@@ -7,27 +7,25 @@ import logging
 import multiprocessing
 import os
 import signal
-import time
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NoReturn
 
 from billiard.exceptions import TimeLimitExceeded
 from celery import bootsteps, signals
 from celery.exceptions import Ignore
+from kombu.transport.redis import Transport
+from redis import ResponseError
 from structlog.contextvars import bound_contextvars
 
 from fidfleet_storage import FORMAT, VERSION
-from fidfleet_storage.backends.store import open_store
-from fidfleet_storage.errors import FidfleetError
+from fidfleet_storage.errors import Unavailable
 from fidfleet_storage.formats.documents import from_json
-from fidfleet_storage.records.job import EventKind
-from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.fleet.app import REDUCE_TASK, SHARD_TASK, celery_app, inbox_queue
 from fidfleet_workers.fleet.broker import Broker
-from fidfleet_workers.fleet.lease import HEARTBEAT_SECONDS
 from fidfleet_workers.fleet.outcomes import make_reporter
-from fidfleet_workers.fleet.state import Lease, Task, WorkerInfo
+from fidfleet_workers.fleet.state import HEARTBEAT_SECONDS, Task
+from fidfleet_workers.fleet.supervisor import Supervisor
 from fidfleet_workers.fleet.tasks import MetricHooks, TaskRunner, WorkerConfig
 
 log = logging.getLogger(__name__)
@@ -35,6 +33,8 @@ log = logging.getLogger(__name__)
 
 def run_worker(config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> int:
     """Take tasks until told to stop, and return the exit status."""
+    # A full Redis refuses Celery's writes. Celery would exit, and this makes it connect again.
+    Transport.connection_errors += (ResponseError,)
     app = celery_app(broker.url)
     app.conf.task_queues = [inbox_queue(broker, config.name)]
     app.conf.task_default_queue = broker.inbox(config.name)
@@ -99,61 +99,29 @@ def _allow_children(**_: Any) -> None:
 
 
 class _Parent:
-    """The duties of the worker's parent process, which outlives a crash of the child."""
+    """Connects Celery's timer and signals to the `Supervisor`."""
 
     def __init__(self, config: WorkerConfig, broker: Broker) -> None:
-        self._config, self._broker, self._last_work = config, broker, time.monotonic()
+        self._config, self._broker, self._supervisor = config, broker, Supervisor(config, broker)
         self._reported = ""
-
-    @cached_property
-    def _log(self) -> JobLog:
-        return JobLog(open_store(self._config.inputs.store.url))
 
     def heartbeat(self) -> None:
         """Announce that the worker is alive, and stop it if it has been idle for too long."""
-        config = self._config
-        with suppress(FidfleetError):
-            info = WorkerInfo(config.name, config.queues, config.device, FORMAT, VERSION)
-            self._broker.announce(info)
-            if config.heartbeat_file:
-                config.heartbeat_file.touch()
-            if config.idle_seconds is not None and self._idle_for(config.idle_seconds):
-                signal.raise_signal(signal.SIGTERM)
-
-    def _idle_for(self, seconds: float) -> bool:
-        """Whether no job has been open for `seconds`. An empty queue alone does not show that."""
-        if self._log.open_rounds():
-            self._last_work = time.monotonic()
-        return time.monotonic() - self._last_work >= seconds
+        self._supervisor.heartbeat()
+        if (idle := self._config.idle_seconds) is not None and self._supervisor.is_idle_for(idle):
+            signal.raise_signal(signal.SIGTERM)
 
     def report_death(self, task_id: str, kwargs: Any, exception: BaseException, **_: Any) -> None:
-        """Count an attempt at the task whose child died, and free that task for another worker.
-
-        This handles Celery's `task_failure` signal, which gives the id of the message as `task_id`
-        and its arguments as `kwargs`.
-        """
+        """Handle Celery's `task_failure`, which gives the message's id and its arguments."""
         if task_id == self._reported:  # Celery signals a timeout, and then the death that follows
             return
-        task, name, self._reported = from_json(Task, kwargs["task"]), self._config.name, task_id
-        lease = None
-        with suppress(FidfleetError):
-            lease = next((each for each in self._own_leases() if each.task.id == task.id), None)
-        cause = (lease and lease.crash) or f"Its process died ({str(exception).rstrip('.')})"
-        if isinstance(exception, TimeLimitExceeded):
+        self._reported, timed_out = task_id, isinstance(exception, TimeLimitExceeded)
+        cause = f"Its process died ({str(exception).rstrip('.')})"
+        if timed_out:
             cause = f"It passed the time limit of {exception.args[0]:g} s, which --time-limit sets"
-        kind: EventKind = "refused" if lease and lease.preparing else "crashed"
-        with bound_contextvars(job=task.round.job, shard=task.id):
-            log.error("%s", cause)
-            try:
-                self._log.record(task.round, kind, cause, task.id, name)
-            except FidfleetError as failure:
-                log.warning("That could not be recorded: %s", failure)
-        with suppress(FidfleetError):
-            for each in self._own_leases():
-                if each.storing:  # an earlier shard's upload died too, which costs it no attempt
-                    self._broker.release(each.task, name)
-            self._broker.release(task, name)
-            self._broker.record_failure(name, f"{task_id}: {cause}")
+        cause = self._supervisor.report_death(from_json(Task, kwargs["task"]), cause, timed_out)
+        with suppress(Unavailable):
+            self._broker.record_failure(self._config.name, f"{task_id}: {cause}")
 
     def shut_down(self, pool: Any) -> NoReturn:
         """Kill the child and exit, freeing its task for another worker without using an attempt."""
@@ -161,12 +129,6 @@ class _Parent:
             with suppress(OSError):
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)  # so that it cannot renew the lease once more
-        with suppress(FidfleetError):
-            self._broker.forget(self._config.name)
-            for lease in self._own_leases():
-                self._broker.release(lease.task, lease.worker)
+        self._supervisor.hand_back()
         log.info("Stopped")
         os._exit(0)
-
-    def _own_leases(self) -> list[Lease]:
-        return [lease for lease in self._broker.leases() if lease.worker == self._config.name]

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -12,28 +12,30 @@ from typing import TYPE_CHECKING
 
 from structlog.contextvars import bound_contextvars
 
-from fidfleet_storage.backends.retrying import RetryingStore, RetryPolicy
-from fidfleet_storage.backends.store import Store, open_store
+from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.errors import BadInput, FidfleetError, Missing, Unavailable, describe, redact
 from fidfleet_storage.formats import documents, keys
-from fidfleet_storage.records.job import EventKind, Job, Round, ShardWork, Submission
+from fidfleet_storage.prefetch import prefetch_map
+from fidfleet_storage.records.job import Event, EventKind, Job, Round, ShardWork, Submission
 from fidfleet_storage.repositories.joblog import JobLog
-from fidfleet_storage.repositories.shard_lookup import missing_outputs
+from fidfleet_storage.repositories.shard_lookup import missing_among, part_of
 from fidfleet_workers.fleet.broker import Broker
 from fidfleet_workers.fleet.lease import Abandoned, HeldLease
-from fidfleet_workers.fleet.outcomes import Outcome, Report
+from fidfleet_workers.fleet.outcomes import Outcome, Reporter
 from fidfleet_workers.fleet.state import Lease, Task
+from fidfleet_workers.fleet.store_watch import StoreWatch
 from fidfleet_workers.generators.user_code import CodePolicy
+from fidfleet_workers.shard.earlier_samples import find_earlier
 from fidfleet_workers.shard.sample_output import SampleOutput
 from fidfleet_workers.shard.writer import BackgroundWriter
 from fidfleet_workers.sources.inputs import Inputs
 
 if TYPE_CHECKING:
+    from fidfleet_workers.shard.extraction import ShardResult
     from fidfleet_workers.shard.runner import ShardRunner
 
 log = logging.getLogger(__name__)
 
-_OUTAGE_SECONDS = 600
 _CANCEL_CHECK_SECONDS = 10
 
 
@@ -43,11 +45,11 @@ class MetricHooks:
 
     Attributes:
         reduce: Stores a job's result, computing on the device that is named last. If shards
-            turn out to be damaged, it logs that in the given round and returns False.
+            turn out to be damaged, it instead returns an event for each.
         sample_outputs: The definitions of the per-sample outputs that a job's metrics declare.
     """
 
-    reduce: Callable[[Job, Round, Inputs, str], bool]
+    reduce: Callable[[Job, Round, Inputs, str], Sequence[Event]]
     sample_outputs: Callable[[Job], Sequence[SampleOutput]]
 
 
@@ -76,6 +78,14 @@ class WorkerConfig:
     idle_seconds: float | None
 
 
+class _Damaged(Abandoned):
+    """A reduce has found shards that must be computed again first. It has an event for each."""
+
+    def __init__(self, events: Sequence[Event]) -> None:
+        super().__init__("some shards are damaged, and must be computed again first")
+        self.events = events
+
+
 class TaskRunner:
     """Runs tasks in the worker's child process.
 
@@ -88,32 +98,33 @@ class TaskRunner:
         self._writer, self._last_written = BackgroundWriter(), ""
         self._read_job = lru_cache(8)(self._read_job_from_store)
 
-    def run(self, task: Task, report: Report) -> None:
+    def run(self, task: Task, report: Reporter) -> None:
         """Claim a task and do it. `report` is called once, when its outcome is known.
 
         This returns as soon as a shard is computed. A thread then stores it, still under its lease.
         """
-        if self._last_written == task.id:  # it was sent twice
+        if self._last_written == task.id:  # one worker holds only one lease of a shard
             self._writer.wait()
-        lease = Lease(task, self._config.name)
+        lease, watch = Lease(task, self._config.name), self._watch
         with bound_contextvars(job=task.round.job, shard="reduce" if task.is_reduce else task.id):
             try:
-                last_holder = self._broker.claim(lease)
+                if not self._broker.claim(lease):
+                    report("revoked", "it was withdrawn, or sent twice")
+                    return
             except Unavailable as error:
                 log.warning("%s", error)  # the dispatcher will send it again
                 report("revoked", str(error))
                 return
-            if last_holder is None:
-                report("revoked", "another worker has it")
-                return
-            self._held = held = HeldLease(self._broker, lease)
+            self._held = held = HeldLease(self._broker, lease, lambda: watch.answered)
             with self._handling_outcome(held, report, is_upload=False):
-                self._attempt(task, held, last_holder, report)
+                self._attempt(task, held, report)
 
     @contextmanager
-    def _handling_outcome(self, held: HeldLease, report: Report, is_upload: bool) -> Iterator[None]:
+    def _handling_outcome(
+        self, held: HeldLease, report: Reporter, is_upload: bool
+    ) -> Iterator[None]:
         """Log any failure of the block in the store, release the lease, and report the outcome."""
-        task = held.lease.task
+        task, events = held.lease.task, list[Event]()
         outcome: tuple[Outcome, str] = "succeeded", "stored"
         try:
             yield
@@ -122,12 +133,15 @@ class TaskRunner:
         except Abandoned as reason:
             log.info("Stopped, because %s", reason)
             outcome = "revoked", str(reason)
+            events += reason.events if isinstance(reason, _Damaged) else ()
         except FidfleetError as error:
-            # Anything but bad input may go better on another worker, or later.
-            kind: EventKind = "failed" if isinstance(error, BadInput | Missing) else "refused"
             log.error("%s", error)
-            self._record(task, kind, str(error))
             outcome = "failed", str(error)
+            # If the store fails this worker whatever it asks, that says nothing about the job.
+            if not self._watch.is_suspect or self._watch.probe():
+                # Anything but bad input may go better on another worker, or later.
+                kind: EventKind = "failed" if isinstance(error, BadInput | Missing) else "refused"
+                events.append(self._event(task, kind, str(error)))
         except Exception as error:
             log.exception("The task crashed")
             if not is_upload:  # ending the process during an upload would fail the next task too
@@ -135,43 +149,50 @@ class TaskRunner:
                 # the attempt, reads the cause from the lease, and starts a new child.
                 held.update(crash=redact(describe(error)))
                 os._exit(1)
-            self._record(task, "crashed", describe(error))
+            events.append(self._event(task, "crashed", describe(error)))
             outcome = "failed", describe(error)
-        held.release()
+        with suppress(FidfleetError):
+            for event in events:
+                self._log.append(task.round, event)
+        held.release(outcome[0] == "succeeded", events)
         report(*outcome)
 
-    def _record(self, task: Task, kind: EventKind, message: str) -> None:
-        with suppress(FidfleetError):
-            self._log.record(task.round, kind, message, task.id, self._config.name)
+    def _event(self, task: Task, kind: EventKind, message: str) -> Event:
+        return Event(kind, self._broker.now(), redact(message), task.id, self._config.name)
 
-    def _attempt(self, task: Task, held: HeldLease, last_holder: str, report: Report) -> None:
+    def _attempt(self, task: Task, held: HeldLease, report: Reporter) -> None:
         if not self._log.is_open(task.round):
+            with suppress(Unavailable):
+                self._broker.note_job_change()
             raise Abandoned("its job has ended, or has been submitted again")
-        job, submission, work = self._read_job(task.round)
-        outputs = () if task.is_reduce else missing_outputs(self._log.store, work[task.id])
-        if not (task.is_reduce or outputs):
-            return
-        if last_holder:
-            self._log.record(task.round, "lost", "Its worker vanished.", task.id, last_holder)
-        log.info("Started")
+        job, submission, shards = self._read_job(task.round)
         if task.is_reduce:
-            if not self._hooks.reduce(job, task.round, self._inputs, self._config.device):
-                raise Abandoned("some shards are damaged, and must be computed again first")
+            log.info("Started")
+            if damage := self._hooks.reduce(job, task.round, self._inputs, self._config.device):
+                raise _Damaged([replace(event, time=self._broker.now()) for event in damage])
             log.info("Finished in %.2f s", held.lease.seconds)
             return
-        objects = self._compute(replace(work[task.id], outputs=outputs), job, submission, held)
-        if self._writer.busy:
-            # Another shard's slow upload must not cost this one an attempt.
-            held.update(preparing=True)
-            self._writer.wait()
-        held.set_storing(submission.time_limit)
-        store = self._retrying_store(partial(_report_outage, held))
-        self._writer.write(store, objects, self._uploading(held, report))
-        self._last_written = task.id
+        present = self._log.store.keys(keys.shard(task.id))
+        work = replace(shards[task.id], outputs=missing_among(present, shards[task.id]))
+        if task.part:
+            work = part_of(work, range(*task.part))
+            work = replace(work, outputs=missing_among(present, work))
+        if not work.outputs:
+            return
+        log.info("Started")
+        parts = [] if task.part else [key for key in present if f"/{keys.PART}" in key]
+        compute = partial(self._compute, job, submission, held)
+        if parts and not find_earlier(self._log.store, work, job.protocols):
+            from fidfleet_workers.shard.parts import join_parts  # torch is slow to import
+
+            computed = join_parts(self._log.store, work, present, compute)
+        else:
+            computed = compute(work)
+        self._upload(computed, present, parts, held, report)
 
     def _compute(
-        self, work: ShardWork, job: Job, submission: Submission, held: HeldLease
-    ) -> list[tuple[str, bytes]]:
+        self, job: Job, submission: Submission, held: HeldLease, work: ShardWork
+    ) -> "ShardResult":
         declared = self._hooks.sample_outputs(job) if any(o.declared for o in work.outputs) else ()
         held.update(preparing=True)
         self._shard_runner.prepare(job.protocols)
@@ -182,40 +203,67 @@ class TaskRunner:
             nonlocal next_check
             held.progress(images, self._shard_runner.memory())
             if time.monotonic() > next_check:
-                with suppress(Unavailable):
-                    if not JobLog(self._store).has_open_round(job.id):
-                        raise Abandoned("its job has ended")
+                if self._has_ended(job):
+                    raise Abandoned("its job has ended")
                 next_check = time.monotonic() + _CANCEL_CHECK_SECONDS
 
-        computed = self._shard_runner.compute(
+        return self._shard_runner.compute(
             work, job.protocols, submission.batch_size, on_progress, declared
         )
-        # Encode before the upload, so that running out of memory is charged to this shard.
-        return list(computed.objects())
 
-    @contextmanager
-    def _uploading(self, held: HeldLease, report: Report) -> Iterator[None]:
-        with self._handling_outcome(held, report, is_upload=True):
-            yield
-            with suppress(Unavailable):
-                self._broker.count_finished(held.lease)
-            log.info("Finished in %.2f s", held.lease.seconds)
+    def _has_ended(self, job: Job) -> bool:
+        """Ask the store whether a job was cancelled, unless a dispatcher is there to say so."""
+        with suppress(Unavailable):
+            if not self._broker.has_dispatcher():
+                return not JobLog(self._watch.store(log.debug, seconds=0)).has_open_round(job.id)
+        return False
+
+    def _upload(
+        self,
+        computed: "ShardResult",
+        present: Container[str],
+        parts: Sequence[str],
+        held: HeldLease,
+        report: Reporter,
+    ) -> None:
+        """Start to store the outputs that are not `present`, and then to delete the `parts`."""
+        # Encode before the upload, so that running out of memory is charged to this shard.
+        objects = [(key, data) for key, data in computed.objects() if key not in present]
+        if self._writer.busy:
+            # Another shard's slow upload must not cost this one an attempt.
+            held.update(preparing=True)
+            self._writer.wait()
+        held.update(storing=True, preparing=False)
+        largest = max(len(data) for _, data in objects)
+        store = self._watch.store(partial(_report_outage, held), upload=largest)
+
+        def on_taken() -> None:
+            if computed.provenance.noise_batch_size:  # the other worker's samples may differ
+                raise Abandoned("another worker is storing it")
+
+        @contextmanager
+        def uploading() -> Iterator[None]:
+            with self._handling_outcome(held, report, is_upload=True):
+                yield
+                log.info("Finished in %.2f s", held.lease.seconds)
+                with suppress(FidfleetError):  # gc deletes any that are left
+                    list(prefetch_map(store.delete, parts, 8))
+
+        self._writer.write(store, objects, uploading(), on_taken)
+        self._last_written = held.lease.task.id
 
     def _read_job_from_store(self, round_: Round) -> tuple[Job, Submission, dict[str, ShardWork]]:
         job = documents.read(self._log.store, keys.job(round_.job), Job)
         return job, self._log.submission(round_), job.work()
 
-    def _retrying_store(self, on_outage: Callable[[str], None]) -> Store:
-        return RetryingStore(self._store, RetryPolicy(_OUTAGE_SECONDS, on_outage))
-
     @cached_property
-    def _store(self) -> Store:
-        """The store without retries. `_log.store` has them."""
-        return open_store(self._config.inputs.store.url)
+    def _watch(self) -> StoreWatch:
+        config = self._config
+        return StoreWatch(open_store(config.inputs.store.url), self._broker, config.name)
 
     @cached_property
     def _log(self) -> JobLog:
-        return JobLog(self._retrying_store(lambda cause: _report_outage(self._held, cause)))
+        return JobLog(self._watch.store(lambda cause: _report_outage(self._held, cause)))
 
     @cached_property
     def _inputs(self) -> Inputs:

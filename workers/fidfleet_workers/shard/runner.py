@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 
@@ -215,7 +216,8 @@ class ShardRunner:
             runs = sampling.batches(shard.indices, sizes[1])
         else:
             runs = self._decode(work, threads, stats)
-        samples = list_samples(images, [shard], self._inputs) if declared else None
+        samples = list_samples(images, [work.whole or shard], self._inputs) if declared else None
+        samples = samples and samples[_rows(work)]
         on_progress(0)
         with closing(runs):
             ready = (prepared(run, images.preparation) for run in runs) if record else runs
@@ -226,10 +228,19 @@ class ShardRunner:
     def _decode(self, work: ShardWork, threads: int, total: DecodeStats) -> ImageBatches:
         """Decode and prepare a shard's files, adding what the decoder notices to `total`."""
         images = work.images
-        files = self._inputs.images(images, work.shard)
+        rows = _rows(work)
+        files = islice(self._inputs.images(images, work.whole or work.shard), rows.start, rows.stop)
         with closing(decode(files, images.preparation, threads, images.value_range)) as runs:
             for run in runs:
                 for stats in run.stats:
                     total += stats
                 pixels = devices.to_device(torch.from_numpy(run.pixels), self.device)
                 yield pixels.permute(0, 3, 1, 2)
+
+
+def _rows(work: ShardWork) -> slice:
+    """Where the images of a part lie within its whole shard."""
+    if work.whole is None:
+        return slice(None)
+    first = work.shard.start - work.whole.start
+    return slice(first, first + work.shard.count)

@@ -1,6 +1,6 @@
 """Stores a finished shard in a thread, while the device computes the next one."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
@@ -28,6 +28,7 @@ class BackgroundWriter:
         store: Store,
         objects: Iterable[tuple[str, bytes]],
         within: AbstractContextManager[None] | None = None,
+        on_taken: Callable[[], None] = lambda: None,
     ) -> None:
         """Wait for the previous shard, and start writing this one.
 
@@ -35,12 +36,14 @@ class BackgroundWriter:
             store: Where to write.
             objects: Each key with its bytes. A lazy iterable is consumed in the thread.
             within: A context that the thread enters around the writing. It may handle errors.
+            on_taken: Called when another process has written a key first. It may raise.
         """
 
         def write_all() -> None:
             with within or nullcontext():
                 for key, data in objects:
-                    store.create(key, data)
+                    if not store.create(key, data):
+                        on_taken()
 
         self.wait()
         self._writing = self._thread.submit(copy_context().run, write_all)

@@ -1,0 +1,32 @@
+"""Tells which running tasks are far slower than their like, and which have stopped altogether."""
+
+from fidfleet.dispatch.view import JobView
+from fidfleet_workers.fleet.state import Lease
+
+_SHORTEST_SECONDS = 2  # no task is slow before it has run this long
+_SLOW_FACTOR = 2
+_STALL_FACTOR = 5
+_STALL_LEASES = 4  # a minute, by default
+_LOADING_STALL_LEASES = 40  # ten minutes: loading a model shows no progress
+
+
+def is_slow(lease: Lease, view: JobView) -> bool:
+    """Return whether a task is so slow that an idle worker, starting now, would finish first."""
+    usual = view.usual_seconds(lease.task)
+    if usual is None or lease.storing or lease.seconds < _SHORTEST_SECONDS:
+        return False
+    if not lease.images:
+        return lease.seconds > _SLOW_FACTOR * usual
+    # The time since its last batch counts toward the next one.
+    whole = (lease.seconds - lease.quiet_seconds) * view.images_in(lease.task) / lease.images
+    left = max(whole - lease.seconds, lease.quiet_seconds)
+    return max(whole, lease.seconds) > _SLOW_FACTOR * usual and left > usual / 2
+
+
+def is_stalled(lease: Lease, view: JobView | None, lease_seconds: float) -> bool:
+    """Return whether a task has shown no progress for far longer than whole ones have taken."""
+    if lease.storing or lease.quiet_seconds < _STALL_LEASES * lease_seconds:
+        return False
+    usual = view.usual_seconds(lease.task) if view else None
+    leases = _STALL_LEASES if usual and lease.images else _LOADING_STALL_LEASES
+    return lease.quiet_seconds > max(leases * lease_seconds, _STALL_FACTOR * (usual or 0))
