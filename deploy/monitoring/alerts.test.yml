@@ -65,6 +65,18 @@ tests:
               runbook_url: docs/runbook.md#fidfleetnoworkers
   - interval: 1m
     input_series:
+      - {series: 'fidfleet_worker_set_aside{worker="node-7", cause="store"}', values: _x10 1x10}
+    alert_rule_test:
+      - {alertname: FidfleetWorkerSetAside, eval_time: 10m, exp_alerts: []}
+      - alertname: FidfleetWorkerSetAside
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, worker: node-7, cause: store}
+            exp_annotations:
+              summary: The worker node-7 is set aside (store).
+              runbook_url: docs/runbook.md#fidfleetworkersetaside
+  - interval: 1m
+    input_series:
       - {series: 'fidfleet_oldest_wait_seconds{queue="a"}', values: 600x10 30000x10}
     alert_rule_test:
       - {alertname: FidfleetBacklogOld, eval_time: 10m, exp_alerts: []}

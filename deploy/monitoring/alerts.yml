@@ -37,6 +37,13 @@ groups:
         annotations:
           summary: A queue has work and no workers.
           runbook_url: docs/runbook.md#fidfleetnoworkers
+      - alert: FidfleetWorkerSetAside
+        expr: fidfleet_worker_set_aside == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The worker {{ $labels.worker }} is set aside ({{ $labels.cause }})."
+          runbook_url: docs/runbook.md#fidfleetworkersetaside
       - alert: FidfleetBacklogOld
         expr: fidfleet_oldest_wait_seconds > 6 * 3600
         for: 5m

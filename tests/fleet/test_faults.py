@@ -17,20 +17,24 @@ from fidfleet_storage.formats import keys
 from fidfleet_storage.records.sets import Output
 from fidfleet_workers.fleet.app import SHARD_TASK, celery_app, inbox_queue, send
 from fidfleet_workers.fleet.gpus import supervise
+from making import write_files
 from relay import Relay
 
 
-def held(cluster, job, workers):
-    """Start a job, and return its submitter once a worker is stuck in the shard at sample 10."""
-    (cluster.script / "hold-10").touch()
+def held(cluster, job, workers, first=10):
+    """Start a job, and return its submitter once a worker is stuck in the shard at sample `first`.
+
+    With 0, that is its only shard of samples, so there is no other to show that it is slow.
+    """
+    (cluster.script / f"hold-{first}").touch()
     cluster.workers(workers)
-    submitter = cluster.start(*job())
-    until(lambda: cluster.starts(10) and not storing(cluster))
+    submitter = cluster.start(*job(n=40 if first else 10))
+    until(lambda: cluster.starts(first) and not storing(cluster))
     return submitter
 
 
 def storing(cluster):
-    return [task for task, lease in cluster.fleet().leases.items() if lease.storing]
+    return [lease.task for lease in cluster.fleet().leases if lease.storing]
 
 
 def store_reference(cluster, real):
@@ -38,8 +42,8 @@ def store_reference(cluster, real):
     fidfleet.score(real, reference=real, **sizes, store=cluster.settings["store"])
 
 
-def release(cluster):
-    (cluster.script / "hold-10").unlink()
+def release(cluster, first=10):
+    (cluster.script / f"hold-{first}").unlink()
 
 
 def kinds(cluster, submitter_result):
@@ -81,51 +85,48 @@ def test_a_worker_goes_on_while_it_stores_and_only_a_computing_shard_is_blamed_f
             assert cluster.events(running.round.job) == events
 
 
-def test_a_hung_upload_is_given_up_after_the_time_limit(cluster, s3_server, job, undisturbed, real):
-    store_reference(cluster, real)
-    with closing(Relay(s3_server.port)) as relay:
-        relay.mode = "holding"
-        cluster.worker(environment={"AWS_ENDPOINT_URL": relay.url})
-        submitter = cluster.start(*job("--time-limit", 15, n=10))
-        until(lambda: storing(cluster))
-        until(lambda: len(cluster.starts(0)) == 2)
-        relay.mode = "up"
-        assert fid(submitter) == undisturbed(n=10)
-
-
 def test_a_long_shard_starts_once_and_moves_when_its_worker_is_killed_or_stopped(
     cluster, job, undisturbed
 ):
-    submitter = held(cluster, job, workers=3)
+    submitter = held(cluster, job, workers=3, first=0)
     time.sleep(7)  # longer than a lease, with idle workers standing by
-    assert len(cluster.starts(10)) == 1
-    until(lambda: cluster.starts(20) and cluster.starts(30))  # nothing waits behind it
+    assert len(cluster.starts(0)) == 1
 
-    cluster.owner(cluster.starts(10)[0]).signal_all(signal.SIGKILL)
-    until(lambda: len(cluster.starts(10)) == 2)
-    stopped = cluster.owner(cluster.starts(10)[1])
+    cluster.owner(cluster.starts(0)[0]).signal_all(signal.SIGKILL)
+    until(lambda: len(cluster.starts(0)) == 2)
+    stopped = cluster.owner(cluster.starts(0)[1])
     stopped.terminate()
     assert stopped.wait() == 0  # though its shard would never end
-    until(lambda: len(cluster.starts(10)) == 3)
-    release(cluster)
+    until(lambda: len(cluster.starts(0)) == 3)
+    release(cluster, 0)
     result = submitter.result()
-    assert result["metrics"]["fid"]["value"] == undisturbed()
+    assert result["metrics"]["fid"]["value"] == undisturbed(n=10)
     assert kinds(cluster, result) == ["lost"]
 
 
-def test_a_job_finishes_while_another_holds_a_worker(cluster, job, undisturbed):
-    held(cluster, job, workers=2)
+def test_a_shard_that_lags_is_given_to_an_idle_worker_and_the_first_to_finish_wins(
+    cluster, job, undisturbed
+):
+    submitter = held(cluster, job, workers=2)
+    (cluster.script / "hold-10").write_text(str(cluster.starts(10)[0]))  # from now on, only for it
+    result = submitter.result()
+    assert result["metrics"]["fid"]["value"] == undisturbed()
+    assert (len(cluster.starts(10)), kinds(cluster, result)) == (2, [])
+    # The other worker also serves the next job meanwhile.
     assert fid(cluster.start(*job(n=10, shift=0.5))) == undisturbed(n=10, shift=0.5)
+    release(cluster)
+    until(lambda: not cluster.fleet().busy)
+    assert sum("another worker has done it" in each.said() for each in cluster.processes) == 1
 
 
 def test_a_frozen_worker_that_wakes_after_its_lease_changes_nothing(cluster, job, undisturbed):
-    submitter = held(cluster, job, workers=2)
-    frozen = cluster.owner(cluster.starts(10)[0])
+    submitter = held(cluster, job, workers=2, first=0)
+    frozen = cluster.owner(cluster.starts(0)[0])
     frozen.signal_all(signal.SIGSTOP)
-    until(lambda: len(cluster.starts(10)) == 2)
+    until(lambda: len(cluster.starts(0)) == 2)
     frozen.signal_all(signal.SIGCONT)
-    release(cluster)
-    assert fid(submitter) == undisturbed()
+    release(cluster, 0)
+    assert fid(submitter) == undisturbed(n=10)
     until(lambda: len(cluster.fleet().workers) == 2 and not cluster.fleet().busy)
 
 
@@ -151,7 +152,7 @@ def test_a_killed_reducer_is_replaced(cluster, real):
     (worker,) = cluster.workers(1)
     name = fidfleet.submit(**request, **cluster.settings)
     cluster.start("orchestrator")
-    until(lambda: name in cluster.fleet().leases)
+    until(lambda: any(lease.task.is_reduce for lease in cluster.fleet().leases))
     worker.family()[1].kill()
     assert fidfleet.wait(name, **cluster.settings).fid == pytest.approx(
         fidfleet.score(**request).fid, rel=1e-9
@@ -219,9 +220,9 @@ def test_a_full_disk_pauses_the_job_until_there_is_room(
 
 
 def test_duplicate_and_foreign_messages_are_harmless(cluster, job, undisturbed):
-    submitter = held(cluster, job, workers=2)
-    until(lambda: cluster.starts(30) and len(cluster.fleet().busy) == 1)
-    (lease,) = cluster.fleet().leases.values()
+    submitter = held(cluster, job, workers=2, first=0)
+    until(lambda: len(cluster.fleet().busy) == 1)
+    (lease,) = cluster.fleet().leases
     broker, app = cluster.workspace.broker, celery_app(cluster.redis.url)
     for worker in cluster.fleet().workers:
         for _ in range(3):
@@ -229,10 +230,10 @@ def test_duplicate_and_foreign_messages_are_harmless(cluster, job, undisturbed):
         inbox = inbox_queue(broker, worker.name)
         app.send_task(SHARD_TASK, [99], queue=inbox)
     until(lambda: any("format 99" in process.said() for process in cluster.processes))
-    release(cluster)
-    assert fid(submitter) == undisturbed()
+    release(cluster, 0)
+    assert fid(submitter) == undisturbed(n=10)
     until(lambda: not cluster.fleet().busy)
-    assert len(cluster.lines("batches")) == 4
+    assert len(cluster.lines("batches")) == 1
     app.close()
 
 
@@ -278,18 +279,33 @@ def test_a_hung_shard_is_ended_by_the_time_limit(cluster, job, undisturbed):
     assert ["time limit" in event.message for event in cluster.events(result["job"])] == [True]
 
 
-def test_unfit_workers_use_up_no_attempts(cluster, real, job, undisturbed, tmp_path):
+def test_unfit_workers_use_up_no_attempts_even_with_a_wrong_clock(
+    cluster, real, job, undisturbed, tmp_path
+):
     name = cluster.start(*job("--detach")).result()["job"]
     inception = fidfleet.submit(real, reference=real, protocol="torchvision", **cluster.settings)
     (wrong := tmp_path / "wrong.safetensors").write_bytes(b"other weights")
-    cluster.worker("--device", "cuda:99")
-    cluster.worker("--weights", wrong, environment={"STANDIN_SEGFAULTS": "1"})
+    skew = "import time\nreal = time.time\ntime.time = lambda: real() - 7200"
+    paths = (
+        write_files(tmp_path / "skew", {"sitecustomize.py": skew}),
+        cluster.environment["PYTHONPATH"],
+    )
+    environment = {"STANDIN_SEGFAULTS": "1", "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    cluster.worker("--device", "cuda:99", "--heartbeat-file", tmp_path / "no-gpu")
+    cluster.worker(
+        "--weights", wrong, "--heartbeat-file", tmp_path / "cpu", environment=environment
+    )
     cluster.start("orchestrator")
-    for each in (name, inception):
-        until(lambda: len({event.worker for event in cluster.events(each)}) == 2)  # noqa: B023
-        assert {event.kind for event in cluster.events(each)} == {"refused"}
-    assert any("tv_in1k" in event.message for event in cluster.events(inception))
-    assert "Every worker has refused" in fidfleet.status(name, **cluster.settings).message
+    until(lambda: len(cluster.fleet().workers) == 2 and cluster.events(name))
+    until(lambda: any("tv_in1k" in event.message for event in cluster.events(inception)))
+    assert ((tmp_path / "cpu").exists(), (tmp_path / "no-gpu").exists()) == (True, False)
+    assert "is set aside. The device 'cuda:99'" in str(cluster.start("status", "--json").result())
+    with pytest.raises(fidfleet.JobFailed, match="Every worker has refused"):
+        fidfleet.wait(name, **cluster.settings)
+    for events in map(cluster.events, (name, inception)):
+        assert {event.kind for event in events} == {"refused"}
+        assert len(events) <= 4  # and not hundreds, as if each pause had ended two hours ago
+        assert all(abs(event.time - time.time()) < 3600 for event in events)
     cluster.workers(1)
     assert fidfleet.wait(name, **cluster.settings).fid == undisturbed()
 

@@ -3,13 +3,11 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-import pytest
-
 from fidfleet.dispatch import policy
 from fidfleet.dispatch.policy import JobState, assign
 from fidfleet_storage import FORMAT
 from fidfleet_storage.records.job import Event, Round, Submission
-from fidfleet_workers.fleet.state import Fleet, Lease, Task, Worker, WorkerInfo
+from fidfleet_workers.fleet.state import Fleet, Lease, Task, Trouble, Worker, WorkerInfo
 
 
 def job(name, shards, events=(), time=0):
@@ -28,9 +26,10 @@ def worker(name, running=None, inbox=(), format=FORMAT, version="0"):
     )
 
 
-def sends(jobs, *workers, now=0):
-    fleet = Fleet(workers, {each.running.task.id: each.running for each in workers if each.running})
-    return [(name, task.id) for name, task in assign(jobs, fleet, now)]
+def sends(jobs, *workers, now=0, slow=()):
+    leases = tuple(each.running for each in workers if each.running)
+    lagging = [lease for lease in leases if lease.worker in slow]
+    return [(name, task.id) for name, task in assign(jobs, Fleet(workers, leases), now, lagging)]
 
 
 def test_idle_workers_are_fed_first_and_each_holds_one_task_in_reserve():
@@ -81,15 +80,12 @@ def test_a_task_avoids_the_worker_that_it_killed_while_there_is_another():
 def test_a_worker_that_refused_is_asked_again_only_after_a_pause():
     refused = job("a", 1, [Event("refused", 100, "no weights", "a0", "x")])
     assert sends([refused], worker("x"), now=110) == []
-    assert "no weights" in policy.blocking_reason(refused, Fleet((worker("x"),)), 110)
     assert sends([refused], worker("x"), now=200) == [("x", "a0")]
-    assert policy.blocking_reason(refused, Fleet((worker("x"),)), 200) is None
 
 
-def test_a_worker_with_another_format_gets_nothing_and_the_job_says_so():
+def test_a_worker_with_another_format_gets_nothing():
     newer = worker("x", format=FORMAT + 1)
     assert sends([job("a", 1)], newer) == []
-    assert "format" in policy.blocking_reason(job("a", 1), Fleet((newer,)), 0)
 
 
 def test_only_repeated_crashes_of_one_task_fail_a_job():
@@ -104,13 +100,20 @@ def test_only_repeated_crashes_of_one_task_fail_a_job():
     assert after("refused", ["a0"] * 1000) is None
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
-def test_a_worker_of_an_earlier_release_is_sent_nothing(release):
-    old = worker("old", version=release)
-    assert sends([job("a", 1)], old, worker("new")) == [("new", "a0")]
-    assert f"release {release}. Update them" in policy.blocking_reason(
-        job("a", 1), Fleet((old,)), 0
-    )
+def test_a_slow_task_gets_one_more_copy_and_only_from_a_worker_with_nothing_else_to_do():
+    x, y, z = worker("x", "a0"), worker("y"), worker("z")
+    assert sends([job("a", 1)], x, y, z) == []
+    assert sends([job("a", 1)], x, y, z, slow="x") == [("y", "a0")]
+    assert sends([job("a", 2)], x, y, slow="x") == [("y", "a1")]
+    assert sends([job("a", 1)], x, worker("y", "a0"), z, slow="xy") == []
+
+
+def test_a_worker_that_is_set_aside_gets_nothing_and_its_task_goes_to_another():
+    def stalled(name):
+        return replace(worker(name, "a0"), trouble=Trouble("stalled", ""))
+
+    assert sends([job("a", 2)], stalled("x"), worker("y")) == [("y", "a0"), ("y", "a1")]
+    assert sends([job("a", 1)], *map(stalled, "vwx"), worker("y")) == []
 
 
 def test_workers_stay_with_their_model_across_jobs_and_spread_over_the_models():

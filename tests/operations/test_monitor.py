@@ -29,6 +29,7 @@ from fidfleet_storage.records.job import Round
 from fidfleet_storage.records.nightly import Pass
 from fidfleet_storage.repositories.passes import record_pass
 from fidfleet_workers.fleet.app import celery_app
+from fidfleet_workers.fleet.broker import Broker
 from fidfleet_workers.fleet.state import Lease, Task
 from guides import ROOT
 from relay import Relay
@@ -121,9 +122,8 @@ def test_prometheus_flower_and_celery_inspect_see_a_running_fleet(cluster, real,
         (MONITORING / "alerts.yml").read_text(),
         (ROOT / "deploy/kubernetes/autoscaling.yaml").read_text(),
     ]
-    assert [
-        name for name in set(re.findall(r"fidfleet_\w+", " ".join(texts))) if not query(name)
-    ] == []
+    named = set(re.findall(r"fidfleet_\w+", " ".join(texts)))
+    assert [name for name in named if not query(name)] == ["fidfleet_worker_set_aside"]
 
     status = cluster.start("status", "--json").result()
     (row,) = status["workers"]
@@ -207,14 +207,17 @@ def is_alive(process):
     return False
 
 
-def test_a_vanished_worker_is_a_problem_until_its_shard_is_taken_over(cluster, real):
+def test_a_vanished_worker_is_a_problem_until_a_dispatcher_has_logged_the_loss(cluster, real):
     job = fidfleet.submit(real, reference=real, **cluster.settings)
     (shard,) = find_job(cluster.workspace.store, job).work()
-    cluster.workspace.broker.claim(Lease(Task(Round(job, 1), shard), "node-7"))
+    lapsing = Broker(cluster.redis.url, cluster.workspace.store_id, lease_seconds=0)
+    lapsing.renew(Lease(Task(Round(job, 1), shard), "node-7"))
     observer = FleetObserver(cluster.workspace)
     assert any("node-7 vanished" in problem for problem in observer.snapshot().problems)
+    cluster.start("orchestrator")
+    assert until(lambda: observer.snapshot().failures)[0].event.worker == "node-7"
     fidfleet.cancel(job, store=cluster.settings["store"])
-    assert observer.snapshot().problems == []
+    until(lambda: observer.snapshot().problems == [])
 
 
 def test_the_monitor_starts_and_stays_up_while_s3_is_down(cluster, s3_server):

@@ -3,9 +3,17 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
+
+
+def is_held(hold):
+    """An empty file holds every process, and one with a process id holds only that one."""
+    with suppress(FileNotFoundError):
+        return hold.read_text() in ("", str(os.getpid()))
+    return False
 
 
 def load(checkpoint, device, shift=0.0, seconds=0.0):
@@ -20,7 +28,7 @@ def load(checkpoint, device, shift=0.0, seconds=0.0):
         first = batch.indices[0]
         note("batches", f"{first} {len(batch)} {shift}")
         if script:
-            while (script / f"hold-{first}").exists():
+            while is_held(script / f"hold-{first}"):
                 time.sleep(0.05)
             if (script / f"die-{first}-{shift}").exists():
                 os.kill(os.getpid(), signal.SIGKILL)

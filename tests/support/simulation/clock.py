@@ -14,6 +14,7 @@ import time
 import uuid
 from concurrent.futures import Future
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
@@ -188,8 +189,8 @@ def _like(module, **changes):
     return SimpleNamespace(**vars(module) | changes)
 
 
-def install():
-    """Give virtual time and threads to the modules of fidfleet that have been imported."""
+def install(patches):
+    """Give virtual time and threads to fidfleet's modules, until the `ExitStack` closes."""
     stand_ins = {
         "time": _like(
             time,
@@ -207,4 +208,4 @@ def install():
     for name, module in list(sys.modules.items()):
         if name.startswith(("fidfleet", "tenacity")):
             for attribute in stand_ins.keys() & vars(module).keys():
-                setattr(module, attribute, stand_ins[attribute])
+                patches.enter_context(patch.object(module, attribute, stand_ins[attribute]))

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from simulation.clock import clock
-from simulation.fleet import SHARD, Fleet
+from simulation.fleet import SHARD, simulate
 
 _FINISH_SECONDS = 1200  # after the last fault. A stall that shows no progress takes half of this
 _MOST_BLOWS = 2  # to one shard, since crashes or damage fail its job by design from the fourth
@@ -21,7 +21,7 @@ class Run:
 
 
 def run(seed, url, faults=100):
-    return clock.run(lambda: _run(Fleet(seed, url), faults))
+    return simulate(lambda fleet: _run(fleet, faults), url, seed)
 
 
 def _run(fleet, count):
@@ -47,7 +47,7 @@ def _run(fleet, count):
         faults,
         Counter(fleet.verdicts()),
         clock.now - began,
-        fleet.images_made,
+        fleet.images_made.total(),
         sum(needed.values()),
         fleet.services.trace.hexdigest()[:16],
     )

@@ -9,13 +9,15 @@ import random
 from collections import Counter
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import redis
 import scipy.linalg
 import torch
 
-import fidfleet_workers.shard.parts  # noqa: F401  (`install` needs it imported)
+import fidfleet.monitor.snapshot  # `install` needs these two imported
+import fidfleet_workers.shard.parts  # noqa: F401
 from fidfleet.config.option_sets import RUN
 from fidfleet.dispatch import dispatcher, leader
 from fidfleet.dispatch.follow import follow
@@ -60,25 +62,34 @@ def expected_fid(job):
     return ((a.mean(0) - b.mean(0)) ** 2).sum() + np.trace(first + second - 2 * root)
 
 
-class Fleet:
-    """Use it within `clock.run`."""
+def simulate(scenario, url, seed=0):
+    """Return `scenario(fleet)`, for a new fleet on the Redis server at `url`, which is wiped."""
+    services, client = Services(), redis.Redis.from_url(url, decode_responses=True)
+    client.flushall()
+    random.seed(seed)
+    with ExitStack() as patches:
+        install(patches)
+        for owner, name, value in (
+            (broker, "connect", services.connect(client.connection_pool)),
+            (tasks, "open_store", lambda url: services),
+            (supervisor, "open_store", lambda url: services),
+            (leader, "send", services.send),
+            (leader, "celery_app", lambda url: ExitStack()),
+            (dispatcher, "_TICK_SECONDS", _POLL_SECONDS),
+            (logging.Logger, "isEnabledFor", lambda self, level: False),
+        ):
+            patches.enter_context(patch.object(owner, name, value))
+        return clock.run(lambda: scenario(Fleet(seed, url, client, services)))
 
-    def __init__(self, seed, url):
-        random.seed(seed)
-        logging.disable()
-        install()
-        self.random, self.services = random.Random(seed), Services()
-        self.redis = redis.Redis.from_url(url, decode_responses=True)
-        self.redis.flushall()
-        broker.connect = self.services.connect(self.redis.connection_pool)
-        tasks.open_store = supervisor.open_store = lambda url: self.services
-        leader.send, leader.celery_app = self.services.send, lambda url: ExitStack()
-        dispatcher._TICK_SECONDS = _POLL_SECONDS
+
+class Fleet:
+    def __init__(self, seed, url, client, services):
+        self.random, self.services, self.redis = random.Random(seed), services, client
         self._settings = {"broker": url, "time_limit": 1800}
         self.workspace = self.connect()
         self._store_id = self.workspace.store_id
         self.workers, self.dispatchers, self.jobs, self.awaited = [], [], [], {}
-        self.images_made, self._names = 0, Counter()
+        self.images_made, self._names = Counter(), Counter()
 
     def connect(self, **settings):
         workspace = Workspace(RUN.parse(self._settings | settings), self.services)
@@ -123,6 +134,9 @@ class Fleet:
             clock.start(wait, Process(self.machine("client")))
         return job
 
+    def status(self):
+        return fidfleet.monitor.snapshot.FleetObserver(self.workspace).snapshot()
+
     def wait_for_jobs(self, seconds):
         """Return whether every job ended, and every waiting client returned, in time."""
         deadline = clock.now + seconds
@@ -143,7 +157,7 @@ class Fleet:
             elif stored is None:
                 found.append("lost")
             else:
-                is_right = all(np.isclose(e.fid, expected_fid(job), rtol=1e-6) for e in results)
+                is_right = all(abs(e.fid / expected_fid(job) - 1) < 1e-6 for e in results)
                 found.append("right" if is_right else "wrong")
         return found
 
@@ -154,6 +168,7 @@ class Worker:
     def __init__(self, fleet):
         self._fleet, self.machine = fleet, fleet.machine("worker")
         self.parent, self.child, self.task = Process(self.machine), None, None
+        self.is_deaf = False
         self.name, inputs = self.machine.name, fleet.connect().inputs
         self._config = tasks.WorkerConfig(
             self.name, inputs, "cpu", False, ("default",), CodePolicy(), None, None
@@ -191,7 +206,7 @@ class Worker:
         )
         while True:
             with suppress(Unavailable):
-                while message := own._redis.rpop(own.inbox(self.name)):
+                while not self.is_deaf and (message := own._redis.rpop(own.inbox(self.name))):
                     task, time_limit = json.loads(message)
                     self.task = documents.from_json(Task, task)
                     self._deadline = clock.now + time_limit
@@ -204,7 +219,7 @@ class Worker:
         for done in range(0, shard.count, BATCH):
             on_progress(done)
             clock.sleep(None if clock.process.is_hung else BATCH * pace * self.machine.slowness)
-            self._fleet.images_made += BATCH
+            self._fleet.images_made[self.name] += BATCH
         on_progress(shard.count)
         rows = torch.from_numpy(features(work.images.generator.seed, shard.indices))
         extracted = Extracted(dict.fromkeys(work.outputs, rows), Counter({"8x8": shard.count}))
