@@ -89,8 +89,15 @@ class Backlog:
                     each.finished |= each.job.id == task.id and not each.unfinished
             elif report.is_stored:
                 view.note_finished(report.lease)
-                if not task.part:
+                if task.part:
+                    self.note_part(task.id, report.lease.images)
+                else:
                     self._mark_stored(view, task.id)
+
+    def note_part(self, shard: str, images: int = 0) -> None:
+        """Call `JobView.note_part` on every job, since any that wants the shard may join it."""
+        for view in self.views.values():
+            view.note_part(shard, images)
 
     def log_event(self, round_: Round, event: Event) -> None:
         """Add an event that the dispatcher itself has seen to a round's view, and to the store."""
@@ -101,6 +108,8 @@ class Backlog:
         """Take in the store's answers, and start the calls that are due."""
         self._background.deliver()
         now = time.monotonic()
+        if not self.outage and now - self.answered_at > self._patience / 2:
+            self.outage = f"{self._log.store.url} does not answer."
         if now < self._retry_at:
             return
         if now > (
@@ -192,7 +201,7 @@ class Backlog:
         if asked_at != self._listing_since:
             return  # it took so long that it has been asked again
         self.answered_at, self._listing_since, self.outage = time.monotonic(), None, None
-        pause = _LIST_SECONDS * max(1, len(rounds) / _JOBS_IN_A_SECOND)
+        pause = min(_LIST_SECONDS * max(1, len(rounds) / _JOBS_IN_A_SECOND), self._patience / 6)
         self._next_listing = min(self._next_listing, self.answered_at + pause)
         self._keep_only(rounds)
 

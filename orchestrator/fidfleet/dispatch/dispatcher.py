@@ -28,14 +28,18 @@ _REST_FACTOR = 2  # it rests this many times as long as a tick took, up to `_STA
 
 
 class Dispatcher:
-    """Stands for election, and does a `Leader`'s work for as long as it wins."""
+    """Stands for election, and does a `Leader`'s work for as long as it wins.
+
+    Attributes:
+        outage: Why it cannot use the broker, or as the leader the store, if that is so.
+    """
 
     def __init__(self, workspace: Workspace, warn: Callable[[str], None] = log.warning) -> None:
         """`warn` is told of each outage of the store or the broker, once."""
         self._workspace, self._broker, self._warn = workspace, workspace.broker, warn
         self._name, self._term = uuid.uuid4().hex, workspace.broker.lease_seconds / 3
         self._leader: Leader | None = None
-        self._outage: str | None = None
+        self.outage: str | None = None
         self._has_seen_leader = False
         self._lost_at = self._stands_again_at = self._sends_again_at = -math.inf
         self._elected_at = 0.0
@@ -77,7 +81,7 @@ class Dispatcher:
             self._sends_again_at = time.monotonic() + 2.5 * HEARTBEAT_SECONDS
         self._has_seen_leader = True
         if outcome == "lost":
-            self._lost_at, self._outage = now, None
+            self._lost_at, self.outage = now, None
         if outcome in ("lost", "vacant"):
             if self._leader:  # it will miss reports, so what it knows is of no more use
                 self._leader.close()
@@ -101,6 +105,6 @@ class Dispatcher:
             self._broker.elect_leader(self._name, 0, may_be_first=False)
 
     def _note(self, outage: str | None) -> None:
-        if outage and outage != self._outage:
+        if outage and outage != self.outage:
             self._warn(outage)
-        self._outage = outage
+        self.outage = outage

@@ -45,10 +45,9 @@ def follow_all(
     """Like `follow`, for several `rounds`. Yield the key of each with its outcome, as it ends."""
     followers = {key: _Follower(workspace, each, len(rounds)) for key, each in rounds.items()}
     began = time.monotonic()
-    with _dispatching(workspace) as check_dispatcher, ExitStack() as stack:
+    with _dispatching(workspace) as dispatcher_outage, ExitStack() as stack:
         bar = _Bar(progress, stack)
         while followers:
-            check_dispatcher()
             jobs, outage = _summaries(workspace, [each.round for each in followers.values()])
             for key, follower in list(followers.items()):
                 if outcome := follower.poll(jobs.get(follower.round)):
@@ -57,20 +56,24 @@ def follow_all(
             known = [jobs[each.round] for each in followers.values() if each.round in jobs]
             if len(known) == len(followers) and all(job.queue for job in known):
                 bar.show(known)
-            reasons = outage, *(e.outage for e in followers.values()), *(j.hindrance for j in known)
+            outages = outage, dispatcher_outage(), *(each.outage for each in followers.values())
+            reasons = (
+                *(f"Waiting: {each}" for each in outages if each),
+                *(j.hindrance for j in known),
+            )
             progress.note(next(filter(None, reasons), None))
             pause = min(max(_POLL_SECONDS[0], (time.monotonic() - began) / 50), _POLL_SECONDS[1])
             time.sleep(pause if followers else 0)
 
 
 @contextmanager
-def _dispatching(workspace: Workspace) -> Iterator[Callable[[], None]]:
-    """Run a dispatcher in a thread. Yield a function that raises any error that has ended it."""
-    stop = threading.Event()
+def _dispatching(workspace: Workspace) -> Iterator[Callable[[], str | None]]:
+    """Run a dispatcher in a thread. Yield a function that gives its outage, or raises its error."""
+    dispatcher, stop = Dispatcher(workspace, log.debug), threading.Event()
     with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(Dispatcher(workspace, log.debug).run, stop)
+        running = thread.submit(dispatcher.run, stop)
         try:
-            yield lambda: running.result() if running.done() else None
+            yield lambda: running.result() if running.done() else dispatcher.outage
         finally:
             stop.set()
 
@@ -78,12 +81,12 @@ def _dispatching(workspace: Workspace) -> Iterator[Callable[[], None]]:
 def _summaries(
     workspace: Workspace, rounds: Sequence[Round]
 ) -> tuple[dict[Round, JobSummary], str | None]:
-    """Return the summaries of those `rounds` that have one, and a note about any outage."""
+    """Return the summaries of those `rounds` that have one, and the cause of any outage."""
     try:
         found = read_summary(workspace.broker, rounds)
     except Unavailable as error:
-        return {}, f"Waiting: {error}"
-    return (found[1], found[0].outage and f"Waiting: {found[0].outage}") if found else ({}, None)
+        return {}, str(error)
+    return (found[1], found[0].outage) if found else ({}, None)
 
 
 class _Bar:
@@ -114,7 +117,7 @@ class _Follower:
 
     Attributes:
         round: The one that it follows.
-        outage: A note on why the store could not be asked about it, if that is so.
+        outage: Why the store could not be asked about it, if that is so.
     """
 
     def __init__(self, workspace: Workspace, round_: Round, followers: int) -> None:
@@ -140,7 +143,7 @@ class _Follower:
                 self._pause = min(2 * self._pause, _LOOK_SECONDS[1])
                 return self._look_in_store()
         except Unavailable as error:
-            self.outage = f"Waiting: {error}"
+            self.outage = str(error)
         return None
 
     def _look_in_store(self) -> Result | JobFailed | None:

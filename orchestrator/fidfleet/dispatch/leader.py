@@ -33,21 +33,24 @@ class Leader:
 
     def tick(self, may_send: bool) -> None:
         """Do one cycle. Unless it `may_send`, the workers' state is read and not acted on."""
-        fleet, reports, have_jobs_changed = self._broker.take_reports()
         backlog = self.backlog
+        backlog.update()
+        is_due = backlog.has_changed or time.monotonic() - self._published_at > _PUBLISH_SECONDS
+        if not (is_due or self._broker.has_reports()):
+            return
+        fleet, reports, have_jobs_changed = self._broker.take_reports()
         if have_jobs_changed:
             backlog.list_soon()
         backlog.add_reports(reports)
         for report in reports:
             self._misses.pop(report.lease.worker, None)
-        backlog.update()
         if may_send and not backlog.is_starting:
             self._free_lost(fleet)
             self._free_untaken(fleet)
             slow = self._check_leases(fleet)
             jobs = [view.state for view in backlog.active()]
             self._send(policy.assign(jobs, fleet, self._broker.now(), slow), fleet)
-        if backlog.has_changed or time.monotonic() - self._published_at > _PUBLISH_SECONDS:
+        if is_due:
             self._publish(fleet)
 
     def close(self) -> None:
@@ -115,6 +118,8 @@ class Leader:
             if not self._broker.record_sent(self._name, self._term, batch):
                 return
             for worker, task in batch:
+                if task.part:
+                    self.backlog.note_part(task.id)
                 time_limit = self.backlog.views[task.round].submission.time_limit
                 send(self._app, self._broker, worker, task, time_limit)
 

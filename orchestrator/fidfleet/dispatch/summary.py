@@ -124,7 +124,8 @@ class _Activity:
     def summary_of(self, view: JobView) -> JobSummary:
         """Describe one round."""
         left, leases = view.images_to_do(self._running), self._leases[view.round]
-        rate = sum(e.images / e.seconds for e in leases if e.images and e.seconds and not e.storing)
+        workers = (self._workers.get(lease.worker) for lease in leases if not lease.storing)
+        rate = sum(worker.images_per_second or 0 for worker in workers if worker)
         hindrance, is_refused = self._hindrance(view) if self._fleet else (None, False)
         return JobSummary(
             round=view.round,

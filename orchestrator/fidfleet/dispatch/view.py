@@ -135,11 +135,14 @@ class JobView:
             self._in_parts.pop(shard, None)
             self._state = None
 
+    def note_part(self, shard: str, images: int) -> None:
+        """Record that a shard has been cut, and that `images` more of it are stored in parts."""
+        if shard in self.unfinished:
+            self._in_parts[shard] = self._in_parts.get(shard, 0) + images
+
     def note_finished(self, lease: Lease) -> None:
         """Learn from one of this round's tasks how long the others should take."""
         task = lease.task
-        if task.part and task.id in self.unfinished:
-            self._in_parts[task.id] = self._in_parts.get(task.id, 0) + lease.images
         if lease.images == self.images_in(task):  # and not a join of parts, or a shard found done
             self._timings[self.work[task.id].images.id].append(lease.seconds / lease.images)
 
@@ -153,9 +156,9 @@ class JobView:
         return statistics.median(timings) * self.images_in(task) if timings else None
 
     def cut(self, shard: str, most: int) -> list[tuple[int, int]]:
-        """Cut a shard into up to `most` parts, and return their rows. Each shard is cut only once.
+        """Cut a shard into up to `most` parts, and return their rows.
 
-        Returns nothing if it should stay whole.
+        Returns nothing if it should stay whole, or has been cut before: its next task is the join.
         """
         if shard not in self.work or shard in self._in_parts or not self.is_looked_up:
             return []
@@ -166,7 +169,6 @@ class JobView:
             most = min(most, int(usual / _SHORTEST_PART_SECONDS))
         if most < 2:
             return []
-        self._in_parts[shard] = 0
         return list(pairwise(min(count, batches * i // most * batch) for i in range(most + 1)))
 
     def wants(self, task: str) -> bool:

@@ -199,8 +199,7 @@ def _worker_problems(fleet: Fleet) -> list[str]:
 
 
 def _worker_row(worker: Worker) -> WorkerRow:
-    running, info = worker.running, worker.info
-    measured = running if running and running.images else worker.last
+    running, info, measured = worker.running, worker.info, worker.measured
     return WorkerRow(
         name=worker.name,
         queues=info.queues,
@@ -209,7 +208,7 @@ def _worker_row(worker: Worker) -> WorkerRow:
         memory=measured.memory if measured else None,
         job=running.task.round.job if running else None,
         shard=("reduce" if running.task.is_reduce else running.task.id) if running else None,
-        images_per_second=measured.images / measured.seconds if measured else None,
+        images_per_second=worker.images_per_second,
         set_aside=worker.trouble,
     )
 

@@ -44,6 +44,7 @@ def celery_app(url: str) -> Celery:
         },
         task_publish_retry=False,
         broker_connection_max_retries=None,
+        broker_channel_error_retry=True,  # or a worker would exit when Redis is full
         worker_cancel_long_running_tasks_on_connection_loss=False,
         worker_enable_prefetch_count_reduction=False,
         worker_hijack_root_logger=False,

@@ -20,7 +20,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from fidfleet_storage.digest import canonical
 from fidfleet_storage.errors import redact
@@ -171,9 +171,11 @@ class Broker:
         field = f"{worker} {trouble.kind}"
         self._redis.hset(self._key("troubles"), field, self._until(seconds, trouble))
 
-    def has_trouble(self, worker: str, kind: TroubleKind) -> bool:
-        """Return whether a worker is now set aside for one kind of trouble."""
-        return self._is_current(self._redis.hget(self._key("troubles"), f"{worker} {kind}"))
+    def troubles_of(self, worker: str) -> set[TroubleKind]:
+        """Return the kinds of trouble for which a worker is now set aside."""
+        kinds = get_args(TroubleKind)
+        values = self._redis.hmget(self._key("troubles"), [f"{worker} {kind}" for kind in kinds])
+        return {kind for kind, value in zip(kinds, values, strict=True) if self._is_current(value)}
 
     def record_failure(self, worker: str, text: str) -> None:
         """Keep a line about a failed task for a day, for `celery inspect failed`."""
@@ -202,6 +204,10 @@ class Broker:
         arguments = now, dispatcher, now + seconds if seconds else 0, int(may_be_first)
         outcome: Election = self._redis.eval(_ELECT, 1, self._key("leader"), *arguments)
         return outcome
+
+    def has_reports(self) -> bool:
+        """Return whether `take_reports` would find anything new."""
+        return bool(self._redis.exists(self._key("reports")))
 
     def take_reports(self) -> tuple[Fleet, list[Report], bool]:
         """Return the fleet, the reports since the last call, and whether jobs opened or closed."""

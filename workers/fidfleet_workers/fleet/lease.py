@@ -75,7 +75,7 @@ class HeldLease:
     def _exit_if_stalled(self) -> None:
         """A stalled task never calls `check`, so only ending the process can stop it."""
         with suppress(Unavailable):
-            if self._broker.has_trouble(self._lease.worker, "stalled"):
+            if "stalled" in self._broker.troubles_of(self._lease.worker):
                 cause = f"It made no progress for {self.lease.quiet_seconds:.0f} s"
                 self.update(stalled=True, crash=cause)
                 os._exit(1)

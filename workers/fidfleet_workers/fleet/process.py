@@ -3,10 +3,12 @@
 The parent process sends the worker's heartbeat, and reports the child's death.
 """
 
+import itertools
 import logging
 import multiprocessing
 import os
 import signal
+import time
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -14,8 +16,7 @@ from typing import Any, NoReturn
 from billiard.exceptions import TimeLimitExceeded
 from celery import bootsteps, signals
 from celery.exceptions import Ignore
-from kombu.transport.redis import Transport
-from redis import ResponseError
+from celery.worker.consumer import Consumer
 from structlog.contextvars import bound_contextvars
 
 from fidfleet_storage import FORMAT, VERSION
@@ -33,8 +34,6 @@ log = logging.getLogger(__name__)
 
 def run_worker(config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> int:
     """Take tasks until told to stop, and return the exit status."""
-    # A full Redis refuses Celery's writes. Celery would exit, and this makes it connect again.
-    Transport.connection_errors += (ResponseError,)
     app = celery_app(broker.url)
     app.conf.task_queues = [inbox_queue(broker, config.name)]
     app.conf.task_default_queue = broker.inbox(config.name)
@@ -71,6 +70,13 @@ def run_worker(config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> int:
 
         shutdown = stop
 
+    class WaitingConsumer(Consumer):  # type: ignore[misc]
+        """Connects again only once Redis has room. Celery would try five times a second."""
+
+        def on_close(self) -> None:
+            super().on_close()
+            _wait_for_room(broker)
+
     app.steps["consumer"].add(Heartbeat)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps our own logging
     signals.worker_process_init.connect(_allow_children, weak=False)
@@ -83,6 +89,7 @@ def run_worker(config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> int:
         worker: Any = app.Worker(
             hostname=f"fidfleet@{config.name}",
             pool_cls="prefork",
+            consumer_cls=WaitingConsumer,
             concurrency=1,
             without_gossip=True,
             without_mingle=True,
@@ -91,6 +98,17 @@ def run_worker(config: WorkerConfig, broker: Broker, hooks: MetricHooks) -> int:
         )
         worker.start()
     return int(worker.exitcode or 0)
+
+
+def _wait_for_room(broker: Broker) -> None:
+    for attempt in itertools.count():
+        try:
+            broker.check_room()
+            return
+        except Unavailable as error:
+            if not attempt:
+                log.warning("%s", error)
+            time.sleep(HEARTBEAT_SECONDS)
 
 
 def _allow_children(**_: Any) -> None:

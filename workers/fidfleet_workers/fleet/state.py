@@ -138,6 +138,17 @@ class Worker:
         """Its running and waiting tasks, in the order that it will do them."""
         return (self.running.task, *self.inbox) if self.running else self.inbox
 
+    @property
+    def measured(self) -> Lease | None:
+        """The lease of its running task once that has done some images, or else its last."""
+        return self.running if self.running and self.running.images else self.last
+
+    @property
+    def images_per_second(self) -> float | None:
+        """Its rate, by `measured`."""
+        lease = self.measured
+        return lease.images / lease.seconds if lease and lease.seconds else None
+
     @cached_property
     def model(self) -> str | None:
         """The `Task.model` that it will have loaded once its tasks are done."""

@@ -1,9 +1,6 @@
 """The duties of a worker's parent process, which outlives a crash of the child."""
 
 import logging
-import subprocess
-import sys
-import threading
 import time
 from contextlib import suppress
 from functools import cached_property
@@ -16,22 +13,13 @@ from fidfleet_storage.errors import FidfleetError, Unavailable, redact
 from fidfleet_storage.records.job import Event, EventKind
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.fleet.broker import Broker
+from fidfleet_workers.fleet.device_check import DeviceCheck
 from fidfleet_workers.fleet.state import Lease, Report, Task, Trouble, WorkerInfo
 from fidfleet_workers.fleet.tasks import WorkerConfig
 
 log = logging.getLogger(__name__)
 
-_DEVICE_CHECK_SECONDS = 60  # between checks of a device that does not work
 _MAX_PAUSE_SECONDS = 3600
-_CHECK_DEVICE = """
-import sys
-from fidfleet_storage.errors import WorkerUnusable
-from fidfleet_workers.runtime.devices import open_device
-try:
-    open_device(sys.argv[1])
-except WorkerUnusable as error:
-    sys.exit(str(error))
-"""
 
 
 class Supervisor:
@@ -40,21 +28,22 @@ class Supervisor:
     def __init__(self, config: WorkerConfig, broker: Broker) -> None:
         self._config, self._broker, self._last_work = config, broker, time.monotonic()
         self._stalls = 0
-        self._is_checked = config.device == "cpu"
-        self._device_fault: str | None = None
-        self._checker: threading.Thread | None = None
+        self._device = DeviceCheck(config.device)
 
     def heartbeat(self) -> None:
         """Announce that the worker is alive. Its heartbeat file is touched only if it is well."""
-        config, broker = self._config, self._broker
-        if not self._is_checked:
-            self._check_device()
+        config, broker, device = self._config, self._broker, self._device
+        device.poll()
+        if not device.has_verdict:
             return
         with suppress(Unavailable):
-            if fault := self._device_fault:
-                broker.set_aside(config.name, Trouble("device", fault), broker.lease_seconds)
+            if device.fault:
+                broker.set_aside(config.name, Trouble("device", device.fault), broker.lease_seconds)
             broker.announce(WorkerInfo(config.name, config.queues, config.device, FORMAT, VERSION))
-            if config.heartbeat_file and not (fault or broker.has_trouble(config.name, "store")):
+            troubles = broker.troubles_of(config.name)
+            if "device" in troubles:  # the child may have found that out
+                device.repeat()
+            if config.heartbeat_file and not troubles & {"device", "store"}:
                 config.heartbeat_file.touch()
 
     def is_idle_for(self, seconds: float) -> bool:
@@ -75,6 +64,9 @@ class Supervisor:
         cause = cause if timed_out else lease.crash or cause
         kind: EventKind = "refused" if lease.preparing or lease.stalled else "crashed"
         event = Event(kind, self._broker.now(), redact(cause), task.id, name)
+        with bound_contextvars(job=task.round.job, shard=task.id):
+            log.error("%s", cause)
+        can_use_store = True
         with suppress(Unavailable):
             if lease.stalled:
                 self._stalls += 1
@@ -84,12 +76,12 @@ class Supervisor:
                 if each is not lease:  # an earlier shard's upload died too, at no cost to it
                     self._broker.report(Report(each))
             self._broker.report(Report(lease, events=(event,)))
-        with bound_contextvars(job=task.round.job, shard=task.id):
-            log.error("%s", cause)
-        # In a thread, because a store that does not answer must not stop the heartbeat.
-        threading.Thread(target=self._record, args=(task, event), daemon=True).start()
-        if self._config.device != "cpu":
-            self._check_device()
+            can_use_store = "store" not in self._broker.troubles_of(name)
+        try:
+            if can_use_store:  # waiting for it would stop the heartbeat
+                self._log.append(task.round, event)
+        except FidfleetError as failure:
+            log.warning("That could not be recorded: %s", failure)
         return cause
 
     def hand_back(self) -> None:
@@ -107,26 +99,3 @@ class Supervisor:
         with suppress(Unavailable):
             return self._broker.leases_of(self._config.name)
         return []
-
-    def _record(self, task: Task, event: Event) -> None:
-        try:
-            self._log.append(task.round, event)
-        except FidfleetError as failure:
-            log.warning("A crash could not be recorded: %s", failure)
-
-    def _check_device(self) -> None:
-        if not (self._checker and self._checker.is_alive()):
-            self._checker = threading.Thread(target=self._check_until_it_works, daemon=True)
-            self._checker.start()
-
-    def _check_until_it_works(self) -> None:
-        while True:
-            # In a subprocess, because this one forks and CUDA does not survive that.
-            command = [sys.executable, "-c", _CHECK_DEVICE, self._config.device]
-            done = subprocess.run(command, capture_output=True, text=True)
-            said = done.stderr.strip().rpartition("\n")[2] or "The check of its device crashed."
-            self._device_fault, self._is_checked = said if done.returncode else None, True
-            if not self._device_fault:
-                return
-            log.error("Set aside: %s", said)
-            time.sleep(_DEVICE_CHECK_SECONDS)

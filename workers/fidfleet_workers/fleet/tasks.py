@@ -13,7 +13,15 @@ from typing import TYPE_CHECKING
 from structlog.contextvars import bound_contextvars
 
 from fidfleet_storage.backends.store import open_store
-from fidfleet_storage.errors import BadInput, FidfleetError, Missing, Unavailable, describe, redact
+from fidfleet_storage.errors import (
+    BadInput,
+    FidfleetError,
+    Missing,
+    Unavailable,
+    WorkerUnusable,
+    describe,
+    redact,
+)
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.job import Event, EventKind, Job, Round, ShardWork, Submission
@@ -22,7 +30,7 @@ from fidfleet_storage.repositories.shard_lookup import missing_among, part_of
 from fidfleet_workers.fleet.broker import Broker
 from fidfleet_workers.fleet.lease import Abandoned, HeldLease
 from fidfleet_workers.fleet.outcomes import Outcome, Reporter
-from fidfleet_workers.fleet.state import Lease, Task
+from fidfleet_workers.fleet.state import Lease, Task, Trouble
 from fidfleet_workers.fleet.store_watch import StoreWatch
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.shard.earlier_samples import find_earlier
@@ -275,7 +283,12 @@ class TaskRunner:
         from fidfleet_workers.shard.runner import ShardRunner
 
         config = self._config
-        return ShardRunner(config.device, self._inputs, config.policy, config.cuda_graphs)
+        try:
+            return ShardRunner(config.device, self._inputs, config.policy, config.cuda_graphs)
+        except WorkerUnusable as error:  # the parent then checks the device until it works
+            trouble = Trouble("device", str(error))
+            self._broker.set_aside(config.name, trouble, 4 * self._broker.lease_seconds)
+            raise
 
 
 def _report_outage(held: HeldLease | None, cause: str) -> None:
