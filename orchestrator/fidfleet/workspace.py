@@ -1,16 +1,19 @@
 """The store, cache and broker that a command works with."""
 
 import logging
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from platformdirs import user_cache_path, user_data_path
 
 from fidfleet.config.specs import RunSpec
+from fidfleet_storage.backends.put_if_absent import check_put_if_absent
 from fidfleet_storage.backends.retrying import RetryingStore, RetryPolicy
 from fidfleet_storage.backends.store import Store, open_store
 from fidfleet_storage.blobs.cache import Cache
 from fidfleet_storage.errors import BadInput, Damaged, Unavailable, WorkerUnusable
+from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.sources.inputs import Inputs
 
@@ -53,7 +56,7 @@ class Workspace:
 
     @classmethod
     def connect(cls, settings: RunSpec) -> Self:
-        """Create a workspace, and check that its store is reachable.
+        """Create a workspace, and check that its store is reachable and honours put-if-absent.
 
         A failure is not retried, because a store that fails from the start was most likely
         mistyped.
@@ -65,7 +68,15 @@ class Workspace:
             raise WorkerUnusable(str(error)) from error
         except Damaged as error:  # not fatal, since only a fleet needs the id
             log.warning("%s", error)
+        else:
+            workspace._check_bucket()
         return workspace
+
+    def _check_bucket(self) -> None:
+        if self.store.url.startswith("s3://"):  # in a folder, a hard link never overwrites
+            # A store that is read-only or full stays open for reading, and for `gc`.
+            with suppress(WorkerUnusable, Unavailable):
+                check_put_if_absent(self.store, keys.STORE_ID, documents.encode(self.store_id))
 
     def check_broker(self) -> None:
         """Raise an error unless a broker is configured and reachable."""

@@ -12,6 +12,7 @@ from fidfleet.plan.stager import InputStager
 from fidfleet.progress import Progress
 from fidfleet.workspace import Workspace
 from fidfleet_storage import FORMAT, VERSION
+from fidfleet_storage.backends.put_if_absent import check_put_if_absent
 from fidfleet_storage.errors import FidfleetError, WorkerUnusable
 from fidfleet_storage.formats import keys
 from fidfleet_workers.networks.weights import find_weights
@@ -48,12 +49,14 @@ def _finding(name: str, check: Callable[[Workspace], str], workspace: Workspace)
 def _store(workspace: Workspace) -> str:
     store, key = workspace.store, keys.PROBES + uuid.uuid4().hex
     store.create(key, b"first")
-    overwrote, content, listed = store.create(key, b"second"), store.get(key), store.keys(key)
-    store.delete(key)
-    if overwrote or content != b"first":
+    try:
+        check_put_if_absent(store, key, b"second")
+        content, listed = store.get(key), store.keys(key)
+    finally:
+        store.delete(key)
+    if content != b"first":
         raise WorkerUnusable(
-            f"{store.url} ignores put-if-absent (If-None-Match), so simultaneous writers can lose "
-            "each other's records. Update the S3 server, or use a shared folder."
+            f"{store.url} does not return the bytes that were just written. Use another store."
         )
     if listed != [key]:
         raise WorkerUnusable(

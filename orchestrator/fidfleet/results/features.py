@@ -1,7 +1,7 @@
 """A job's feature sets, streamed from the store."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cached_property, partial
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from fidfleet.metrics.feature_set import FeatureSet, Layer, PerSample
 from fidfleet.metrics.frechet import Factored
 from fidfleet.metrics.metric import MetricInputs
-from fidfleet_storage.errors import BadInput, Damaged, Missing
+from fidfleet_storage.errors import BadInput, Damaged, Missing, WorkerUnusable
 from fidfleet_storage.moments import Gaussian, Moments
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.protocol import PinnedProtocol
@@ -109,7 +109,9 @@ class StoredFeatures(FeatureSet):
             mean, factor, self.provenances["features"] = read_factor(store, key)
         except Missing:
             factored = Factored.of(self.gaussian())
-            write_factor(store, key, factored.mean, factored.factor, self.provenances["features"])
+            provenances = self.provenances["features"]
+            with suppress(WorkerUnusable):  # it is only a cache, and the store may be read-only
+                write_factor(store, key, factored.mean, factored.factor, provenances)
             return factored
         return Factored(mean, factor)
 

@@ -3,12 +3,12 @@
 import errno
 import os
 import stat
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from fidfleet_storage.backends.write_id import current_write
 from fidfleet_storage.errors import Missing, Unavailable, WorkerUnusable
 from fidfleet_storage.records.objects import StoredObject
 
@@ -27,21 +27,24 @@ class LocalStore:
         self.url = str(self._root)
 
     def create(self, key: str, data: bytes) -> bool:
-        path = self._root / key
-        temporary = path.with_name(_TEMPORARY_PREFIX + uuid.uuid4().hex)
+        path, write = self._root / key, current_write()
+        temporary = path.with_name(_TEMPORARY_PREFIX + write.id)
         with self._translating_errors():
             path.parent.mkdir(parents=True, exist_ok=True)
+            # If `_is_linked` fails too, the temporary file stays, for a retry to ask again.
             try:
-                with temporary.open("wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                # Unlike a rename, a link fails if the name is taken, also over NFS.
-                os.link(temporary, path)
-            except FileExistsError:
-                return False
-            finally:
-                temporary.unlink(missing_ok=True)
+                if not (write.is_retry and _is_linked(temporary)):
+                    _write_file(temporary, data)
+                    # Unlike a rename, a link fails if the name is taken, also over NFS.
+                    os.link(temporary, path)
+            except BaseException as error:
+                # Over NFS, a link whose reply was lost is reported as failed although it was made.
+                created = _is_linked(temporary)
+                _discard(temporary)
+                if isinstance(error, FileExistsError) or (created and isinstance(error, OSError)):
+                    return created
+                raise
+            _discard(temporary)
         return True
 
     def get(self, key: str) -> bytes:
@@ -113,3 +116,22 @@ class LocalStore:
             raise WorkerUnusable(
                 f"{cause} Give --store a folder that you can write, on a disk with hard links."
             ) from error
+
+
+def _write_file(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _is_linked(temporary: Path) -> bool:
+    """Return whether a file has a second name. Opening it makes an NFS client ask the server."""
+    with suppress(FileNotFoundError), temporary.open("rb") as file:
+        return os.fstat(file.fileno()).st_nlink > 1
+    return False
+
+
+def _discard(temporary: Path) -> None:
+    with suppress(OSError):  # a leftover is harmless, and an error would hide the write's outcome
+        temporary.unlink()

@@ -7,6 +7,7 @@ from typing import TypeVar
 import tenacity
 
 from fidfleet_storage.backends.store import Store
+from fidfleet_storage.backends.write_id import as_one_write
 from fidfleet_storage.errors import Unavailable
 from fidfleet_storage.records.objects import StoredObject
 
@@ -47,7 +48,7 @@ class RetryingStore:
         return self.store.url
 
     def create(self, key: str, data: bytes) -> bool:
-        return self.retry(lambda: self.store.create(key, data))
+        return self.retry(as_one_write(lambda: self.store.create(key, data)))
 
     def get(self, key: str) -> bytes:
         return self.retry(lambda: self.store.get(key))

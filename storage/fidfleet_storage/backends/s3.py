@@ -1,7 +1,8 @@
-"""A store in an S3 bucket. The credentials and endpoint come from boto3's usual settings."""
+"""A store in an S3 bucket. The credentials and endpoint come from boto3's usual settings.
 
-import base64
-import hashlib
+If there are no credentials, a public bucket can still be read.
+"""
+
 import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -9,9 +10,12 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import boto3
+from botocore import UNSIGNED
 from botocore import exceptions as boto
 from botocore.config import Config
 
+from fidfleet_storage.backends.s3_uploads import upload
+from fidfleet_storage.backends.write_id import current_write
 from fidfleet_storage.errors import BadInput, Missing, Unavailable, WorkerUnusable, describe
 from fidfleet_storage.records.objects import StoredObject
 
@@ -34,7 +38,9 @@ _CONNECTION_ERRORS = (
     boto.CredentialRetrievalError,
 )
 _TRANSIENT_STATUSES = {408, 409, 429}  # AWS answers 409 when conditional writes race
-_TRANSIENT_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody"}
+_TRANSIENT_CODES = {"RequestTimeout", "BadDigest", "IncompleteBody", "NoSuchUpload"}
+_WRITE_ID = "fidfleet-write"  # in an object's metadata
+_SET_CREDENTIALS = "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
 
 
 class PreconditionFailed(BadInput):
@@ -52,14 +58,22 @@ class S3Store:
         self._bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         with self._translating_errors(""):
-            self._client: S3Client = boto3.Session().client("s3", config=_CONFIG)
+            session = boto3.Session()
+            self._is_anonymous = session.get_credentials() is None
+            signing = Config(signature_version=UNSIGNED) if self._is_anonymous else Config()
+            self._client: S3Client = session.client("s3", config=_CONFIG.merge(signing))
 
     def create(self, key: str, data: bytes) -> bool:
-        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-        with suppress(PreconditionFailed), self._translating_errors(key):
-            self._client.put_object(
-                **self._address(key), Body=data, ContentMD5=md5, IfNoneMatch="*"
-            )
+        write = current_write()
+        with suppress(PreconditionFailed), self._writing(key):
+            try:
+                upload(self._client, self._address(key), data, {_WRITE_ID: write.id})
+            except boto.ClientError as error:
+                # An earlier attempt, boto's or ours, may have succeeded and lost its reply. This
+                # one then finds the key taken, or its multipart upload already complete.
+                retried = error.response.get("ResponseMetadata", {}).get("RetryAttempts")
+                if not ((retried or write.is_retry) and self._write_id(key) == write.id):
+                    raise
             return True
         return False
 
@@ -78,7 +92,7 @@ class S3Store:
         return sorted(found.key for found in self.objects(prefix))
 
     def delete(self, key: str) -> None:
-        with self._translating_errors(key):
+        with self._writing(key):
             self._client.delete_object(**self._address(key))
 
     def stat(self, key: str) -> StoredObject:
@@ -129,8 +143,16 @@ class S3Store:
 
     def replace(self, key: str, data: bytes, content_type: str) -> None:
         """Write an object, overwriting any that exists. Only a published site needs this."""
-        with self._translating_errors(key):
+        with self._writing(key):
             self._client.put_object(**self._address(key), Body=data, ContentType=content_type)
+
+    def _write_id(self, key: str) -> str | None:
+        """Return the id of the write that made an object, if there is one."""
+        with suppress(Missing), self._translating_errors(key):
+            metadata = self._client.head_object(**self._address(key))["Metadata"]
+            # Servers differ in how they capitalise the names.
+            return {name.lower(): value for name, value in metadata.items()}.get(_WRITE_ID)
+        return None
 
     def _listed(self, page: Any) -> list[StoredObject]:
         return [
@@ -145,6 +167,16 @@ class S3Store:
 
     def _address(self, key: str) -> dict[str, Any]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
+
+    @contextmanager
+    def _writing(self, key: str) -> Iterator[None]:
+        if self._is_anonymous:
+            raise WorkerUnusable(
+                f"Cannot write to {self.url}, because no AWS credentials were found. "
+                f"{_SET_CREDENTIALS} Or use a folder of your own."
+            )
+        with self._translating_errors(key):
+            yield
 
     @contextmanager
     def _translating_errors(self, key: str) -> Iterator[None]:
@@ -171,14 +203,24 @@ class S3Store:
             return WorkerUnusable(
                 f"The bucket of {self.url} does not exist. Create it, or fix the URL."
             )
-        if status == 404:
+        if status == 404 and code not in _TRANSIENT_CODES:
             return Missing(f"{self.url}/{key} does not exist.")
         if status == 412:
             return PreconditionFailed(
                 f"{self.url}/{key} changed after the job was submitted. Submit it again."
             )
+        if status == 501 or code == "EntityTooLarge":
+            return WorkerUnusable(
+                f"{self.url} cannot do what a store must ({status} {code}), such as put-if-absent "
+                "(If-None-Match) and large objects. Update the S3 server, or use a shared folder."
+            )
         if status >= 500 or status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
             return Unavailable(f"{self.url} answered {status} {code}. Check the S3 server.")
+        if self._is_anonymous:
+            return WorkerUnusable(
+                f"{self.url} is not public ({status} {code}), and no AWS credentials were found. "
+                + _SET_CREDENTIALS
+            )
         return WorkerUnusable(
             f"{self.url} refused access ({status} {code}). "
             "Check your AWS credentials and the bucket's policy."

@@ -21,7 +21,10 @@ class Store(Protocol):
         """The store's folder or S3 URL."""
 
     def create(self, key: str, data: bytes) -> bool:
-        """Write an object atomically. If the key exists, change nothing and return False."""
+        """Write an object atomically. If the key exists, change nothing and return False.
+
+        Of several writers exactly one gets True, even if its reply was lost and it had to retry.
+        """
 
     def get(self, key: str) -> bytes:
         """Return an object's bytes, or raise `Missing` if the key does not exist."""
