@@ -3,7 +3,7 @@ name: fidfleet
 
 x-fidfleet: &fidfleet
   image: fidfleet
-  build: {context: .., dockerfile: deploy/Dockerfile}
+  pull_policy: never  # the orchestrator's service builds it, and no registry has it
   restart: unless-stopped
   init: true
   depends_on: [redis]
@@ -24,6 +24,7 @@ services:
 
   orchestrator:
     <<: *fidfleet
+    build: {context: .., dockerfile: deploy/Dockerfile}
     command: [orchestrator]
 
   worker:

@@ -26,6 +26,10 @@ for _ in $(seq 50); do
   sleep 0.2
 done
 
+# In Slurm 22.05 to 23.02, srun does not inherit --cpus-per-task.
+if [[ -n "${SLURM_CPUS_PER_TASK:-}" ]]; then
+  export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"
+fi
 # The workers wait that long because `score` may hash a large set before any job is open.
 # shellcheck disable=SC2086
 srun fidfleet worker --exit-when-idle --idle-seconds 1800 ${FIDFLEET_WORKER_OPTIONS:-} >&2 &

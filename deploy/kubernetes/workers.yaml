@@ -22,6 +22,7 @@ spec:
           resources:
             requests: {cpu: "8", memory: 16Gi}
             limits: {nvidia.com/gpu: 1}
+          # A worker that cannot compute, or cannot use the store, leaves the file untouched.
           readinessProbe:
             exec: {command: [sh, -c, 'test -n "$(find /tmp/heartbeat -mmin -1)"']}
           # The heartbeat also stops while Redis is down, which a worker outlasts by itself.

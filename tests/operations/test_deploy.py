@@ -54,7 +54,8 @@ def test_the_compose_file(program):
     assert done.returncode == 0, done.stderr
     services = yaml.safe_load(done.stdout)["services"].values()
     ours = [service for service in services if service["image"] == "fidfleet"]
-    assert len(ours) == 3
+    assert [each["pull_policy"] for each in ours] == ["never"] * 3
+    assert sum("build" in service for service in ours) == 1
     for service in ours:
         assert_parses(service["command"])
     assert {port["host_ip"] for service in services for port in service.get("ports", ())} == {
@@ -65,6 +66,12 @@ def test_the_compose_file(program):
     assert all(
         config(set(SECRETS) - {secret}).returncode for secret in SECRETS
     )  # none has a default
+
+
+def test_the_stated_needs_of_the_image_are_those_of_the_pinned_torch():
+    """When the pin moves, look up the new wheel's CUDA version, driver and oldest GPU."""
+    (pinned,) = re.findall(r"^torch==(.*)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+    assert f"pins torch {pinned}," in (DEPLOY / "README.md").read_text()
 
 
 def test_the_kubernetes_manifests():
@@ -110,7 +117,8 @@ def test_each_alert_fires_stays_quiet_and_has_a_runbook_entry(program):
 
 def test_the_slurm_script_scores_and_leaves_nothing_running(real, tmp_path):
     (port,) = servers.free_ports(1)
-    (write_files(tmp_path / "bin", {"srun": '#!/bin/sh\nexec "$@"\n'}) / "srun").chmod(0o755)
+    srun = '#!/bin/sh\necho "$SRUN_CPUS_PER_TASK" >cpus\nexec "$@"\n'
+    (write_files(tmp_path / "bin", {"srun": srun}) / "srun").chmod(0o755)
     folders = [
         tmp_path / "bin",
         Path(sys.executable).parent,
@@ -118,6 +126,7 @@ def test_the_slurm_script_scores_and_leaves_nothing_running(real, tmp_path):
     ]
     environment = os.environ | {
         "PATH": os.pathsep.join([*map(str, folders), os.environ["PATH"]]),
+        "SLURM_CPUS_PER_TASK": "32",
         "FIDFLEET_REDIS_HOST": "127.0.0.1",
         "FIDFLEET_REDIS_PORT": str(port),
         "FIDFLEET_WORKER_OPTIONS": "--allow-generator scripted",
@@ -128,6 +137,7 @@ def test_the_slurm_script_scores_and_leaves_nothing_running(real, tmp_path):
         [DEPLOY / "slurm.sh", *arguments], env=environment, capture_output=True, text=True
     )
     assert (done.returncode, '"Finished' in done.stderr) == (0, True), done.stderr
+    assert Path("cpus").read_text() == "32\n"
     expected = fidfleet.score(
         generator="scripted:load", n=20, reference=pictures(30, seed=1), store="other"
     )
