@@ -73,7 +73,7 @@ def checkpoint(folder: Path) -> None:
         "with open_stager(run) as stager: "
     )
     upload = "print(stager.attach(sys.argv[2]).sha256); stager.stage()"
-    download = "print(stager.inputs.attachment(Attachment(sys.argv[2], 'large.pt')))"
+    download = "stager.inputs.attachment(Attachment(sys.argv[2], 'large.pt')).__enter__()"
     with harness.local_servers(folder) as (_, s3):
         up = run(
             [sys.executable, "-c", start + upload, folder / "a", folder / "large.pt"],

@@ -113,12 +113,13 @@ def with_checkpoint(images: ImageSet, location: str | None, stager: InputStager)
         former = replace(generator, prompts=lines)
         supersede(store, _with_generator(images, former).id, "misread", LINES_AS_PROMPTS)
     if is_diffusers and generator.checkpoint:
-        assets = {name: _folder(asset, stager) for name, asset in generator.assets.items()}
-        model = _folder(generator.checkpoint, stager), assets, generator.options
-        if reason := planning.correction(*model):
-            supersede(store, _with_generator(images, former).id, "misread", reason)
-            generator = replace(generator, revision=generator.revision + 1)
-        planning.check_request(*model)
+        with stager.nested(stager.allowed) as own:  # a sweep must not hold every model in the cache
+            assets = {name: _folder(asset, own) for name, asset in generator.assets.items()}
+            model = _folder(generator.checkpoint, own), assets, generator.options
+            if reason := planning.correction(*model):
+                supersede(store, _with_generator(images, former).id, "misread", reason)
+                generator = replace(generator, revision=generator.revision + 1)
+            planning.check_request(*model)
     return _with_generator(images, generator)
 
 
@@ -218,4 +219,4 @@ def is_hub_name(location: str) -> bool:
 def _folder(model: Attachment | HubModel, stager: InputStager) -> planning.Folder:
     if isinstance(model, HubModel):
         return hub.folder(model)
-    return planning.LocalFolder(stager.inputs.attachment(model))
+    return planning.LocalFolder(stager.lifetime.enter_context(stager.inputs.attachment(model)))

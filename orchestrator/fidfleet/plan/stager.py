@@ -38,7 +38,7 @@ class InputStager:
     Attributes:
         workspace: The store, cache and broker.
         progress: Shows the progress of hashing and scoring.
-        lifetime: Holds open archives, scratch files and gc holds until the command ends.
+        lifetime: Holds open archives, scratch files, cached copies and gc holds until it closes.
         local: By digest, a function that reads each attached input.
         allowed: The locations that a board's entry may read from. None allows all.
         prompt_lines: Maps the digest of parsed prompts to the attachment that release 0.1.0 made
@@ -80,7 +80,8 @@ class InputStager:
         if self.remembered is not None:
             return self.once((location, keep), lambda: self.attach(location, keep))
         original = self._hash(location, keep)
-        copy = self.workspace.cache.attachment(original.record, original.files)
+        cached = self.workspace.cache.attachment(original.record, original.files)
+        copy = self.lifetime.enter_context(cached)
         paths = {name: copy / name if original.record.folder else copy for name in original.paths}
         return self._add(replace(original, paths=paths))
 
@@ -161,8 +162,12 @@ class InputStager:
         if isinstance(file, Path):
             return file
         path = self._new_path(name)
-        with self.workspace.cache.writing(), open_file(file) as source, path.open("wb") as copy:
-            shutil.copyfileobj(source, copy, 16 << 20)
+
+        def download() -> None:
+            with open_file(file) as source, path.open("wb") as copy:
+                shutil.copyfileobj(source, copy, 16 << 20)
+
+        self.workspace.cache.with_room(download)
         return path
 
     def _new_path(self, name: str) -> Path:

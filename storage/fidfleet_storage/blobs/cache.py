@@ -2,26 +2,30 @@
 
 import atexit
 import errno
+import math
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock
 
 from fidfleet_storage.blobs.bundles import Files
+from fidfleet_storage.blobs.eviction import Evictor
 from fidfleet_storage.digest import make_id
 from fidfleet_storage.errors import BadInput, WorkerUnusable
 from fidfleet_storage.records.sets import Attachment
 
-# Entries used this recently are not evicted, because another process may still be loading them.
-_IN_USE_SECONDS = 15 * 60
 _SCRATCH_SECONDS = 7 * 86_400
+_DISK_FULL = errno.ENOSPC, errno.EDQUOT
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Cache:
 
     Attributes:
         root: The folder.
-        limit_bytes: The size beyond which the least recently used attachments are evicted.
+        limit_bytes: The size beyond which idle attachments are evicted, before more is written.
     """
 
     root: Path
@@ -47,6 +51,8 @@ class Cache:
                 self.root.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=self.root).close()
             except OSError as error:
+                if error.errno in _DISK_FULL and self.root.is_dir():
+                    return self.root  # evicting may yet make room
                 if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
                     raise
                 temporary = tempfile.mkdtemp(prefix="fidfleet-")
@@ -54,57 +60,54 @@ class Cache:
                 return Path(temporary)
         return self.root
 
-    def attachment(self, wanted: Attachment, files: Callable[[], Files]) -> Path:
-        """Return an attachment's local path. `files` is called to fetch it if it is not cached."""
-        entry = self.writable_root / "attachments" / make_id(asdict(wanted))
-        self.ensure(entry, lambda staging: _unpack(files(), wanted, staging))
-        with self.writing():
-            os.utime(entry)
-            self._evict(entry.parent)
-        return entry / wanted.name
+    @contextmanager
+    def attachment(self, wanted: Attachment, files: Callable[[], Files]) -> Iterator[Path]:
+        """Yield an attachment's local path, which no process evicts until the block ends.
+
+        `files` is called to fetch it if it is not cached.
+        """
+        evictor = Evictor(self.writable_root, self.limit_bytes)
+        entry = evictor.folder / make_id(asdict(wanted))
+        with ExitStack() as hold:
+            self.with_room(lambda: hold.enter_context(evictor.holding(entry.name)))
+            self.ensure(entry, lambda staging: _unpack(files(), wanted, staging, evictor))
+            yield entry / wanted.name
 
     def ensure(self, entry: Path, fill: Callable[[Path], None]) -> None:
         """Create the folder `entry` exactly once, however many processes ask for it.
 
         `fill` writes the contents into a temporary folder, which is then renamed to `entry`.
         """
-        if entry.exists():
-            return
-        with self.writing():
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(entry.with_name(f".{entry.name}.lock")):
-                if entry.exists():
-                    return
-                staging = entry.with_name(f".{entry.name}.draft")
-                shutil.rmtree(staging, ignore_errors=True)  # left by a process that was killed
-                staging.mkdir()
-                try:
-                    fill(staging)
-                    staging.rename(entry)
-                finally:
-                    shutil.rmtree(staging, ignore_errors=True)
+        if not entry.exists():
+            self.with_room(lambda: _create(entry, fill))
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """Yield a temporary folder on the cache's disk, since /tmp is often held in memory."""
+        root = self.writable_root
         with self.writing():
-            for stale in self.writable_root.glob("scratch-*"):  # left by a killed process
+            for stale in root.glob("scratch-*"):  # left by a killed process
                 with suppress(FileNotFoundError):
                     if time.time() - stale.stat().st_mtime > _SCRATCH_SECONDS:
                         shutil.rmtree(stale, ignore_errors=True)
-            folder = tempfile.TemporaryDirectory(prefix="scratch-", dir=self.writable_root)
+            Evictor(root).free_disk()
+        folder = self.with_room(lambda: tempfile.TemporaryDirectory(prefix="scratch-", dir=root))
         with folder as path:
             yield Path(path)
 
-    def _evict(self, folder: Path) -> None:
-        with FileLock(folder / ".trim.lock"):
-            total = 0
-            for entry in sorted(folder.glob("[!.]*"), key=os.path.getmtime, reverse=True):
-                total += sum(path.stat().st_size for path in entry.rglob("*") if path.is_file())
-                idle = time.time() - entry.stat().st_mtime
-                if total > self.limit_bytes and idle > _IN_USE_SECONDS:
-                    # Renamed first, so that no process ever finds half an entry.
-                    shutil.rmtree(entry.rename(tempfile.mkdtemp(prefix=".old-", dir=folder)))
+    def with_room(self, write: Callable[[], T]) -> T:
+        """Call `write`, which puts something on the cache's disk, and return its result.
+
+        If the disk or a quota fills up, all idle attachments go, and `write` is called once more.
+        """
+        with self.writing():
+            try:
+                return write()
+            except OSError as error:
+                if error.errno not in _DISK_FULL:
+                    raise
+            Evictor(self.writable_root).free_disk(math.inf)
+            return write()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -118,13 +121,37 @@ class Cache:
             ) from error
 
 
-def _unpack(files: Files, wanted: Attachment, staging: Path) -> None:
+def make_room_in(scratch: Path) -> int:
+    """Evict attachments if a `Cache.scratch` folder is short of room. Return the free bytes."""
+    Evictor(scratch.parent).free_disk()
+    return shutil.disk_usage(scratch).free
+
+
+def _create(entry: Path, fill: Callable[[Path], None]) -> None:
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry.with_name(f".{entry.name}.lock")):
+        if entry.exists():
+            return
+        staging = entry.with_name(f".{entry.name}.draft")
+        shutil.rmtree(staging, ignore_errors=True)  # left by a process that was killed
+        staging.mkdir()
+        try:
+            fill(staging)
+            staging.rename(entry)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _unpack(files: Files, wanted: Attachment, staging: Path, evictor: Evictor) -> None:
+    may_evict = True
     for name, pieces in files:
         path = staging / wanted.name / name if wanted.folder else staging / wanted.name
         if not path.resolve().is_relative_to(staging.resolve()):
             raise BadInput(f"{wanted.name} holds the unsafe name {name!r}. Submit it again.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
-            file.writelines(pieces)
+            for piece in pieces:  # the whole size is not known in advance
+                may_evict = evictor.reserve(len(piece), may_evict)
+                file.write(piece)
             file.flush()
             os.fsync(file.fileno())

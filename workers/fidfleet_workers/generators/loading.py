@@ -62,14 +62,14 @@ def load_generator(
         generator: The job's generator record.
         inputs: Fetches the checkpoint, assets, prompts and shipped code.
         device: The device to load the model onto.
-        lifetime: The user's modules stay imported until this stack closes.
+        lifetime: The user's modules stay imported, and its files cached, until this stack closes.
     """
 
     def local(model: Attachment | HubModel) -> Path:
-        """Download a checkpoint or asset if necessary, and return its local path."""
+        """Download a checkpoint, asset or code if necessary, and return its local path."""
         if isinstance(model, HubModel):
             return hub.download(model, generator.options.get("variant"))
-        return inputs.attachment(model)
+        return lifetime.enter_context(inputs.attachment(model))
 
     checkpoint = local(generator.checkpoint) if generator.checkpoint else None
     assets = {name: local(asset) for name, asset in generator.assets.items()}
@@ -78,7 +78,7 @@ def load_generator(
     built_in, torch_settings = kind_of(generator.name).loader, TorchSettings()
     check_imports: Callable[[], None] = lambda: None  # noqa: E731
     if built_in is None:
-        root = inputs.attachment(generator.snapshot) if generator.snapshot else Path.cwd()
+        root = local(generator.snapshot) if generator.snapshot else Path.cwd()
         check_imports = lifetime.enter_context(fresh_imports(generator, root))
     with (
         reported_as_bad_input(f"Loading {generator.name}"),

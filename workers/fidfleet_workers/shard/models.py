@@ -37,7 +37,7 @@ class Models:
         self._generator: LoadedGenerator | None = None
         self._model_id: str | None = None
         self._options: str | None = None  # the hash of those that the generator is set up for
-        self._imports = ExitStack()
+        self._lifetime = ExitStack()  # of the generator's modules and cached files
 
     def extractors(self, protocols: Sequence[PinnedProtocol]) -> dict[str, Extractor]:
         """Return the extractors by protocol id, loading them if necessary."""
@@ -62,7 +62,9 @@ class Models:
         if ready is None:
             self.free_generator()
             log.debug("Loading the generator %s", record.name)
-            self._generator = load_generator(record, self._inputs, self._device, self._imports)
+            with ExitStack() as lifetime:  # so that a failed load holds nothing
+                self._generator = load_generator(record, self._inputs, self._device, lifetime)
+                self._lifetime = lifetime.pop_all()
             self._model_id = model
             ready = self._generator.with_options(record.options)
         assert ready
@@ -75,9 +77,9 @@ class Models:
         return self._generator is not None
 
     def free_generator(self) -> None:
-        """Unload the generator and the user's modules that it imported."""
+        """Unload the generator and the user's modules, and let the cache evict its files."""
         was_loaded, self._generator = self._generator is not None, None
-        self._imports.close()
+        self._lifetime.close()
         if was_loaded:
             self._reclaim()
 

@@ -3,13 +3,13 @@
 import bz2
 import gzip
 import lzma
-import shutil
 import uuid
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, BinaryIO
 
+from fidfleet_storage.blobs.cache import make_room_in
 from fidfleet_storage.errors import WorkerUnusable
 from fidfleet_workers.sources import limits, names
 from fidfleet_workers.sources.archives import Tar, Zip
@@ -94,7 +94,7 @@ def _save_copy(label: str, stream: IO[bytes] | gzip.GzipFile, scratch: Path, suf
     with path.open("wb") as plain:
         while piece := stream.read(1 << 22):
             limits.check_bytes(label, plain.tell(), limits.MAX_UNPACKED_BYTES)
-            if shutil.disk_usage(scratch).free < _MIN_FREE_DISK_BYTES:
+            if make_room_in(scratch) < _MIN_FREE_DISK_BYTES:
                 raise WorkerUnusable(
                     f"There is no room to unpack {label} in {scratch.parent}. "
                     "Make room there, or set FIDFLEET_CACHE to another folder."

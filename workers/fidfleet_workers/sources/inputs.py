@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -55,14 +55,17 @@ class Inputs:
             bundle = read_bundle(self.store, digest)
         yield from ((name, guarded(iter(pieces))) for name, pieces in bundle)
 
-    def attachment(self, wanted: Attachment) -> Path:
-        """Return an attachment's local path, fetching it into the cache if necessary."""
+    def attachment(self, wanted: Attachment) -> AbstractContextManager[Path]:
+        """Fetch an attachment into the cache if necessary. Its path is valid inside the block."""
         return self.cache.attachment(wanted, lambda: self.files(wanted.sha256, wanted.name))
 
     def prompts(self, generator: Generator) -> list[str] | None:
         """Return all of a generator's prompts, or None if it has none."""
-        listed = generator.prompts
-        return json.loads(self.attachment(listed).read_bytes()) if listed else None
+        if generator.prompts is None:
+            return None
+        with self.attachment(generator.prompts) as path:
+            prompts: list[str] = json.loads(path.read_bytes())
+        return prompts
 
     def images(self, images: ImageSet, shard: Shard) -> Iterator[ImageFile]:
         """Yield the undecoded images of one shard of a set that is not generated."""
