@@ -186,15 +186,15 @@ def test_a_public_bucket_is_read_without_credentials(public, bucket, real, shown
     for name, data in named_files(pictures(9)).items():
         open_store(public).create(f"set/{name}", data)
     store = f"{public}/store"
-    jobs = [fidfleet.score(pictures(9, seed), reference=real, store=store).job for seed in (2, 3)]
+    job = fidfleet.score(pictures(9, seed=2), reference=real, store=store).job
     (factor,) = open_store(store).keys(keys.FACTORS)
     open_store(store).delete(factor)  # a cache, which a reader cannot fill again
     del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
 
     expected = tiny_fid(pictures(9), pictures(30, seed=1))
     assert fidfleet.score(f"{public}/set", reference=real).fid == pytest.approx(expected, rel=1e-5)
-    assert len(shown(f"list --store {store}")["jobs"]) == 2
-    for line in (f"status {jobs[0]}", f"compare {jobs[0]} {jobs[1]}", "store check"):
+    assert len(shown(f"list --store {store}")["jobs"]) == 1
+    for line in (f"status {job}", f"report {job}", "store check"):
         assert command(*line.split(), "--store", store).returncode == 0
 
     done = command("score", real, "--reference", real, "--store", store)
