@@ -34,8 +34,10 @@ class Chaos:
 
     def __init__(self, cluster: Cluster, relay: Relay, seed: int) -> None:
         self.cluster, self.relay, self.random = cluster, relay, random.Random(seed)
-        self.workers = cluster.workers(WORKERS)
-        self.orchestrators = [cluster.start("orchestrator") for _ in range(2)]
+        self.links: dict[Process, tuple[Relay, Relay]] = {}
+        self.workers = [self._start("worker") for _ in range(WORKERS)]
+        self.orchestrators = [self._start("orchestrator") for _ in range(2)]
+        until(lambda: len(cluster.fleet().workers) == WORKERS)
         self.app = celery_app(cluster.redis.url)
         self.weights = {
             self.kill_child: 2,
@@ -46,8 +48,11 @@ class Chaos:
             self.wipe_redis: 2,
             self.restart_redis: 1,
             self.spoil_s3: 2,
-            self.repeat_message: 4,
-            self.damage_output: 4,
+            self.partition_from_s3: 2,
+            self.partition_from_redis: 2,
+            self.expire_credentials: 2,
+            self.repeat_message: 3,
+            self.damage_output: 3,
         }
 
     def strike(self) -> str | None:
@@ -78,7 +83,7 @@ class Chaos:
 
     def kill_orchestrator(self) -> bool:
         self.orchestrators.pop(self.random.randrange(2)).kill()
-        self.orchestrators.append(self.cluster.start("orchestrator"))
+        self.orchestrators.append(self._start("orchestrator"))
         return True
 
     def wipe_redis(self) -> bool:
@@ -95,6 +100,15 @@ class Chaos:
         time.sleep(self.random.uniform(0.2, 1.5))
         self.relay.mode = "up"
         return True
+
+    def partition_from_s3(self) -> bool:
+        return self._break_link(0, "silent")
+
+    def partition_from_redis(self) -> bool:
+        return self._break_link(1, "silent")
+
+    def expire_credentials(self) -> bool:
+        return self._break_link(0, "forbidden")
 
     def repeat_message(self) -> bool:
         fleet = self.cluster.fleet()
@@ -121,14 +135,34 @@ class Chaos:
 
     def supervise(self) -> None:
         """As systemd would: a process that began during an outage has refused to start."""
-        self.workers = [p if p.poll() is None else self.cluster.worker() for p in self.workers]
+        self.workers = [p if p.poll() is None else self._start("worker") for p in self.workers]
         self.orchestrators = [
-            p if p.poll() is None else self.cluster.start("orchestrator")
-            for p in self.orchestrators
+            p if p.poll() is None else self._start("orchestrator") for p in self.orchestrators
         ]
 
+    def _start(self, command: str) -> Process:
+        """Give each process its own links to S3 and to Redis, which can be cut for it alone."""
+        redis = self.cluster.redis
+        links = Relay(self.relay.server_address[1]), Relay(redis.port)
+        broker = redis.url.replace(f":{redis.port}/", f":{links[1].server_address[1]}/")
+        own = {"AWS_ENDPOINT_URL": links[0].url, "FIDFLEET_BROKER": broker}
+        if command == "worker":
+            process = self.cluster.worker(environment=own)
+        else:
+            process = self.cluster.start(command, environment=own)
+        self.links[process] = links
+        return process
+
+    def _break_link(self, which: int, mode: str) -> bool:
+        link = self.links[self.random.choice(self.workers + self.orchestrators)][which]
+        if link.mode != "up":
+            return False
+        link.mode = mode
+        threading.Timer(self.random.uniform(2, 20), setattr, [link, "mode", "up"]).start()
+        return True
+
     def _replace_worker(self) -> Process:
-        self.workers.append(self.cluster.worker())
+        self.workers.append(self._start("worker"))
         return self.workers.pop(self.random.randrange(WORKERS))
 
 

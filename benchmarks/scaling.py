@@ -1,4 +1,4 @@
-"""Sixteen workers on 5-second shards, from 100 shards to a million samples.
+"""Sixteen workers on 5-second shards, from 100 shards to a million samples, and with one slow.
 
     python benchmarks/scaling.py
 
@@ -70,6 +70,25 @@ def measure(cluster: Cluster, relay: Relay, reference: Path, shards: int) -> lis
     ]
 
 
+def stragglers(cluster: Cluster, reference: Path) -> None:
+    def seconds(shards: int, seed: int) -> float:
+        request = dict(generator="scripted:load", protocol="sleepy", n=shards * SHARD, seed=seed)
+        request |= dict(reference=reference, thumbnails=False, progress=False)
+        until(lambda: not cluster.fleet().busy)
+        return timed(lambda: fidfleet.score(**request, **cluster.settings))
+
+    sizes = 4, 16, 48, 100
+    even = [seconds(shards, seed=shards + 1) for shards in sizes]
+    cluster.processes[0].terminate()
+    cluster.processes[0].wait()
+    cluster.worker(environment={"STANDIN_SECONDS": str(10 * SHARD_SECONDS / SHARD)})
+    until(lambda: len(cluster.fleet().workers) == WORKERS)
+    seconds(WORKERS, seed=0)  # for the new worker to load its network
+    rows = [[n, a, (b := seconds(n, seed=n + 2)), b / a] for n, a in zip(sizes, even, strict=True)]
+    header = ["Shards", "Seconds", "With one worker at a tenth of the speed", "Ratio"]
+    table("Stragglers", [header, *rows])
+
+
 def full_width(store: Store) -> None:
     features = np.random.RandomState(0).rand(SHARD, 2048).astype(np.float32)
     moments, output, names = Moments.of(features), Output("partial", "wide"), iter(range(99))
@@ -122,6 +141,7 @@ def main() -> None:
                 f"{WORKERS} workers; the busy share runs from submission to the reduce",
                 [header, *rows],
             )
+            stragglers(cluster, reference)
         finally:
             cluster.close()
             relay.close()
