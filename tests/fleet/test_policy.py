@@ -28,7 +28,7 @@ def worker(name, running=None, inbox=(), format=FORMAT, version="0"):
 
 def sends(jobs, *workers, now=0, slow=()):
     leases = tuple(each.running for each in workers if each.running)
-    lagging = [lease for lease in leases if lease.worker in slow]
+    lagging = dict.fromkeys(slow, "slow")
     return [(name, task.id) for name, task in assign(jobs, Fleet(workers, leases), now, lagging)]
 
 

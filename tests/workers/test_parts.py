@@ -10,7 +10,7 @@ from fidfleet.plan.job import plan_job
 from fidfleet.plan.stager import open_stager
 from fidfleet.run.local_executor import open_runner
 from fidfleet_storage.formats import keys
-from fidfleet_storage.repositories.shard_lookup import part_of
+from fidfleet_storage.repositories.shard_parts import part_of
 from fidfleet_workers.shard.parts import join_parts
 from making import write_files
 

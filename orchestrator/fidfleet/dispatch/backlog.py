@@ -15,7 +15,7 @@ from fidfleet.dispatch.view import Findings, JobView, unreadable_job
 from fidfleet_storage.errors import FidfleetError, Missing, Unreadable
 from fidfleet_storage.records.job import Event, Round
 from fidfleet_storage.repositories.joblog import JobLog
-from fidfleet_workers.fleet.state import Report
+from fidfleet_workers.fleet.state import Report, Task
 
 T = TypeVar("T")
 
@@ -89,15 +89,7 @@ class Backlog:
                     each.finished |= each.job.id == task.id and not each.unfinished
             elif report.is_stored:
                 view.note_finished(report.lease)
-                if task.part:
-                    self.note_part(task.id, report.lease.images)
-                else:
-                    self._mark_stored(view, task.id)
-
-    def note_part(self, shard: str, images: int = 0) -> None:
-        """Call `JobView.note_part` on every job, since any that wants the shard may join it."""
-        for view in self.views.values():
-            view.note_part(shard, images)
+                self._mark_stored(view, task)
 
     def log_event(self, round_: Round, event: Event) -> None:
         """Add an event that the dispatcher itself has seen to a round's view, and to the store."""
@@ -134,12 +126,15 @@ class Backlog:
         """Stop using the store."""
         self._background.close()
 
-    def _mark_stored(self, source: JobView, shard: str) -> None:
+    def _mark_stored(self, source: JobView, task: Task) -> None:
         """Tell every job that waits for a shard, unless it needs further outputs."""
-        stored = set(source.work[shard].outputs)
+        shard, stored = task.id, set(source.work[task.id].outputs)
         for view in self.views.values():
             if shard in view.unfinished and stored.issuperset(view.work[shard].outputs):
-                view.mark_stored(shard)
+                if task.part:
+                    view.note_part(shard, task.part)
+                else:
+                    view.mark_stored(shard)
 
     def _start_looks(self, free: list[Round], now: float) -> None:
         """Read new rounds first, then shards not yet looked up, and then check one job again."""

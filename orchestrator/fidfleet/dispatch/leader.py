@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from fidfleet.dispatch import policy
 from fidfleet.dispatch.backlog import Backlog
-from fidfleet.dispatch.stragglers import is_slow, is_stalled
+from fidfleet.dispatch.stragglers import is_stalled, pace_of
 from fidfleet.dispatch.summary import JobSummary, publish, summarise
 from fidfleet.workspace import Workspace
 from fidfleet_storage.records.job import Event
 from fidfleet_workers.fleet.app import celery_app, send
-from fidfleet_workers.fleet.state import Fleet, Lease, Task, Trouble
+from fidfleet_workers.fleet.state import Fleet, Task, Trouble
 
 _PUBLISH_SECONDS = 0.5
 _SENDS_AT_ONCE = 100  # the term is extended for each such batch
@@ -47,9 +47,8 @@ class Leader:
         if may_send and not backlog.is_starting:
             self._free_lost(fleet)
             self._free_untaken(fleet)
-            slow = self._check_leases(fleet)
-            jobs = [view.state for view in backlog.active()]
-            self._send(policy.assign(jobs, fleet, self._broker.now(), slow), fleet)
+            paces, jobs = self._check_leases(fleet), [view.state for view in backlog.active()]
+            self._send(policy.assign(jobs, fleet, self._broker.now(), paces), fleet)
         if is_due:
             self._publish(fleet)
 
@@ -86,9 +85,9 @@ class Leader:
                 self._broker.set_aside(worker, _DEAF, 4 * patience)
         self._untaken = {each: at for each, at in self._untaken.items() if each[0] not in late}
 
-    def _check_leases(self, fleet: Fleet) -> list[Lease]:
-        """Revoke what is no longer wanted, set stalled workers aside, and return the slow tasks."""
-        views, seconds, slow = self.backlog.views, self._broker.lease_seconds, []
+    def _check_leases(self, fleet: Fleet) -> policy.Paces:
+        """Revoke what is no longer wanted, set stalled workers aside, and judge the others."""
+        views, seconds, paces = self.backlog.views, self._broker.lease_seconds, {}
         cut_off = {w.name for w in fleet.workers if w.trouble and w.trouble.kind == "store"}
         for lease in fleet.leases:
             view = views.get(lease.task.round)
@@ -97,9 +96,9 @@ class Leader:
             if lease.worker not in cut_off and is_stalled(lease, view, seconds):
                 cause = f"It has made no progress on job {lease.task.round.job}."
                 self._broker.set_aside(lease.worker, Trouble("stalled", cause), self._term)
-            elif view and is_slow(lease, view):
-                slow.append(lease)
-        return slow
+            elif view and (pace := pace_of(lease, view)):
+                paces[lease.worker] = pace
+        return paces
 
     def _is_wanted(self, task: Task) -> bool:
         views = self.backlog.views
@@ -118,8 +117,6 @@ class Leader:
             if not self._broker.record_sent(self._name, self._term, batch):
                 return
             for worker, task in batch:
-                if task.part:
-                    self.backlog.note_part(task.id)
                 time_limit = self.backlog.views[task.round].submission.time_limit
                 send(self._app, self._broker, worker, task, time_limit)
 

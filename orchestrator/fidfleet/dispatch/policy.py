@@ -6,14 +6,15 @@ model that it has loaded, and a task avoid a worker that cannot do it.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from typing import Literal
 
 from fidfleet_storage import FORMAT
 from fidfleet_storage.records.job import Event, Job, Round, Submission
-from fidfleet_workers.fleet.state import Fleet, Lease, Task, Worker
+from fidfleet_workers.fleet.state import Fleet, Task, Worker
 
 MAX_CRASHES = 4
 MAX_LOSSES = 100
@@ -24,6 +25,12 @@ _FIRST_BACKOFF, _MAX_BACKOFF = 30, 3600  # seconds of backoff after a worker ref
 _AGEING_SECONDS = 3600  # after waiting this long, a job counts as half its size
 _LOADING_FACTOR = 4  # a job counts as so much larger for a worker that holds another model
 _MOST_STALLED = 3  # a shard that has stalled so many workers at once is given to no more
+
+Pace = Literal["slow", "ending"]
+"""A task is far slower than its like, or is about to finish."""
+
+Paces = Mapping[str, Pace]
+"""By worker, the pace of its running task, if that is either."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,17 +92,17 @@ def subscribes(worker: Worker, queue: str) -> bool:
 
 
 def assign(
-    jobs: Sequence[JobState], fleet: Fleet, now: float, slow: Collection[Lease] = ()
+    jobs: Sequence[JobState], fleet: Fleet, now: float, paces: Paces
 ) -> list[tuple[str, Task]]:
     """Choose the tasks to send now, and return them as pairs of a worker's name and a task.
 
-    Workers that would otherwise stay idle get a second copy of the `slow` tasks, or a part of a
+    Workers that would otherwise stay idle get a second copy of the slow tasks, or a part of a
     shard that another idle worker is starting.
     """
     usable = [worker for worker in fleet.workers if not worker.trouble]
     if not (room := sum(max(0, _DEPTH - len(worker.tasks)) for worker in usable)):
         return []
-    plan = _Plan(jobs, fleet, usable, now, {(lease.worker, lease.task.id) for lease in slow}, room)
+    plan = _Plan(jobs, fleet, usable, now, paces, room)
     wanted = {job.model for job in jobs}
     idle = [worker for worker in usable if not worker.tasks]
     # If there is not enough for all, leave out those that were just outrun, or lack the model.
@@ -128,7 +135,7 @@ class _Plan:
         fleet: Fleet,
         usable: Sequence[Worker],
         now: float,
-        slow: Collection[tuple[str, str]],
+        paces: Paces,
         room: int,
     ) -> None:
         self._jobs, self._usable, self._now, self._room = jobs, usable, now, room
@@ -140,7 +147,10 @@ class _Plan:
         self._shares = Counter(tasks[-1].round.job for tasks in self.queues.values() if tasks)
         self._given: set[str] = set()
         self._has = {(lease.worker, lease.task.id) for lease in fleet.leases}
-        self._taken, self._waiting, self._slow = _who_has_what(fleet, slow)
+        self._taken, self._waiting, self._slow = _who_has_what(fleet, paces)
+        ending = (w for w in usable if paces.get(w.name) == "ending" and len(w.tasks) == 1)
+        self._ending = Counter(worker.tasks[0].round for worker in ending)
+        self._idle = sum(not worker.tasks for worker in usable)
 
     @cached_property
     def free(self) -> _Offers:
@@ -214,9 +224,16 @@ class _Plan:
     def _offers(self, tasks_of: Callable[[JobState], Iterable[str]]) -> _Offers:
         offers: _Offers = defaultdict(dict)
         for job in self._jobs:
-            if tasks := list(islice(tasks_of(job), self._room + len(job.crashes))):
+            tasks = list(islice(tasks_of(job), self._room + len(job.crashes)))
+            if tasks and not self._is_worth_waiting(job, tasks):
                 offers[job.submission.queue][job] = tasks
         return offers
+
+    def _is_worth_waiting(self, job: JobState, tasks: Sequence[str]) -> bool:
+        """Whether a job's last tasks will end sooner if cut up for workers that are nearly free."""
+        ending = self._ending[job.round]
+        is_enough = ending > self._idle and ending + self._idle >= 2 * len(tasks)
+        return is_enough and len(tasks) < self._room and bool(job.cut(tasks[0], 2))
 
     def _send(self, worker: str, task: Task, job: JobState) -> None:
         self._shares.subtract(earlier.round.job for earlier in self.queues[worker][-1:])
@@ -245,9 +262,7 @@ class _Plan:
         return all(crashes[worker] <= crashes[w.name] for w in others if self._can_serve(w, job))
 
 
-def _who_has_what(
-    fleet: Fleet, slow: Collection[tuple[str, str]]
-) -> tuple[set[str], set[str], set[str]]:
+def _who_has_what(fleet: Fleet, paces: Paces) -> tuple[set[str], set[str], set[str]]:
     """Return the ids of the tasks that are well in hand, queued behind another, and running slowly.
 
     A task that only a worker with trouble has is in none of the three.
@@ -257,7 +272,7 @@ def _who_has_what(
     for lease in fleet.leases:
         if lease.worker in troubles:
             stalled[lease.task.id] += troubles[lease.worker] == "stalled"
-        elif (lease.worker, lease.task.id) in slow:
+        elif paces.get(lease.worker) == "slow" and not lease.storing:
             lagging[lease.task.id] += 1
         elif not lease.revoked:
             taken.add(lease.task.id)

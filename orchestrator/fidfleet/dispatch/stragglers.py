@@ -1,5 +1,6 @@
 """Tells which running tasks are far slower than their like, and which have stopped altogether."""
 
+from fidfleet.dispatch.policy import Pace
 from fidfleet.dispatch.view import JobView
 from fidfleet_workers.fleet.state import Lease
 
@@ -10,17 +11,20 @@ _STALL_LEASES = 4  # a minute, by default
 _LOADING_STALL_LEASES = 40  # ten minutes: loading a model shows no progress
 
 
-def is_slow(lease: Lease, view: JobView) -> bool:
-    """Return whether a task is so slow that an idle worker, starting now, would finish first."""
+def pace_of(lease: Lease, view: JobView) -> Pace | None:
+    """Compare a task that is being computed with those of its like that have finished."""
     usual = view.usual_seconds(lease.task)
-    if usual is None or lease.storing or lease.seconds < _SHORTEST_SECONDS:
-        return False
-    if not lease.images:
-        return lease.seconds > _SLOW_FACTOR * usual
-    # The time since its last batch counts toward the next one.
-    whole = (lease.seconds - lease.quiet_seconds) * view.images_in(lease.task) / lease.images
-    left = max(whole - lease.seconds, lease.quiet_seconds)
-    return max(whole, lease.seconds) > _SLOW_FACTOR * usual and left > usual / 2
+    if usual is None or lease.storing:
+        return None
+    left, whole = lease.seconds, lease.seconds
+    if lease.images:  # the time since its last batch counts toward the next one
+        projected = (
+            (lease.seconds - lease.quiet_seconds) * view.images_in(lease.task) / lease.images
+        )
+        left, whole = max(projected - lease.seconds, lease.quiet_seconds), max(projected, whole)
+    if lease.seconds > _SHORTEST_SECONDS and whole > _SLOW_FACTOR * usual and left > usual / 2:
+        return "slow"
+    return "ending" if lease.images and left < usual / 5 else None
 
 
 def is_stalled(lease: Lease, view: JobView | None, lease_seconds: float) -> bool:

@@ -13,6 +13,7 @@ from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Event, Job, Round, ShardWork
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_storage.repositories.shard_lookup import ShardLookup
+from fidfleet_storage.repositories.shard_parts import gaps, without_overlaps
 from fidfleet_workers.fleet.state import Lease, Task
 from fidfleet_workers.generators.registry import kind_of, model_id
 
@@ -67,7 +68,7 @@ class JobView:
         self._events: dict[Event, None] = {}
         self._event_keys: frozenset[str] = frozenset()
         self._timings = defaultdict[str, deque[float]](lambda: deque(maxlen=_TIMINGS_KEPT))
-        self._in_parts: dict[str, int] = {}  # for each shard that was cut, its images stored so far
+        self._parts: dict[str, set[tuple[int, int]]] = {}  # the stored ones of each shard
         self._state: policy.JobState | None = None
         self.look_again()
 
@@ -132,13 +133,13 @@ class JobView:
         if shard in self.unfinished:
             self.images_left[self.work[shard].images.id] -= self.unfinished.pop(shard)
             self._missing.pop(shard, None)
-            self._in_parts.pop(shard, None)
+            self._parts.pop(shard, None)
             self._state = None
 
-    def note_part(self, shard: str, images: int) -> None:
-        """Record that a shard has been cut, and that `images` more of it are stored in parts."""
+    def note_part(self, shard: str, part: tuple[int, int]) -> None:
+        """Record that some rows of a shard are stored."""
         if shard in self.unfinished:
-            self._in_parts[shard] = self._in_parts.get(shard, 0) + images
+            self._parts.setdefault(shard, set()).add(part)
 
     def note_finished(self, lease: Lease) -> None:
         """Learn from one of this round's tasks how long the others should take."""
@@ -156,20 +157,20 @@ class JobView:
         return statistics.median(timings) * self.images_in(task) if timings else None
 
     def cut(self, shard: str, most: int) -> list[tuple[int, int]]:
-        """Cut a shard into up to `most` parts, and return their rows.
+        """Cut the longest missing run of a shard's rows into up to `most` parts, and return them.
 
-        Returns nothing if it should stay whole, or has been cut before: its next task is the join.
+        Returns nothing if one worker had better do all that is left, and join the parts.
         """
-        if shard not in self.work or shard in self._in_parts or not self.is_looked_up:
+        if shard not in self.work or not self.is_looked_up:
             return []
-        count, batch = self.work[shard].shard.count, self._batch_size(self.work[shard])
-        batches = -(-count // batch)
-        most = min(most, batches, count // _FEWEST_IN_A_PART)
-        if usual := self.usual_seconds(Task(self.round, shard)):
+        rows = max(self._gaps(shard), key=len, default=range(0))
+        starts = rows[:: self._batch_size(self.work[shard])]
+        most = min(most, len(starts), len(rows) // _FEWEST_IN_A_PART)
+        if usual := self.usual_seconds(Task(self.round, shard, part=(rows.start, rows.stop))):
             most = min(most, int(usual / _SHORTEST_PART_SECONDS))
         if most < 2:
             return []
-        return list(pairwise(min(count, batches * i // most * batch) for i in range(most + 1)))
+        return list(pairwise([*(starts[len(starts) * i // most] for i in range(most)), rows.stop]))
 
     def wants(self, task: str) -> bool:
         """Return whether this round still needs a shard or the reduce, by its id."""
@@ -198,10 +199,14 @@ class JobView:
     def images_to_do(self, running: Mapping[str, int]) -> dict[str, int]:
         """Return `images_left`, less what has been done of the shards that are `running`."""
         left, (few, many) = Counter(self.images_left), sorted([running, self.unfinished], key=len)
-        for shard in {*(shard for shard in few if shard in many), *self._in_parts}:
-            done = running.get(shard, 0) + self._in_parts.get(shard, 0)
+        for shard in {*(shard for shard in few if shard in many), *self._parts}:
+            done = running.get(shard, 0) + self.unfinished[shard] - sum(map(len, self._gaps(shard)))
             left[self.work[shard].images.id] -= min(done, self.unfinished[shard])
         return dict(left)
+
+    def _gaps(self, shard: str) -> list[range]:
+        """The runs of a shard's rows that no stored part is known to hold."""
+        return gaps(without_overlaps(self._parts.get(shard, ())), self.work[shard].shard.count)
 
     def _add_unfinished(self, shard: str) -> None:
         if shard not in self.unfinished:

@@ -7,7 +7,7 @@ from fidfleet_storage.formats import keys
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.objects import StoredObject
-from fidfleet_storage.records.sets import Output, Shard
+from fidfleet_storage.records.sets import Output
 
 SMALL_JOB = 256  # the most shards that are looked up before a job is submitted to a fleet
 
@@ -23,13 +23,6 @@ def missing_outputs(store: Store, work: ShardWork) -> tuple[Output, ...]:
 def missing_among(present: Container[str], work: ShardWork) -> tuple[Output, ...]:
     """Return the outputs of a shard whose keys are not `present`."""
     return tuple(out for out in work.outputs if keys.output(work.shard.id, out) not in present)
-
-
-def part_of(work: ShardWork, rows: range) -> ShardWork:
-    """Return the work of computing only some rows of a shard."""
-    whole = work.shard
-    part = Shard(keys.part_id(whole.id, rows), whole.start + rows.start, len(rows), whole.content)
-    return ShardWork(work.images, part, work.outputs, whole)
 
 
 class ShardLookup:

@@ -26,7 +26,8 @@ from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.job import Event, EventKind, Job, Round, ShardWork, Submission
 from fidfleet_storage.repositories.joblog import JobLog
-from fidfleet_storage.repositories.shard_lookup import missing_among, part_of
+from fidfleet_storage.repositories.shard_lookup import missing_among
+from fidfleet_storage.repositories.shard_parts import part_of
 from fidfleet_workers.fleet.broker import Broker
 from fidfleet_workers.fleet.lease import Abandoned, HeldLease
 from fidfleet_workers.fleet.outcomes import Outcome, Reporter

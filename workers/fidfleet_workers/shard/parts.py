@@ -19,7 +19,8 @@ from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.repositories.outputs import read_output
-from fidfleet_storage.repositories.shard_lookup import missing_among, part_of
+from fidfleet_storage.repositories.shard_lookup import missing_among
+from fidfleet_storage.repositories.shard_parts import gaps, part_of, without_overlaps
 from fidfleet_workers.shard.extraction import Extracted, ShardResult
 
 _Part = tuple[Extracted, Provenance]
@@ -40,8 +41,7 @@ def join_parts(
     parts = {rows: part for rows, part in zip(stored, read, strict=True) if part}
     if not parts:
         return compute(work)
-    ends = [0, *(end for rows in parts for end in (rows.start, rows.stop)), work.shard.count]
-    for gap in filter(None, map(range, ends[::2], ends[1::2])):
+    for gap in gaps(parts, work.shard.count):
         computed = compute(part_of(work, gap))
         rows = {output: torch.from_numpy(computed.arrays[output]) for output in work.outputs}
         parts[gap] = Extracted(rows, Counter(computed.provenance.resolutions)), computed.provenance
@@ -56,12 +56,10 @@ def join_parts(
 def _stored_rows(work: ShardWork, present: Collection[str]) -> list[range]:
     """The rows of the complete parts, in order, without any that overlap an earlier one."""
     found = (re.search(rf"/{keys.PART}(\d+)-(\d+)/", key) for key in present)
-    chosen: list[range] = []
-    for start, stop in sorted({(int(each[1]), int(each[2])) for each in found if each}):
-        is_free = start >= (chosen[-1].stop if chosen else 0)
-        if is_free and not missing_among(present, part_of(work, range(start, stop))):
-            chosen.append(range(start, stop))
-    return chosen
+    named = {(int(each[1]), int(each[2])) for each in found if each}
+    return without_overlaps(
+        p for p in named if not missing_among(present, part_of(work, range(*p)))
+    )
 
 
 def _read(store: Store, part: ShardWork) -> _Part | None:
