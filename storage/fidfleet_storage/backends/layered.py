@@ -22,6 +22,9 @@ class LayeredStore:
     def create(self, key: str, data: bytes) -> bool:
         return self.top.create(key, data)
 
+    def replace(self, key: str, data: bytes) -> None:
+        self.top.replace(key, data)
+
     def get(self, key: str) -> bytes:
         try:
             return self.top.get(key)

@@ -22,6 +22,9 @@ class ListedStore:
     def create(self, key: str, data: bytes) -> bool:
         return self._store.create(key, data)
 
+    def replace(self, key: str, data: bytes) -> None:
+        self._store.replace(key, data)
+
     def get(self, key: str) -> bytes:
         if key.startswith(self._prefixes) and key not in self._objects:
             raise Missing(f"{key} is not in the store {self.url}.")

@@ -27,6 +27,13 @@ class LocalStore:
         self.url = str(self._root)
 
     def create(self, key: str, data: bytes) -> bool:
+        # Unlike a rename, a link fails if the name is taken, also over NFS.
+        return self._write(key, data, os.link)
+
+    def replace(self, key: str, data: bytes) -> None:
+        self._write(key, data, os.replace)
+
+    def _write(self, key: str, data: bytes, publish: Callable[[Path, Path], None]) -> bool:
         path = self._root / key
         temporary = path.with_name(_TEMPORARY_PREFIX + uuid.uuid4().hex)
         with self._translating_errors():
@@ -36,8 +43,7 @@ class LocalStore:
                     file.write(data)
                     file.flush()
                     os.fsync(file.fileno())
-                # Unlike a rename, a link fails if the name is taken, also over NFS.
-                os.link(temporary, path)
+                publish(temporary, path)
             except FileExistsError:
                 return False
             finally:

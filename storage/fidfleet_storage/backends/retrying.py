@@ -49,6 +49,9 @@ class RetryingStore:
     def create(self, key: str, data: bytes) -> bool:
         return self.retry(lambda: self.store.create(key, data))
 
+    def replace(self, key: str, data: bytes) -> None:
+        self.retry(lambda: self.store.replace(key, data))
+
     def get(self, key: str) -> bytes:
         return self.retry(lambda: self.store.get(key))
 

@@ -41,10 +41,14 @@ class PreconditionFailed(BadInput):
     """A conditional request failed, because the key exists already or its ETag has changed."""
 
 
+def _md5(data: bytes) -> str:
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+
+
 class S3Store:
     """Implements `Store` under `s3://bucket/prefix`.
 
-    It also has ranged reads, for users' inputs on S3, and overwriting, for published sites.
+    It also has ranged reads, for users' inputs on S3.
     """
 
     def __init__(self, url: str) -> None:
@@ -55,10 +59,9 @@ class S3Store:
             self._client: S3Client = boto3.Session().client("s3", config=_CONFIG)
 
     def create(self, key: str, data: bytes) -> bool:
-        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
         with suppress(PreconditionFailed), self._translating_errors(key):
             self._client.put_object(
-                **self._address(key), Body=data, ContentMD5=md5, IfNoneMatch="*"
+                **self._address(key), Body=data, ContentMD5=_md5(data), IfNoneMatch="*"
             )
             return True
         return False
@@ -127,10 +130,12 @@ class S3Store:
             reply = self._client.get_object(**self._address(key), IfMatch=etag, Range=span)
             return reply["Body"].read()
 
-    def replace(self, key: str, data: bytes, content_type: str) -> None:
-        """Write an object, overwriting any that exists. Only a published site needs this."""
+    def replace(self, key: str, data: bytes, content_type: str = "binary/octet-stream") -> None:
+        """Write an object, overwriting any that exists. A published site gives its type."""
         with self._translating_errors(key):
-            self._client.put_object(**self._address(key), Body=data, ContentType=content_type)
+            self._client.put_object(
+                **self._address(key), Body=data, ContentMD5=_md5(data), ContentType=content_type
+            )
 
     def _listed(self, page: Any) -> list[StoredObject]:
         return [

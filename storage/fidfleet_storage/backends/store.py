@@ -23,6 +23,12 @@ class Store(Protocol):
     def create(self, key: str, data: bytes) -> bool:
         """Write an object atomically. If the key exists, change nothing and return False."""
 
+    def replace(self, key: str, data: bytes) -> None:
+        """Overwrite an object atomically, so that a reader gets its old bytes or its new ones.
+
+        Only compaction may use this, since it leaves an object's meaning as it was.
+        """
+
     def get(self, key: str) -> bytes:
         """Return an object's bytes, or raise `Missing` if the key does not exist."""
 
