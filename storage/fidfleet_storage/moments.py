@@ -1,9 +1,13 @@
 """Means and covariances that can be computed in pieces and merged."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self
 
 import numpy as np
+
+_BLOCK_ROWS = 2000  # enough that the cost of each (D, D) matrix is small beside that of the rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,3 +77,25 @@ class Moments:
     def gaussian(self) -> Gaussian:
         """Fit a Gaussian, with the unbiased covariance. It needs a count of two or more."""
         return Gaussian(self.mean, self.scatter / (self.count - 1))
+
+
+def total_moments(pieces: Iterable[Moments | np.ndarray]) -> Moments:
+    """Merge the pieces of a set, each given as its moments or as its (N, D) rows.
+
+    Rows are summed in blocks over several pieces, so many small pieces cost no more than a few.
+    """
+
+    def summed() -> Iterator[Moments]:
+        block: list[np.ndarray] = []
+        for piece in pieces:
+            if isinstance(piece, Moments):
+                yield piece
+                continue
+            block.append(piece)
+            if sum(map(len, block)) >= _BLOCK_ROWS:
+                yield Moments.of(np.concatenate(block))
+                block.clear()
+        if block:
+            yield Moments.of(np.concatenate(block))
+
+    return reduce(Moments.merge, summed())

@@ -10,7 +10,7 @@ from fidfleet.metrics.feature_set import FeatureSet, Layer, PerSample
 from fidfleet.metrics.frechet import Factored
 from fidfleet.metrics.metric import MetricInputs
 from fidfleet_storage.errors import BadInput, Damaged, Missing
-from fidfleet_storage.moments import Gaussian, Moments
+from fidfleet_storage.moments import Gaussian, Moments, total_moments
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.result import Provenance
@@ -92,13 +92,14 @@ class StoredFeatures(FeatureSet):
                 return read_statistics(self.inputs.store, self.images.statistics.id, _KINDS[layer])
             except (Missing, Damaged) as error:
                 raise BadInput(f"{error} Import the statistics of {self.label} again.") from error
-        total: Moments | None = None
         self.provenances[layer] = []
-        for stored in self.stream(output_record(layer, self.protocol)):
-            total = total.merge(stored.moments) if total else stored.moments
-            self.provenances[layer].append(stored.provenance)
-        assert total is not None
-        return total.gaussian()
+
+        def pieces() -> Iterator[Moments | np.ndarray]:
+            for stored in self.stream(output_record(layer, self.protocol)):
+                self.provenances[layer].append(stored.provenance)
+                yield stored.moments if stored.has_scatter else stored.rows
+
+        return total_moments(pieces()).gaussian()
 
     @cached_property
     def factored(self) -> Factored:

@@ -22,18 +22,39 @@ _SCATTER = "The sum of (x - mean)(x - mean)^T: its lower triangle, row after row
 _PICTURES = "8-bit RGB: image, row, column, channel"
 
 
+def is_worth_a_scatter(count: int, width: int) -> bool:
+    """Whether a partial of `count` rows of `width` features should hold its scatter matrix.
+
+    A scatter takes the space of `width + 1` rows, however few were summed. Up to a quarter of that
+    many, summing the rows again takes about as long as reading it. docs/storage.md has the figures.
+    """
+    return 4 * count > width
+
+
 def encode_partial(
-    key: str, features: np.ndarray, moments: Moments, provenance: Provenance
+    key: str, features: np.ndarray, moments: Moments | None, provenance: Provenance
 ) -> bytes:
-    """Encode a partial: a shard's (N, D) features, with their mean and scatter matrix."""
-    triangle = np.concatenate([row[: i + 1] for i, row in enumerate(moments.scatter)])
-    datasets = {
-        "features": (features, _ROWS),
-        "mean": (moments.mean, "The mean of the features"),
-        "scatter": (triangle, _SCATTER),
-    }
-    provenance_json = canonical(provenance).decode()
-    return hdf5.encode(key, datasets, count=len(features), provenance=provenance_json)
+    """Encode a partial: a shard's (N, D) features, their mean, and any `moments`' scatter."""
+    return _encode_partial(key, features, moments, canonical(provenance).decode())
+
+
+def without_scatter(key: str, stored: "StoredOutput") -> bytes:
+    """Encode a stored partial again, with the same features and provenance and no scatter."""
+    # The provenance is copied as text, since parsing it would drop a newer release's fields.
+    return _encode_partial(key, stored.rows, None, stored.file.attrs["provenance"])
+
+
+def _encode_partial(
+    key: str, features: np.ndarray, moments: Moments | None, provenance: str
+) -> bytes:
+    mean = moments.mean if moments else features.mean(axis=0, dtype=np.float64)
+    datasets = {"features": (features, _ROWS), "mean": (mean, "The mean of the features")}
+    if moments:
+        triangle = np.concatenate([row[: i + 1] for i, row in enumerate(moments.scatter)])
+        datasets["scatter"] = triangle, _SCATTER
+    return hdf5.encode(
+        key, datasets, count=len(features), provenance=provenance, has_scatter=int(bool(moments))
+    )
 
 
 def encode_array(key: str, output: Output, array: np.ndarray, provenance: Provenance) -> bytes:
@@ -59,9 +80,16 @@ class StoredOutput:
         """How the output was computed."""
         return documents.parse(Provenance, self.file.attrs["provenance"])
 
+    @property
+    def has_scatter(self) -> bool:
+        """Whether a partial holds its scatter. Those that lack the attribute all do."""
+        return bool(self.file.attrs.get("has_scatter", True))
+
     @cached_property
     def moments(self) -> Moments:
-        """A partial's moments, with the scatter matrix rebuilt from its lower triangle."""
+        """A partial's moments, from the stored triangle of its scatter or else from its rows."""
+        if not self.has_scatter:
+            return Moments.of(self.rows)
         mean, triangle = np.asarray(self.file["mean"]), np.asarray(self.file["scatter"])
         scatter = np.empty((len(mean), len(mean)))
         for i in range(len(mean)):

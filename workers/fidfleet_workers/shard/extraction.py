@@ -13,7 +13,7 @@ from fidfleet_storage.formats import keys
 from fidfleet_storage.moments import Moments
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Output, Preparation, Sample, Shard
-from fidfleet_storage.repositories.outputs import encode_array, encode_partial
+from fidfleet_storage.repositories.outputs import encode_array, encode_partial, is_worth_a_scatter
 from fidfleet_workers.generators.loading import reported_as_bad_input
 from fidfleet_workers.generators.sampling import Sampling
 from fidfleet_workers.networks.extractor import Extractor
@@ -118,7 +118,10 @@ class Extraction:
 
 @dataclass(frozen=True)
 class ShardResult:
-    """A finished shard in host memory, so that storing it can overlap with computing the next."""
+    """A finished shard in host memory, so that storing it can overlap with computing the next.
+
+    `moments` has only those features that have enough rows to be stored with a scatter.
+    """
 
     shard_id: str
     arrays: dict[Output, np.ndarray]
@@ -129,7 +132,11 @@ class ShardResult:
     def of(cls, label: str, shard: Shard, extracted: Extracted, provenance: Provenance) -> Self:
         """Sum a shard's features, and copy its outputs to the host. `label` names its set."""
         features = {output: rows for output, rows in extracted.rows.items() if output.protocol}
-        moments = {output: _moments(rows, label, shard.start) for output, rows in features.items()}
+        moments = {}
+        for output, rows in features.items():
+            _check_finite(rows, label, shard.start)
+            if is_worth_a_scatter(*rows.shape):
+                moments[output] = _moments(rows)
         arrays = {output: devices.to_host(rows) for output, rows in extracted.rows.items()}
         counted = replace(provenance, resolutions=dict(extracted.resolutions))
         return cls(shard.id, arrays, moments, counted)
@@ -139,7 +146,7 @@ class ShardResult:
         for output, array in self.arrays.items():
             key = keys.output(self.shard_id, output)
             if output.protocol:
-                yield key, encode_partial(key, array, self.moments[output], self.provenance)
+                yield key, encode_partial(key, array, self.moments.get(output), self.provenance)
             else:
                 yield key, encode_array(key, output, array, self.provenance)
 
@@ -173,12 +180,15 @@ def _check_one_size(outputs: Iterable[Output], resolutions: Counter[str]) -> Non
         raise BadInput("--save-samples needs samples of one size. Add --prepare adm:SIZE.")
 
 
-def _moments(features: torch.Tensor, label: str, start: int) -> Moments:
+def _check_finite(features: torch.Tensor, label: str, start: int) -> None:
     if (bad := _first_not_finite(features)) is not None:
         raise BadInput(
             f"Image {start + bad} of {label} "
             "has NaN or infinite features. Check --weights, and use --precision float32."
         )
+
+
+def _moments(features: torch.Tensor) -> Moments:
     if features.device.type != "cuda":
         return Moments.of(features.cpu().numpy())
     centred = features.double()
