@@ -34,5 +34,6 @@ def test_an_old_store_opens(shown, version):
     assert (
         fidfleet.score(pictures(8), reference="real", protocol="tiny-other").reference.count == 12
     )
-    assert shown("gc --older-than 0 --delete")["deleted"]
+    assert shown("gc --older-than 0 --delete --compact")["kinds"]["scatter matrices"]["objects"]
+    assert "scatter matrices" not in shown("store usage")["kinds"]
     assert shown("board verify board kept")["verified"]

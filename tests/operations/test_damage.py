@@ -82,7 +82,7 @@ def check_reading(command, jobs, key, damaged):
             for action in ("status", "wait")
             for job in os.listdir("store/v1/jobs")
         ),
-        *("gc --older-than 0", "store check --data"),
+        *("gc --older-than 0 --compact", "store check --data"),
     ]
     if key.startswith((f"v1/jobs/{jobs[0]}", "v1/factors/")):  # it takes a second
         lines.insert(0, f"report {jobs[0]}")
@@ -241,8 +241,8 @@ import os, signal
 from fidfleet.cli.main import main
 from fidfleet.admin import garbage
 from fidfleet_storage.locks import gc_holds
-gc_holds._LAPSE_SECONDS, find = 1, garbage._find
-garbage._find = lambda *arguments: (find(*arguments), os.kill(os.getpid(), signal.SIGSTOP))[0]
+gc_holds._LAPSE_SECONDS, find = 1, garbage.find_garbage
+garbage.find_garbage = lambda *given: (find(*given), os.kill(os.getpid(), signal.SIGSTOP))[0]
 main()
 """
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from fidfleet_storage.backends.local import LocalStore
 from fidfleet_storage.errors import Damaged
 from fidfleet_storage.formats import keys
-from fidfleet_storage.moments import Moments
+from fidfleet_storage.moments import Moments, total_moments
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Output
 from fidfleet_storage.repositories.outputs import encode_partial, read_output
@@ -25,6 +25,26 @@ def test_merged_moments_equal_a_single_pass_even_far_from_the_origin(cuts, offse
     assert total.count == 40
     np.testing.assert_allclose(total.gaussian().mean, rows.mean(0), rtol=1e-12)
     np.testing.assert_allclose(total.gaussian().covariance, np.cov(FEATURES.T), atol=1e-8)
+
+
+@given(st.lists(st.tuples(st.integers(1, 1500), st.booleans()), min_size=2, max_size=6))
+def test_any_mixture_of_rows_and_moments_gives_the_sets_covariance(pieces):
+    counts = [count for count, _ in pieces]
+    rows = (np.random.RandomState(0).standard_normal((sum(counts), 3)) + 100).astype(np.float32)
+    split = zip(np.split(rows, np.cumsum(counts)[:-1]), pieces, strict=True)
+    total = total_moments(Moments.of(each) if is_summed else each for each, (_, is_summed) in split)
+    assert total.count == len(rows)
+    np.testing.assert_allclose(total.gaussian().covariance, np.cov(rows.T), atol=1e-12)
+
+
+def test_a_partial_without_a_scatter_says_so_and_still_has_moments(tmp_path):
+    store, key = LocalStore(tmp_path), keys.output("s", PARTIAL)
+    store.create(key, encode_partial(key, FEATURES, None, Provenance("cpu", {}, {})))
+    with h5py.File(tmp_path / key) as file:
+        assert (file.attrs["has_scatter"], sorted(file)) == (0, ["features", "mean"])
+        np.testing.assert_allclose(file["mean"], FEATURES.astype(float).mean(0), rtol=1e-12)
+    covariance = read_output(store, "s", PARTIAL).moments.gaussian().covariance
+    np.testing.assert_allclose(covariance, np.cov(FEATURES.T), rtol=1e-12)
 
 
 @pytest.fixture

@@ -1,116 +1,130 @@
-"""Finds, and when told deletes, the large objects that nothing needs any more.
+"""Finds, and when told frees, the space that nothing needs any more.
 
 Records of jobs and their results are small, and always stay.
 """
 
 import time
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, cast
+from collections import Counter
+from dataclasses import dataclass, field
 
 from fidfleet_storage.backends.store import Store
-from fidfleet_storage.errors import Unreadable
-from fidfleet_storage.formats import documents, keys
-from fidfleet_storage.formats.layout import GC_ROOTS, content_of
+from fidfleet_storage.formats import keys
 from fidfleet_storage.locks.gc_holds import HOLD_SECONDS, gc_lock
-from fidfleet_storage.prefetch import prefetch_map
-from fidfleet_storage.records.objects import Kept, Manifest, StoredObject
-from fidfleet_storage.repositories.joblog import JobLog
+from fidfleet_storage.records.objects import StoredObject
+from fidfleet_storage.repositories.compaction import compact, find_scatters
+from fidfleet_storage.repositories.inventory import (
+    Inventory,
+    delete_all,
+    subject_of,
+    take_inventory,
+)
+from fidfleet_storage.repositories.needs import Keeper, Needs, NeedsReader
+
+_TWO_DAYS = 2 * 86_400
+_KINDS = {
+    keys.SHARDS: "features and pictures",
+    keys.BUNDLES: "lists of uploaded inputs",
+    keys.CHUNKS: "uploaded inputs",
+}
+_SCATTERS = "scatter matrices"
+
+
+@dataclass(frozen=True)
+class GcOptions:
+    """What gc may free.
+
+    Attributes:
+        older_than: The age in seconds up to which a job keeps its features and inputs.
+        compact: Whether to drop the scatters of the partials that stay.
+        include_live: Whether old jobs also lose features that cannot be computed again.
+    """
+
+    older_than: float
+    compact: bool = False
+    include_live: bool = False
 
 
 @dataclass
 class Garbage:
-    """The objects that can be deleted.
+    """What can be freed, and what stands in the way of more.
 
     Attributes:
-        by_kind: The objects, under a description of their kind.
-        unreadable: Errors from records that could not be read. Features and inputs that such a
-            record might need are all kept.
+        needs: What the store's records need.
+        kept: The objects of shards and uploads that stay.
+        by_kind: Under a description of their kind, the objects with the bytes that each frees.
+        held: By the key of a command's hold, the bytes that would be freed if no command held them.
     """
 
-    by_kind: dict[str, list[StoredObject]]
-    unreadable: list[str]
+    needs: Needs
+    kept: Inventory
+    by_kind: dict[str, dict[StoredObject, int]]
+    held: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def live_bytes(self) -> int:
+        """The bytes that stay only because they belong to old jobs that scored from memory."""
+        return sum(o.size for o, keepers in self.kept.items() if keepers == {Keeper("live jobs")})
 
 
-def collect(store: Store, older_than: float, delete: bool) -> Garbage:
-    """Find the unneeded objects older than `older_than` seconds, and with `delete` remove them."""
-    if not delete:
-        return _find(store, time.time() - older_than)
-    with gc_lock(store) as lock, ThreadPoolExecutor(8) as pool:
-        garbage = _find(store, time.time() - older_than)
-
-        def remove(found: StoredObject) -> None:
-            lock.check()  # if the lock expired, a new command may be using this object
-            store.delete(found.key)
-
-        for objects in garbage.by_kind.values():  # manifests before their chunks
-            list(pool.map(remove, objects))
+def collect(store: Store, options: GcOptions, delete: bool) -> Garbage:
+    """Find what can be freed, and with `delete` free it."""
+    reader = NeedsReader(store)
+    if delete:
+        reader.everything(0)  # the slow reading is done before other commands have to wait
+        with gc_lock(store) as lock:
+            garbage = find_garbage(reader, options)
+            delete_all(store, lock, [o for found in garbage.by_kind.values() for o in found])
+    else:
+        garbage = find_garbage(reader, options)
+    if options.compact:
+        idle = {}
+        for found, size in find_scatters(store, garbage.kept, garbage.needs.jobs.values()).items():
+            at_work = [keeper for keeper in garbage.kept[found] if keeper.is_at_work]
+            if not at_work:
+                idle[found] = size
+            elif not _is_only_held(garbage.kept[found]):  # or it has been counted whole
+                garbage.held.update({each.name: size for each in at_work if each.kind == "command"})
+        garbage.by_kind[_SCATTERS] = compact(reader, idle) if delete else idle
     return garbage
 
 
-def _find(store: Store, before: float) -> Garbage:
-    garbage, unreadable = {}, list[str]()
-    needed, uploading = _needed(store, before, unreadable)
+def find_garbage(reader: NeedsReader, options: GcOptions) -> Garbage:
+    """Find the objects that can be deleted whole."""
+    now = time.time()
+    before = now - options.older_than
+    needs = reader.everything(before)
+    of_jobs = {kept for job in needs.jobs.values() for kept in job.keeps() if kept[0] == "shard"}
 
-    def old(prefix: str, limit: float = before) -> Iterator[tuple[str, StoredObject]]:
-        found = (each for each in store.objects(prefix) if each.modified < limit)
-        return ((each.key.removeprefix(prefix), each) for each in found if content_of(each.key))
+    def is_old(found: StoredObject) -> bool:
+        # Compaction renews a partial's time, which must not give an old job another month.
+        is_of_a_job = subject_of(found.key) in of_jobs
+        return found.modified < (max(before, now - _TWO_DAYS) if is_of_a_job else before)
 
-    two_days_ago, hold_expiry = time.time() - 2 * 86_400, time.time() - HOLD_SECONDS
-    garbage["cached factors"] = [o for _, o in old(keys.FACTORS)]
-    garbage["failure listings"] = [o for _, o in old(keys.FAILURES, min(before, two_days_ago))]
-    garbage["pins of killed commands"] = [o for _, o in old(keys.GC_HOLDS, hold_expiry)]
-    if not unreadable:
-        garbage["features and pictures"] = [
-            o for name, o in old(keys.SHARDS) if ("shard", name.partition("/")[0]) not in needed
-        ]
-    # An upload in progress relies on chunks that no manifest lists yet.
-    if not (uploading or unreadable):
-        dropped = [
-            o for name, o in old(keys.BUNDLES) if ("upload", name.partition(".")[0]) not in needed
-        ]
-        manifests = {key for key in store.keys(keys.BUNDLES) if content_of(key) is Manifest}
-        kept = _read_all(store, manifests - {each.key for each in dropped}, unreadable)
-        chunks = {chunk for manifest in kept for chunk in manifest.chunks}
-        if not unreadable:
-            garbage["lists of uploaded inputs"] = dropped
-            garbage["uploaded inputs"] = [o for name, o in old(keys.CHUNKS) if name not in chunks]
-    return Garbage(garbage, sorted(unreadable))
+    def older(prefix: str, limit: float) -> list[StoredObject]:
+        return [found for found in reader.objects(prefix) if found.modified < limit]
 
-
-def _needed(store: Store, before: float, unreadable: list[str]) -> tuple[set[Kept], bool]:
-    """Return what must be kept, and whether any command is uploading its inputs.
-
-    It follows gc holds, open and recent jobs, and the records under `GC_ROOTS`. Holds are read
-    first, because a command removes its hold only after writing what replaces it.
-    """
-
-    def newer(prefix: str, limit: float) -> list[str]:
-        return [o.key for o in store.objects(prefix) if o.modified >= limit and content_of(o.key)]
-
-    holds = list(_read_all(store, newer(keys.GC_HOLDS, time.time() - HOLD_SECONDS), unreadable))
-    needed: set[Kept] = {kept for hold in holds if hold.job for kept in hold.job.keeps()}
-    needed.update(("job", each.job) for each in JobLog(store).open_rounds())
-    needed.update(("job", key.split("/")[2]) for key in newer(keys.JOBS, before))
-    listed = (key for prefix in GC_ROOTS for key in store.keys(prefix))
-    roots = (key for key in listed if hasattr(content_of(key), "keeps"))
-    for record in _read_all(store, roots, unreadable):
-        needed.update(record.keeps())
-    jobs = [keys.job(name) for kind, name in needed if kind == "job" and name]
-    for job in _read_all(store, jobs, unreadable):
-        needed.update(job.keeps())
-    return needed, any(hold.job is None for hold in holds)
+    by_kind = {
+        "cached factors": older(keys.FACTORS, before),
+        "failure listings": older(keys.FAILURES, min(before, now - _TWO_DAYS)),
+        "pins of killed commands": older(keys.GC_HOLDS, now - HOLD_SECONDS),
+    }
+    inventory = take_inventory(reader, needs, is_old, not options.include_live)
+    if not needs.unreadable:
+        by_kind |= {kind: [] for kind in _KINDS.values()}
+    garbage = Garbage(needs, {}, {})
+    for found, keepers in inventory.items():
+        if keys.is_part(found.key) and found.modified < now - _TWO_DAYS:
+            by_kind.setdefault("parts of shards", []).append(found)
+        elif keepers:
+            garbage.kept[found] = keepers
+            if _is_only_held(keepers) and is_old(found):
+                garbage.held.update({keeper.name: found.size for keeper in keepers})
+        else:
+            kind = next(kind for prefix, kind in _KINDS.items() if found.key.startswith(prefix))
+            by_kind.setdefault(kind, []).append(found)
+    garbage.by_kind = {kind: {o: o.size for o in found} for kind, found in by_kind.items()}
+    return garbage
 
 
-def _read_all(store: Store, names: Iterable[str], unreadable: list[str]) -> Iterator[Any]:
-    """Read the records at some keys. The error of one that cannot be read goes in `unreadable`."""
-
-    def read(key: str) -> Any:
-        try:
-            return documents.find(store, key, cast(type, content_of(key)))
-        except Unreadable as error:
-            unreadable.append(str(error))
-            return None
-
-    return filter(None, prefetch_map(read, names, 8))
+def _is_only_held(keepers: frozenset[Keeper]) -> bool:
+    return all(keeper.kind == "command" for keeper in keepers)

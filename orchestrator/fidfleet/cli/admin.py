@@ -7,6 +7,7 @@ from typer import Exit, Option
 from fidfleet.cli import options as o
 from fidfleet.cli.commands import command_group
 from fidfleet.cli.output import print_output
+from fidfleet.cli.store import RECENT_DAYS, OlderThan, megabytes, unreadable_notes
 
 
 def doctor(measure: o.Network, run: o.StoreBrokerAndDevice, as_json: o.Json = False) -> None:
@@ -26,36 +27,53 @@ def doctor(measure: o.Network, run: o.StoreBrokerAndDevice, as_json: o.Json = Fa
 
 def gc(
     run: o.Store,
-    delete: Annotated[bool, Option("--delete", help="Without it, nothing is deleted.")] = False,
-    older_than: Annotated[
-        float, Option(metavar="DAYS", min=0, help="Keep what more recent jobs use.")
-    ] = 30,
+    delete: Annotated[bool, Option("--delete", help="Without it, nothing is changed.")] = False,
+    older_than: OlderThan = RECENT_DAYS,
+    compact: Annotated[
+        bool, Option("--compact", help="Also shrink the features that stay, losing nothing.")
+    ] = False,
+    include_live: Annotated[
+        bool,
+        Option("--include-live", help="Also take old features that cannot be computed again."),
+    ] = False,
     as_json: o.Json = False,
 ) -> None:
     """Show or delete the features and inputs of old jobs.
 
     Results are always kept.
 
-    Example:
+    Examples:
       fidfleet gc --older-than 7 --delete
+      fidfleet gc --compact --delete
     """
-    from fidfleet.admin.garbage import collect
+    from fidfleet.admin.garbage import GcOptions, collect
     from fidfleet.workspace import Workspace
 
-    garbage = collect(Workspace.connect(run).retrying_store, older_than * 86_400, delete)
+    options = GcOptions(older_than * 86_400, compact, include_live)
+    garbage = collect(Workspace.connect(run).retrying_store, options, delete)
     sizes = {
-        kind: {"objects": len(found), "bytes": sum(each.size for each in found)}
+        kind: {"objects": len(found), "bytes": sum(found.values())}
         for kind, found in garbage.by_kind.items()
     }
-    total, unreadable = sum(each["bytes"] for each in sizes.values()), garbage.unreadable
+    total, unreadable = sum(each["bytes"] for each in sizes.values()), garbage.needs.errors
     summary = {"deleted": delete, "bytes": total, "kinds": sizes, "unreadable": unreadable}
+    summary |= {"held": dict(garbage.held), "live_bytes": garbage.live_bytes}
     rows = (
-        (kind, f"{n['objects']:,} objects", f"{n['bytes'] / 1e6:,.1f} MB")
+        (kind, f"{n['objects']:,} objects", megabytes(n["bytes"]))
         for kind, n in sizes.items()
         if n["objects"]
     )
-    freed = f"{'Freed' if delete else '--delete would free'} {total / 1e6:,.1f} MB."
-    notes = (f"Note: whatever this record might need is kept. {reason}" for reason in unreadable)
+    freed = f"{'Freed' if delete else '--delete would free'} {megabytes(total)}."
+    notes = unreadable_notes(unreadable) + [
+        f"Note: {megabytes(size)} stay for a command that is running or was killed. Its hold ends "
+        f"with it, or within seven days. If it is gone, you may delete {key} from the store."
+        for key, size in garbage.held.most_common(5)
+    ]
+    if garbage.live_bytes:
+        notes.append(
+            f"Note: {megabytes(garbage.live_bytes)} stay for old jobs that scored images from "
+            "memory, which cannot be computed again. To free them too, add --include-live."
+        )
     print_output(as_json, summary, rows, freed, notes)
 
 

@@ -1,4 +1,4 @@
-"""`fidfleet store`: finds and repairs damaged records."""
+"""`fidfleet store`: shows what takes the space, and finds and repairs damaged records."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from fidfleet_storage.backends.store import Store
     from fidfleet_storage.repositories.repair import Fault
 
+RECENT_DAYS = 30
+OlderThan = Annotated[float, Option(metavar="DAYS", min=0, help="Keep what more recent jobs use.")]
 
 _ADVICE = {
     "repairable": "Its content still matches its checksum. Run: fidfleet store repair",
@@ -24,6 +26,31 @@ _ADVICE = {
     "unsupported": "A newer release may have written it, so upgrade. To go on without it: "
     "fidfleet store set-aside KEY",
 }
+
+
+def usage(run: o.Store, older_than: OlderThan = RECENT_DAYS, as_json: o.Json = False) -> None:
+    """Show what takes the space, by kind and by what keeps it.
+
+    `gc --delete` frees what nothing keeps, and with --compact the scatter matrices.
+
+    Example:
+      fidfleet store usage
+    """
+    from fidfleet.admin.usage import measure_usage
+
+    found = measure_usage(_open(run), older_than * 86_400)
+    rows: list[tuple[str, ...]] = [
+        ("Kind", "Size"),
+        *((kind, megabytes(size)) for kind, size in found.kinds.items()),
+        ("total", megabytes(found.bytes)),
+        (),
+        ("Kept by", "Size", "By it alone"),
+        *(
+            (f"{each.kind} {each.name or ''}", megabytes(each.bytes), megabytes(each.alone))
+            for each in found.kept_by
+        ),
+    ]
+    print_output(as_json, found, rows, paragraphs=unreadable_notes(found.unreadable))
 
 
 def check(
@@ -93,6 +120,16 @@ def set_aside(
         print(plain(f"Moved {fault.key} to {repairs.set_aside(opened, fault)}"))
 
 
+def megabytes(size: int) -> str:
+    """Write a number of bytes for people."""
+    return f"{size / 1e6:,.1f} MB"
+
+
+def unreadable_notes(errors: list[str]) -> list[str]:
+    """Explain, for the error of each unreadable record, why space stays in use."""
+    return [f"Note: whatever this record might need is kept. {error}" for error in errors]
+
+
 def _open(run: RunSpec) -> "Store":
     from fidfleet.workspace import Workspace
 
@@ -116,5 +153,6 @@ def _show(faults: "list[Fault]", as_json: bool = False) -> None:
 
 
 app = command_group(
-    "Find damaged records, and repair them or set them aside.", [check, repair, set_aside]
+    "See what takes the space, and find and repair damaged records.",
+    [usage, check, repair, set_aside],
 )

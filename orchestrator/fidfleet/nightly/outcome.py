@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
+from fidfleet.nightly.retention import Freed
 from fidfleet_storage.errors import FidfleetError
 from fidfleet_storage.records.nightly import Point
 
@@ -16,6 +17,7 @@ class Outcome:
         points: The checkpoints that this pass scored, or failed to score.
         waiting: The paths of checkpoints that are still being written.
         stale: A warning that no checkpoint is recent, or that none exists.
+        freed: What its `keep` freed in the store.
         error: What kept the pass from finishing.
     """
 
@@ -24,12 +26,20 @@ class Outcome:
     points: list[Point] = field(default_factory=list)
     waiting: list[str] = field(default_factory=list)
     stale: str | None = None
+    freed: Freed = field(default_factory=Freed)
     error: FidfleetError | None = None
 
     def lines(self) -> list[str]:
         """Describe everything but the error, in one sentence for each finding."""
         waiting = (f"{location} is still being written." for location in self.waiting)
         lines = [*map(describe_point, self.points), *waiting, *filter(None, [self.stale])]
+        if self.freed.bytes:
+            lines.append(f"freed {self.freed.bytes / 1e6:,.1f} MB in the store.")
+        if self.freed.put_off:
+            lines.append(
+                f"{self.freed.put_off / 1e6:,.1f} MB cannot be freed until a later pass. "
+                "To see what keeps it: fidfleet store usage"
+            )
         return lines if lines or self.error else ["nothing new."]
 
 
@@ -45,6 +55,9 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, object]:
         "failed": [point for point in points if point["error"]],
         "waiting": [location for outcome in outcomes for location in outcome.waiting],
         "stale": {outcome.watch: outcome.stale for outcome in outcomes if outcome.stale},
+        "freed": {
+            outcome.watch: outcome.freed.bytes for outcome in outcomes if outcome.freed.bytes
+        },
         "errors": {outcome.watch: str(outcome.error) for outcome in outcomes if outcome.error},
     }
 

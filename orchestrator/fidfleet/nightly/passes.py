@@ -7,6 +7,7 @@ from fidfleet.config.specs import GeneratorSpec
 from fidfleet.nightly.outcome import Outcome, describe_point
 from fidfleet.nightly.promotion import promote
 from fidfleet.nightly.regressions import flag_regression
+from fidfleet.nightly.retention import apply_keep
 from fidfleet.nightly.series import Series, in_order, with_score
 from fidfleet.nightly.watch import Watch
 from fidfleet.nightly.webhook import WebhookNotifier
@@ -64,7 +65,7 @@ class _Pass:
         self._planned = False
 
     def run(self, notifier: WebhookNotifier, retry: bool) -> None:
-        """Start a job for each new checkpoint, record the results and send the alerts."""
+        """Start a job for each new checkpoint, record the results, alert, and free space."""
         config, now = self._watch.config, time.time()
         for point in [point for point in self._points.values() if point.error]:
             if retry or (point.job and stored_result(self._store, point.job)):
@@ -96,6 +97,8 @@ class _Pass:
                     self._add_judged(point)
         self._promote(list(forecasts.values()))
         self._notify(notifier, candidates)
+        if config.keep:
+            self._outcome.freed = apply_keep(self._series, config.keep, self._stager.inputs)
 
     def _notify(self, notifier: WebhookNotifier, candidates: list[Candidate]) -> None:
         config, now = self._watch.config, time.time()

@@ -35,7 +35,8 @@ class Series:
         documents.write(self.store, self._key(f"points/{point.digest}.json"), point)
 
     def remove(self, point: Point) -> None:
-        """Delete a point."""
+        """Delete a point. Its checkpoint is pending again, and so no longer released."""
+        self.store.delete(keys.released(self.watch, self.id) + point.digest)
         self.store.delete(self._key(f"points/{point.digest}.json"))
 
     def seen(self) -> dict[str, SeenCheckpoint]:
@@ -45,6 +46,15 @@ class Series:
     def mark_seen(self, stamp: str, checkpoint: SeenCheckpoint) -> None:
         """Record what the file with this `Candidate.stamp` held, so that it is read once."""
         documents.write(self.store, self._key(f"seen/{stamp}.json"), checkpoint)
+
+    def set_released(self, digests: set[str]) -> None:
+        """Mark just these checkpoints as no longer needing their features and weights."""
+        prefix = keys.released(self.watch, self.id)
+        marked, wanted = set(list_keys(self.store, prefix)), {prefix + each for each in digests}
+        for key in marked - wanted:
+            self.store.delete(key)
+        for key in wanted - marked:
+            documents.write(self.store, key, "The watch's `keep` has let this checkpoint go.")
 
     def _refreshed(self, point: Point) -> Point:
         """Update a point from its stored result. A superseded one stays listed, without a FID."""

@@ -31,6 +31,7 @@ class WatchConfig(BaseModel):
         margin: The rise in FID that a regression must exceed, as a number or a percentage.
         tolerance: With `forecast`, the gain in FID that is not worth scoring at the full count.
         stale_hours: Alert after this long without a new checkpoint. 0 turns that off.
+        keep: How many checkpoints hold their features and weights. None is all of them.
         webhook: A Slack-compatible URL for alerts.
     """
 
@@ -45,6 +46,7 @@ class WatchConfig(BaseModel):
     margin: GivenTolerance = Tolerance(2, is_percentage=True)
     tolerance: GivenTolerance = DEFAULT_TOLERANCE
     stale_hours: NotNegative = 48
+    keep: Annotated[int, Field(ge=1, strict=True)] | None = None
     webhook: str | None = Field(default=None, repr=False)
 
 

@@ -3,10 +3,10 @@
 import json
 import shutil
 import uuid
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,9 +17,9 @@ from fidfleet_storage.backends.store import Store
 from fidfleet_storage.blobs.attachments import LocalAttachment, attach_file, attach_folder
 from fidfleet_storage.blobs.bundles import Files, write_bundle
 from fidfleet_storage.errors import BadInput
-from fidfleet_storage.locks.gc_holds import hold
+from fidfleet_storage.locks.gc_holds import hold, hold_uploads
 from fidfleet_storage.records.job import Job
-from fidfleet_storage.records.sets import Attachment, ImageSet
+from fidfleet_storage.records.sets import Attachment, ImageSet, Shard
 from fidfleet_workers.sources import names
 from fidfleet_workers.sources.allowlist import AllowedSources
 from fidfleet_workers.sources.inputs import Inputs
@@ -120,23 +120,29 @@ class InputStager:
         needed = {digest for kind, digest in job.keeps() if kind == "upload"}
         return replace(self, local={k: files for k, files in self.local.items() if k in needed})
 
-    def hold(self, job: Job | None) -> None:
-        """Protect a job's objects, or with None all uploads, from gc until `lifetime` closes."""
+    def hold(self, job: Job) -> None:
+        """Protect a job's objects from gc until `lifetime` closes."""
         self.lifetime.enter_context(hold(self.store, job))
 
     def stage(self) -> None:
         """Upload the local inputs that the store does not have, for workers to read."""
-        self.hold(None)
-        for digest, files in self.local.items():
-            write_bundle(self.store, digest, files())
+        self._upload(self.local)
 
     def copy_from_s3(self, images: ImageSet) -> None:
         """Copy a set from S3 into the store, so that its owner may change or delete it."""
-        self.hold(None)
-        for shard in images.shards if images.kind == "s3" else ():
-            assert shard.content
-            files = ((file.name, [file.data]) for file in self.inputs.images_on_s3(images, shard))
-            write_bundle(self.store, shard.content, files)
+
+        def files(shard: Shard) -> Files:
+            return ((file.name, [file.data]) for file in self.inputs.images_on_s3(images, shard))
+
+        if images.kind == "s3":
+            self._upload({str(shard.content): partial(files, shard) for shard in images.shards})
+
+    def _upload(self, bundles: Mapping[str, Callable[[], Files]]) -> None:
+        """Store bundles by digest, and protect them from gc until `lifetime` closes."""
+        if bundles:
+            self.lifetime.enter_context(hold_uploads(self.store, bundles))
+        for digest, files in bundles.items():
+            write_bundle(self.store, digest, files())
 
     def _hash(self, location: str, keep: Callable[[str], bool]) -> LocalAttachment:
         found = find(location, self.allowed)

@@ -16,6 +16,7 @@ BUNDLES = f"{_ROOT}bundles/"
 CHUNKS = f"{_ROOT}chunks/"
 WEIGHTS = f"{_ROOT}weights/"
 GC_HOLDS = f"{_ROOT}pins/"
+UPLOAD_HOLDS = f"{GC_HOLDS}uploads_"
 LOCKS = f"{_ROOT}locks/"
 FAILURES = f"{_ROOT}failures/"
 BOARDS = f"{_ROOT}boards/"
@@ -38,6 +39,11 @@ def shard(shard_id: str) -> str:
 def part_id(shard_id: str, rows: range) -> str:
     """Return the id under which some rows of a shard are stored until the whole shard is."""
     return f"{shard_id}/{PART}{rows.start}-{rows.stop}"
+
+
+def is_part(key: str) -> bool:
+    """Whether a key is that of an output under a `part_id`, and not of a whole shard."""
+    return key.startswith(SHARDS) and f"/{PART}" in key
 
 
 def output(shard_id: str, wanted: Output) -> str:
@@ -139,6 +145,11 @@ def inspected(set_id: str) -> str:
 def report_images(job_id: str) -> str:
     """Return the key of a job's `ReportImages`."""
     return f"{JOBS}{job_id}/exhibits.json"
+
+
+def released(watch: str, series: str) -> str:
+    """Return the prefix of the marks on those checkpoints that a watch's `keep` has let go."""
+    return f"{SERIES}{watch}/{series}/released/"
 
 
 def submissions(job_id: str) -> str:

@@ -9,7 +9,7 @@ from fidfleet_storage.records.boards import EntryEvent, Rules
 from fidfleet_storage.records.job import Event, Failure, GcHold, Job, Round, Submission
 from fidfleet_storage.records.labels import JobLabel
 from fidfleet_storage.records.nightly import Pass, Point, SeenCheckpoint
-from fidfleet_storage.records.objects import Manifest
+from fidfleet_storage.records.objects import Manifest, UploadHold
 from fidfleet_storage.records.report import ReportImages
 from fidfleet_storage.records.result import Result, Superseded
 from fidfleet_storage.records.sets import Attachment, ImageSet, Listing, SampleList
@@ -50,8 +50,10 @@ _CONTENTS: dict[str, Content] = {
     rf"{keys.BOARDS}entries/{_NAME}/{_ID}/\d+\.json": EntryEvent,
     rf"{keys.SERIES}{_NAME}/{_ID}/points/{_ID}\.json": Point,
     rf"{keys.SERIES}{_NAME}/{_ID}/seen/{_ID}\.json": SeenCheckpoint,
-    rf"{keys.SERIES}{_NAME}/told/{_ID}\.json": str,
+    rf"{keys.SERIES}{_NAME}/{_ID}/released/{_ID}": str,
+    rf"{keys.SERIES}{_NAME}/(?:told|tidied)/{_ID}\.json": str,
     rf"{keys.PASSES}{_NAME}/[\d.]+-{_ID}\.(?:ok|failed)": Pass,
+    rf"{keys.UPLOAD_HOLDS}{_ID}": UploadHold,
     rf"{keys.GC_HOLDS}{_ID}": GcHold,
     rf"{keys.LOCKS}{_NAME}/\d+": float,
 }

@@ -45,8 +45,9 @@ class Point:
         return self.fid or self.forecast
 
     def keeps(self) -> Iterator[Kept]:
-        """List what gc must keep: the job, which later checkpoints are compared with."""
+        """List what gc must keep: the jobs, which later checkpoints are compared with."""
         yield "job", self.job
+        yield "job", self.first_job
 
 
 @dataclass(frozen=True)

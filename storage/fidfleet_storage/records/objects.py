@@ -1,5 +1,6 @@
 """Records that describe stored objects: their metadata, and the parts of a bundle."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -34,3 +35,14 @@ class Manifest:
 
     files: tuple[tuple[str, int], ...]
     chunks: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class UploadHold:
+    """Keeps gc from deleting the bundles that a running command uploads, given by their digests."""
+
+    uploads: tuple[str, ...]
+
+    def keeps(self) -> Iterator[Kept]:
+        """List what gc must keep: those bundles."""
+        return (("upload", digest) for digest in self.uploads)

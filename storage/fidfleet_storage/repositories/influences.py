@@ -1,7 +1,8 @@
 """How much each sample of a job moves each metric, which is all that a paired comparison needs.
 
 It is stored for a generator in memory, whose features may not be kept and cannot be made again.
-It is also stored with a forecast, since a sweep or a watch compares that job with many others.
+It is also stored with a forecast, since a sweep or a watch compares that job with many others,
+and before a watch's `keep` frees a checkpoint's features.
 """
 
 from collections.abc import Mapping
