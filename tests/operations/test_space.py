@@ -82,9 +82,9 @@ def test_compaction_frees_the_scatters_and_changes_no_number(shown, monkeypatch)
     assert (reused.shards.computed, reused.fid) == (0, pytest.approx(jobs[0].fid, rel=1e-12))
 
 
-@pytest.mark.parametrize("kind", ["folder", "bucket"])
-def test_readers_find_every_partial_while_it_is_compacted(kind, request, shown, monkeypatch):
-    url = request.getfixturevalue("bucket") if kind == "bucket" else "store"
+@pytest.mark.parametrize("on_s3", [False, True])
+def test_readers_find_every_partial_while_it_is_compacted(on_s3, bucket, shown, monkeypatch):
+    url = bucket if on_s3 else "store"
     monkeypatch.setenv("FIDFLEET_STORE", url)
     store = open_store(url)
     job = find_job(store, fidfleet.score(pictures(120), reference=REAL, shard_size=20).job)

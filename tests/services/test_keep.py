@@ -12,7 +12,7 @@ import fidfleet
 import tunable
 from fidfleet.results.finished import find_job
 from fidfleet_storage.backends.local import LocalStore
-from fidfleet_storage.backends.store import open_store
+from fidfleet_storage.blobs.bundles import write_bundle
 from fidfleet_storage.digest import sha256
 from fidfleet_storage.formats import keys
 from fidfleet_storage.locks.gc_holds import hold
@@ -114,16 +114,14 @@ def test_what_anyone_else_needs_stays(night, store, command, shown):
     assert with_features(store) == {3, 6}
 
 
-def test_a_fleets_uploaded_weights_are_freed(night, cluster):
-    configure(watch(keep=1, generator="scripted:load", **cluster.settings))
-    cluster.workers(1)
-    night({1: 0.9, 2: 0.2})
-    store = open_store(cluster.settings["store"])
-    for text, stays in {b"0.9": False, b"0.2": True}.items():
-        assert store.exists(keys.manifest(sha256(text))) == stays
-        assert store.exists(keys.chunk(sha256(text))) == stays
-    assert night({3: 0.7}, status=3)["scored"][0]["worse_than"] == "run/step-2"
-    assert with_features(store) == {2}
+def test_uploaded_weights_go_apart_from_chunks_that_others_share(night, store):
+    for text in (b"0.9", b"0.5", b"0.2"):  # as a pass uploads them for a fleet
+        write_bundle(store, sha256(text), [("weights", [text])])
+    write_bundle(store, "another", [("file", [b"0.5"])])
+    configure(watch(keep=1))
+    night({1: 0.9, 2: 0.5, 3: 0.2})
+    assert set(store.keys(keys.BUNDLES)) == set(map(keys.manifest, [sha256(b"0.2"), "another"]))
+    assert set(map(store.get, store.keys(keys.CHUNKS))) == {b"0.5", b"0.2"}
 
 
 @pytest.mark.parametrize("keep", [0, True, "all"])
