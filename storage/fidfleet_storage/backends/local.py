@@ -47,6 +47,17 @@ class LocalStore:
             _discard(temporary)
         return True
 
+    def replace(self, key: str, data: bytes) -> None:
+        path = self._root / key
+        temporary = path.with_name(_TEMPORARY_PREFIX + current_write().id)
+        with self._translating_errors():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                _write_file(temporary, data)
+                os.replace(temporary, path)
+            finally:
+                _discard(temporary)
+
     def get(self, key: str) -> bytes:
         with self._translating_errors():
             try:

@@ -14,7 +14,7 @@ from botocore import UNSIGNED
 from botocore import exceptions as boto
 from botocore.config import Config
 
-from fidfleet_storage.backends.s3_uploads import upload
+from fidfleet_storage.backends.s3_uploads import md5, upload
 from fidfleet_storage.backends.write_id import current_write
 from fidfleet_storage.errors import BadInput, Missing, Unavailable, WorkerUnusable, describe
 from fidfleet_storage.records.objects import StoredObject
@@ -47,10 +47,14 @@ class PreconditionFailed(BadInput):
     """A conditional request failed, because the key exists already or its ETag has changed."""
 
 
+def _md5(data: bytes) -> str:
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+
+
 class S3Store:
     """Implements `Store` under `s3://bucket/prefix`.
 
-    It also has ranged reads, for users' inputs on S3, and overwriting, for published sites.
+    It also has ranged reads, for users' inputs on S3.
     """
 
     def __init__(self, url: str) -> None:
@@ -141,10 +145,12 @@ class S3Store:
             reply = self._client.get_object(**self._address(key), IfMatch=etag, Range=span)
             return reply["Body"].read()
 
-    def replace(self, key: str, data: bytes, content_type: str) -> None:
-        """Write an object, overwriting any that exists. Only a published site needs this."""
+    def replace(self, key: str, data: bytes, content_type: str = "binary/octet-stream") -> None:
+        """Write an object, overwriting any that exists. A published site gives its type."""
         with self._writing(key):
-            self._client.put_object(**self._address(key), Body=data, ContentType=content_type)
+            self._client.put_object(
+                **self._address(key), Body=data, ContentMD5=md5(data), ContentType=content_type
+            )
 
     def _write_id(self, key: str) -> str | None:
         """Return the id of the write that made an object, if there is one."""

@@ -29,7 +29,7 @@ def upload(
         _upload_parts(client, address, data, metadata)
     else:
         client.put_object(
-            **address, Body=data, ContentMD5=_md5(data), Metadata=metadata, IfNoneMatch="*"
+            **address, Body=data, ContentMD5=md5(data), Metadata=metadata, IfNoneMatch="*"
         )
 
 
@@ -43,7 +43,7 @@ def _upload_parts(
 
     def send(start: int) -> "CompletedPartTypeDef":
         part, number = data[start : start + size], start // size + 1
-        reply = client.upload_part(**target, PartNumber=number, Body=part, ContentMD5=_md5(part))
+        reply = client.upload_part(**target, PartNumber=number, Body=part, ContentMD5=md5(part))
         return {"PartNumber": number, "ETag": reply["ETag"]}
 
     try:
@@ -58,5 +58,6 @@ def _upload_parts(
         raise
 
 
-def _md5(data: bytes) -> str:
+def md5(data: bytes) -> str:
+    """Return the checksum that S3 takes as ContentMD5."""
     return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
