@@ -47,10 +47,6 @@ class PreconditionFailed(BadInput):
     """A conditional request failed, because the key exists already or its ETag has changed."""
 
 
-def _md5(data: bytes) -> str:
-    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-
-
 class S3Store:
     """Implements `Store` under `s3://bucket/prefix`.
 
