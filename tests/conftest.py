@@ -1,5 +1,6 @@
 """Servers are real and required. Only outside data may be absent, and not in CI."""
 
+import gc
 import json
 import os
 import signal
@@ -7,6 +8,9 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+
+# Idle BLAS threads would spin, on cores that other test processes need. NumPy reads this on import.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 import hypothesis
 import pytest
@@ -25,6 +29,16 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup():
+    """Hides what is alive between tests from the garbage collector.
+
+    Each job collects garbage when it unloads its models. Walking the libraries that all the tests
+    have imported would take far longer than a small job itself.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
