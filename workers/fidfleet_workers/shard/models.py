@@ -87,6 +87,13 @@ class Models:
             self._extractors = {}
             self._reclaim()
 
+    def free_all(self) -> None:
+        """Unload every model, with one garbage collection, which is slow in a large process."""
+        if self.holds_generator:
+            self._extractors = {}  # reclaimed together with the generator
+        self.free_generator()
+        self.free_extractors()
+
     def _load_extractor(self, pinned: PinnedProtocol) -> Extractor:
         protocol, weights = protocol_of(pinned), find_weights(pinned, self._inputs)
         return Extractor(protocol, weights, self._device, pinned.precision, self._cuda_graphs)

@@ -193,8 +193,7 @@ class ShardRunner:
     def close(self) -> None:
         """Unload the models and free their memory."""
         with devices.use_device(self.device):
-            self._models.free_generator()
-            self._models.free_extractors()
+            self._models.free_all()
 
     def _compute(
         self,
