@@ -14,9 +14,12 @@ from oracles import tiny_fid
 
 
 def test_a_score_in_one_process_gives_the_known_value(cifar, torchvision_weights, shown):
+    """The value is the peer's, as are those of the other protocols in test_protocols.py."""
     sets = f"{cifar('test', 20)} --reference {cifar('train', 20)}"
     result = shown(f"score {sets} --protocol torchvision --weights {torchvision_weights}")
     assert result["metrics"]["fid"]["value"] == pytest.approx(114.85769, rel=1e-5)
+    assert result["protocol"]["standard_weights"]
+    assert not any("not the standard file" in note for note in result["notes"])
     assert shown(f"report {result['job']}")["left_out"] == {}
 
 

@@ -16,8 +16,8 @@ from fidfleet_workers.networks.resize import resize
 from making import pictures
 
 # Computed with each peer's own code on 200 + 200 CIFAR images, with the stand-in weights.
+# The value of the torchvision protocol is met in test_dependencies.py.
 PEERS_VALUES = {
-    "torchvision": 114.85769,
     "tensorflow": 152.59538,
     "pytorch-fid": 152.75742,
     "clean-fid": 152.05130,
@@ -51,14 +51,13 @@ def assert_same_features(found, expected):
 
 
 @pytest.mark.parametrize("name", PEERS_VALUES)
-def test_the_peers_value_is_met(name, cifar, torchvision_weights, standin_weights):
-    weights = torchvision_weights if name == "torchvision" else standin_weights
+def test_the_peers_value_is_met(name, cifar, standin_weights):
     result = fidfleet.score(
-        cifar("test", 20), reference=cifar("train", 20), protocol=name, weights=weights
+        cifar("test", 20), reference=cifar("train", 20), protocol=name, weights=standin_weights
     )
     assert result.fid == pytest.approx(PEERS_VALUES[name], rel=1e-5)
-    assert result.protocol.standard_weights == (name == "torchvision")
-    assert any("not the standard file" in note for note in result.notes) == (name != "torchvision")
+    assert not result.protocol.standard_weights
+    assert any("not the standard file" in note for note in result.notes)
 
 
 @torch.no_grad()
