@@ -3,6 +3,7 @@
 Each rank works in a folder of its own, with its own store and cache, as if on its own machine.
 """
 
+import gc
 import json
 import os
 import sys
@@ -244,6 +245,7 @@ if __name__ == "__main__":
     count_work()
     seen = {}
     for name in sys.argv[1:]:
+        gc.freeze()  # or the collection that ends each job would walk all of torch
         try:
             seen[name] = globals()[name]()
         except fidfleet.FidfleetError as error:
