@@ -107,7 +107,8 @@ def test_each_user_keeps_the_request_that_they_made(cluster, job, undisturbed, r
         fidfleet.cancel(name, store=cluster.settings["store"])
     with pytest.raises(fidfleet.BadInput, match=r"submitted by first.* --all"):
         fidfleet.cancel(name, store=cluster.settings["store"])
-    submit(queue="typo")
+    fidfleet.retry(name, store=cluster.settings["store"])
+    assert requests() == [("first", 10, "default"), ("second", 0, "typo")]
     cluster.workers(1)
     assert fid(first) == undisturbed()
     until(lambda: not requests())

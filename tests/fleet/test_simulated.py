@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.records.job import Event, Round
 from fidfleet_storage.records.result import Result
 from guides import ROOT
 from simulation import fleet as simulated
@@ -171,5 +172,64 @@ def test_a_leader_that_loses_the_store_gives_way(play):
         fleet.dispatchers[0].machine.links["store"] = "silent"
         fleet.submit(1, 2 * SHARD)
         finish(fleet, 60)
+
+    play(scenario)
+
+
+def test_a_lookup_that_times_out_and_then_answers_loses_no_shard(play):
+    def scenario(fleet):
+        for each in start(fleet, 8):
+            each.machine.slowness = 0.001
+        fleet.submit(1, 300 * SHARD)
+        scan, calls = fleet.services.scan, []
+
+        def slow_scan(prefixes):
+            if len(prefixes) > 1:  # the first ends the time for loading, and the second is given up
+                calls.append(prefixes)
+                clock.sleep({1: 2, 2: 31, 3: 5}.get(len(calls), 0))
+            return scan(prefixes)
+
+        fleet.services.scan = slow_scan
+        finish(fleet, 200)
+        assert len(calls) > 3
+
+    play(scenario)
+
+
+def test_a_new_leader_reads_a_job_with_thousands_of_events(play):
+    def scenario(fleet):
+        round_ = Round(fleet.submit(1, SHARD).id, 1)
+        for number in range(2000):
+            event = Event("refused", 0, "No weights.", worker=f"gone-{number}")
+            documents.write(fleet.services, f"{keys.events(round_)}{number}.json", event)
+        start(fleet, 2)
+        finish(fleet, 60)
+
+    play(scenario)
+
+
+def test_losing_the_workers_of_many_parts_at_once_is_no_attempt_at_their_shard(play):
+    def scenario(fleet):
+        workers = start(fleet, 18)
+        fleet.submit(1, SHARD)
+        clock.sleep(1.2)
+        assert all(each.task.part for each in workers)
+        for each in workers:
+            each.child.is_dead = True
+        finish(fleet)
+
+    play(scenario)
+
+
+def test_a_cancelled_job_is_not_sent_for_ever_by_a_leader_that_cannot_see_the_store(play):
+    def scenario(fleet):
+        start(fleet, 2)
+        round_ = Round(fleet.submit(1, 20 * SHARD).id, 1)
+        clock.sleep(2)
+        fleet.dispatchers[0].machine.links["store"] = "forbidden"
+        fleet.workspace.log.record(round_, "cancelled", "")
+        clock.sleep(30)
+        assert sum(key == keys.marker(round_) for _, _, key in fleet.services.requests) < 12
+        assert any("403" in problem for problem in fleet.status().problems)
 
     play(scenario)

@@ -138,7 +138,7 @@ def test_a_damaged_record_hides_no_other_job(command, shown):
     second, first = shown("list")["jobs"]
     assert (second["name"], second["state"], second["metrics"]) == ("b", "unreadable", {})
     assert (first["job"], first["name"], first["state"]) == (a.job, None, "done")
-    assert "fidfleet store check" in command("list").stdout
+    assert "fidfleet store check" in " ".join(command("list").stdout.split())
 
 
 def test_the_states_of_jobs_on_a_fleet(shown):

@@ -13,6 +13,8 @@ import psutil
 
 from fidfleet.config.option_sets import RUN
 from fidfleet.workspace import Workspace
+from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.records.job import Event
 
 SUPPORT = Path(__file__).parent
 COMMAND = [sys.executable, "-m", "fidfleet"]
@@ -118,8 +120,8 @@ class Cluster:
         return next(p for p in self.processes if child in [each.pid for each in p.family()])
 
     def events(self, job):
-        log = self.workspace.log
-        return list(log.new_events(log.latest_round(job), {}).values())
+        store, latest = self.workspace.store, self.workspace.log.latest_round(job)
+        return [documents.read(store, key, Event) for key in store.keys(keys.events(latest))]
 
     def close(self):
         for process in self.processes:

@@ -67,8 +67,8 @@ def cancel(
 ) -> None:
     """Stop a job. Its finished shards are kept.
 
-    If it was submitted several times, by other users or with other settings, only your newest
-    request is withdrawn.
+    If it was submitted several times, by other users or to other queues or priorities, only
+    your newest request is withdrawn.
 
     Example:
       fidfleet cancel 3f9a1c

@@ -11,8 +11,9 @@ from typing import TypeVar
 from structlog.contextvars import bound_contextvars
 
 from fidfleet.dispatch.background import THREADS, Background
-from fidfleet.dispatch.view import Findings, JobView, unreadable_job
-from fidfleet_storage.errors import FidfleetError, Missing, Unreadable
+from fidfleet.dispatch.store_check import Findings
+from fidfleet.dispatch.view import JobView, unreadable_job
+from fidfleet_storage.errors import FidfleetError, Missing, Unavailable, Unreadable
 from fidfleet_storage.records.job import Event, Round
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.fleet.state import Report, Task
@@ -84,6 +85,11 @@ class Backlog:
             if (view := self.views.get(task.round)) is None:
                 continue  # it is over, or will be read from the store
             view.add_events(report.events)
+            if report.is_closed:  # the next listing confirms that, or else it is read again
+                del self.views[task.round]
+                self._next_look[task.round] = time.monotonic() + _RETRY_SECONDS
+                self._calls.pop(task.round, None)
+                self.list_soon()
             if report.is_stored and task.is_reduce:
                 for each in self.views.values():
                     each.finished |= each.job.id == task.id and not each.unfinished
@@ -113,7 +119,7 @@ class Backlog:
             )
         for each in [each for each, at in self._calls.items() if now - at > self._patience]:
             del self._calls[each]
-            self._restart_look(each)
+            self._failed(each, Unavailable(f"{self._log.store.url} does not answer."))
         free = [each for each in self.rounds or () if each not in self._calls]
         for view in (self.views[each] for each in free if each in self.views):
             if view.finished or view.ending:
@@ -150,26 +156,26 @@ class Backlog:
             else:
                 self._call(each, partial(self._load, each, threads), self._loaded)
         if views and not urgent and now > self._next_recheck:
-            view = next((each for each in views if each.is_looking), views[0])
-            if not view.is_looking:
-                view.look_again()
+            view = next((each for each in views if not each.check.is_done), views[0])
             self._next_recheck = now + self._patience  # until its cost is known
             self._look(view, 1)
 
     def _look(self, view: JobView, threads: int) -> None:
-        before = view.lookup.requests
+        if view.check.is_done:
+            view.check_again()
+        before = view.check.requests
 
         def learn(findings: Findings) -> None:
             view.learn(findings)
             self._schedule(view)
-            requests = view.lookup.requests - before + 2
+            requests = view.check.requests - before
             self._next_recheck = time.monotonic() + requests / _RECHECK_REQUESTS
 
-        self._call(view.round, partial(view.look, threads), learn)
+        self._call(view.round, partial(view.check.step, threads), learn)
 
     def _load(self, round_: Round, threads: int) -> JobView:
         view = JobView(self._log, round_)
-        view.learn(view.look(threads, _LOAD_SECONDS))
+        view.learn(view.check.step(threads, _LOAD_SECONDS))
         return view
 
     def _loaded(self, view: JobView) -> None:
@@ -179,7 +185,7 @@ class Backlog:
 
     def _schedule(self, view: JobView) -> None:
         self._next_look[view.round] = time.monotonic() + (
-            0 if view.is_looking else _RECHECK_SECONDS
+            _RECHECK_SECONDS if view.check.is_done else 0
         )
 
     def _close(self, view: JobView) -> None:
@@ -231,20 +237,19 @@ class Backlog:
         if isinstance(error, Missing):
             fail = partial(self._log.record, round_, "failed", f"{error} Submit the job again.")
             self._call(round_, fail, partial(self._closed, round_))
-        elif isinstance(error, Unreadable):  # it stays open, for a newer dispatcher or a repair
-            if round_ not in self.unreadable:
+            return
+        pause = _REREAD_SECONDS
+        if isinstance(error, Unavailable) or round_ in self.views:
+            pause = _RETRY_SECONDS
+            self._note_outage(error)
+        if view := self.views.get(round_):
+            view.check_again()  # the step that failed has used up shards without any findings
+        else:  # it stays open, for a newer dispatcher, a repair or the end of an outage
+            if round_ not in self.unreadable and not isinstance(error, Unavailable):
                 with bound_contextvars(job=round_.job):
                     log.warning("%s", unreadable_job(round_.job, error))
             self.unreadable[round_], self.has_changed = unreadable_job(round_.job, error), True
-            self._next_look[round_] = time.monotonic() + _REREAD_SECONDS
-        else:
-            self._restart_look(round_)
-            self._note_outage(error)
-
-    def _restart_look(self, round_: Round) -> None:
-        """A look that was cut short has used up shards without giving its findings."""
-        if round_ in self.views:
-            self.views[round_].look_again()
+        self._next_look[round_] = time.monotonic() + pause
 
     def _note_outage(self, error: FidfleetError) -> None:
         self.outage, self._retry_at = str(error), time.monotonic() + _RETRY_SECONDS

@@ -9,6 +9,7 @@ _SLOW_FACTOR = 2
 _STALL_FACTOR = 5
 _STALL_LEASES = 4  # a minute, by default
 _LOADING_STALL_LEASES = 40  # ten minutes: loading a model shows no progress
+_REDUCE_STALL_LEASES = 240  # an hour: nor does the arithmetic of a metric
 
 
 def pace_of(lease: Lease, view: JobView) -> Pace | None:
@@ -33,4 +34,5 @@ def is_stalled(lease: Lease, view: JobView | None, lease_seconds: float) -> bool
         return False
     usual = view.usual_seconds(lease.task) if view else None
     leases = _STALL_LEASES if usual and lease.images else _LOADING_STALL_LEASES
+    leases = _REDUCE_STALL_LEASES if lease.task.is_reduce else leases
     return lease.quiet_seconds > max(leases * lease_seconds, _STALL_FACTOR * (usual or 0))

@@ -1,18 +1,16 @@
 """What a dispatcher knows of one round of a job. It can be rebuilt from the store at any time."""
 
 import statistics
-import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from itertools import pairwise
 
 from fidfleet.dispatch import policy
-from fidfleet_storage.errors import Unreadable
+from fidfleet.dispatch.store_check import Findings, StoreCheck
+from fidfleet_storage.errors import FidfleetError
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Event, Job, Round, ShardWork
 from fidfleet_storage.repositories.joblog import JobLog
-from fidfleet_storage.repositories.shard_lookup import ShardLookup
 from fidfleet_storage.repositories.shard_parts import gaps, without_overlaps
 from fidfleet_workers.fleet.state import Lease, Task
 from fidfleet_workers.generators.registry import kind_of, model_id
@@ -22,32 +20,16 @@ _FEWEST_IN_A_PART = 50  # images
 _SHORTEST_PART_SECONDS = 0.5  # any shorter, and joining the parts costs more than they save
 
 
-@dataclass(frozen=True)
-class Findings:
-    """What one look at the store has shown.
-
-    Attributes:
-        events: By key, the events that had not been read before.
-        shards: By id, the time at which each was stored, or None if it is unfinished.
-        has_result: Whether the result is stored. It is looked for only once no shard is left.
-    """
-
-    events: dict[str, Event]
-    shards: dict[str, float | None]
-    has_result: bool
-
-
 class JobView:
     """Tracks which shards of a round (one submission of a job) are done, and the round's events.
 
-    Workers' reports keep it up to date. Only the constructor and `look` use the store, and `look`
-    changes nothing that other methods read, so that it can run in another thread.
+    Workers' reports keep it up to date. Only the constructor and `check` use the store.
 
     Attributes:
         unfinished: The number of images in each shard that is not known to be done, by id.
         images_left: Their sum for each of the job's sets, by the set's id.
         finished: Whether every shard and the result are stored.
-        is_new: Whether it has yet to `learn` anything.
+        check: The current pass over the store. Give what its steps find to `learn`.
         ending: The event that ends the round, if one does. It may not be stored yet.
         model: As in `JobState`.
     """
@@ -62,7 +44,7 @@ class JobView:
         for shard in self.work:
             self._add_unfinished(shard)
         self.total_images = self.images_left.total()
-        self.finished, self.is_new = False, True
+        self.finished = False
         self.ending: Event | None = None
         self._missing: dict[str, None] = {}  # those of `unfinished` that have been looked up
         self._events: dict[Event, None] = {}
@@ -70,61 +52,44 @@ class JobView:
         self._timings = defaultdict[str, deque[float]](lambda: deque(maxlen=_TIMINGS_KEPT))
         self._parts: dict[str, set[tuple[int, int]]] = {}  # the stored ones of each shard
         self._state: policy.JobState | None = None
-        self.look_again()
+        self._crashed: set[str] = set()  # shards, whether whole or in a part
+        self.check_again()
 
     @property
     def is_looked_up(self) -> bool:
         """Whether each shard has been looked up at least once."""
         return len(self._missing) == len(self.unfinished)
 
-    @property
-    def is_looking(self) -> bool:
-        """Whether `look` has more to find out."""
-        return not (self._has_read_events and self.lookup.is_done)
-
-    def look_again(self) -> None:
-        """Make the next calls of `look` read the events, and look up the unfinished shards."""
-        self.lookup = ShardLookup(self._log.store, {s: self.work[s] for s in self.unfinished})
-        self._has_read_events, self._found_missing = False, False
-
-    def look(self, threads: int, seconds: float = 0) -> Findings:
-        """Ask the store about some more shards, and go on for up to `seconds`."""
-        # Events come first, so that no damage falls between them and the shards.
-        events = {} if self._has_read_events else self._log.new_events(self.round, self._event_keys)
-        shards, deadline = self.lookup.step(threads), time.monotonic() + seconds
-        while not self.lookup.is_done and time.monotonic() < deadline:
-            shards |= self.lookup.step(threads)
-        self._found_missing |= None in shards.values()
-        is_complete = self.lookup.is_done and not self._found_missing
-        has_result = is_complete and self._log.store.exists(keys.result(self.round.job))
-        return Findings(events, shards, has_result)
+    def check_again(self) -> None:
+        """Start a new `check`, of the new events and the unfinished shards."""
+        work = {shard: self.work[shard] for shard in self.unfinished}
+        self.check = StoreCheck(self._log, self.round, self._event_keys, work)
 
     def learn(self, findings: Findings) -> None:
-        """Take in what `look` has found."""
-        is_first, self.is_new, self._has_read_events = self.is_new, False, True
-        self._event_keys |= findings.events.keys()
+        """Take in what a step of `check` has found."""
         was_looked_up = self.is_looked_up
+        self._event_keys |= findings.events.keys()
+        self.add_events(findings.events.values())
         for shard, stored_at in findings.shards.items():
             if stored_at is not None:
                 self.mark_stored(shard)
             elif shard in self.unfinished:
                 self._missing[shard] = None
         if self.is_looked_up and not was_looked_up:  # they were looked up in the order of their ids
-            self._missing = dict.fromkeys(self.unfinished)
-        # Damage from before the first look has been repaired, or else the look has found it.
-        self.add_events(findings.events.values(), reopens_shards=not is_first)
+            self._missing, self._state = dict.fromkeys(self.unfinished), None
         self.finished |= findings.has_result and not self.unfinished
 
-    def add_events(self, events: Iterable[Event], reopens_shards: bool = True) -> None:
+    def add_events(self, events: Iterable[Event]) -> None:
         """Take in events, from a report or the store. Those that are known change nothing."""
-        self._state = None
         if not (new := [event for event in events if event not in self._events]):
             return
-        self._events |= dict.fromkeys(new)
+        self._events, self._state = self._events | dict.fromkeys(new), None
         for event in new:
-            if reopens_shards and event.kind == "damaged" and event.task in self.work:
+            if event.kind == "damaged" and event.task in self.work:
                 self._add_unfinished(event.task)
                 self._missing[event.task] = None
+            elif event.kind == "crashed":
+                self._crashed.add(str(event.task).partition("/")[0])
         stored = next((event for event in new if event.ends_round), None)
         self.ending = self.ending or stored or policy.failure(self.job, self.state.events)
 
@@ -161,7 +126,7 @@ class JobView:
 
         Returns nothing if one worker had better do all that is left, and join the parts.
         """
-        if shard not in self.work or not self.is_looked_up:
+        if shard not in self.work or shard in self._crashed or not self.is_looked_up:
             return []
         rows = max(self._gaps(shard), key=len, default=range(0))
         starts = rows[:: self._batch_size(self.work[shard])]
@@ -221,6 +186,6 @@ class JobView:
         )
 
 
-def unreadable_job(job: str, error: Unreadable) -> str:
+def unreadable_job(job: str, error: FidfleetError) -> str:
     """Return the message for an open job whose record cannot be read."""
     return f"Job {job} is waiting, and other jobs go on. {error}"

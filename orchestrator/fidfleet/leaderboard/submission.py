@@ -15,6 +15,7 @@ from fidfleet.plan.generated import plan_generator, with_checkpoint, with_prompt
 from fidfleet.plan.job import assemble_job
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.superseding import LINES_AS_PROMPTS, has_json_as_prompts
+from fidfleet.run.fleet_executor import current_user
 from fidfleet.run.jobs import start_job
 from fidfleet.run.status import wait_for
 from fidfleet_storage.errors import (
@@ -67,7 +68,7 @@ def submit_entries(
         try:
             wait_for(stager.workspace, job_id, stager.progress)
         except NoUsableWorker as error:
-            if latest := log.latest_round(job_id):
+            if latest := log.own_round(job_id, current_user()):
                 log.record(latest, "failed", error.cause)
         except (JobFailed, Unreadable):
             continue  # the entry's standing reports the cause

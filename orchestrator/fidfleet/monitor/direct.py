@@ -9,8 +9,8 @@ from fidfleet_storage.records.job import Round
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.fleet.state import Fleet
 
-_REQUESTS = 32  # no further look starts once a reading has made this many
-_REQUESTS_TO_LOAD = 3
+_REQUESTS = 24  # no further look starts once a reading has made this many
+_REQUESTS_TO_LOAD = 2
 
 
 class DirectReader:
@@ -45,15 +45,16 @@ class DirectReader:
         self._unreadable.pop(round_, None)
         try:
             view = view or JobView(self._log, round_)
-            if not view.is_looking:
-                view.look_again()
-            spent -= view.lookup.requests
-            while view.is_looking and (spent + view.lookup.requests < budget or view.is_new):
-                view.learn(view.look(threads=8))
+            if view.check.is_done:
+                view.check_again()
+            spent -= view.check.requests
+            view.learn(view.check.step(threads=8))
+            while not view.check.is_done and spent + view.check.requests < budget:
+                view.learn(view.check.step(threads=8))
         except Missing:
             return _REQUESTS_TO_LOAD  # a dispatcher will close a job whose record is gone
         except Unreadable as error:
             self._unreadable[round_] = unreadable_job(round_.job, error)
             return _REQUESTS_TO_LOAD
         self._views[round_] = view
-        return spent + view.lookup.requests
+        return spent + view.check.requests

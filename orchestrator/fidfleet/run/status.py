@@ -2,7 +2,6 @@
 
 import math
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from fidfleet.dispatch.summary import NOT_DISPATCHING, JobSummary, read_summary, summarise
@@ -17,7 +16,7 @@ from fidfleet.results.stored import stored_result
 from fidfleet.results.superseding import refuse_superseded
 from fidfleet.run.fleet_executor import current_user
 from fidfleet.workspace import Workspace
-from fidfleet_storage.errors import BadInput, JobFailed, Missing, Unavailable, Unreadable
+from fidfleet_storage.errors import BadInput, JobFailed, Unavailable, Unreadable
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Job, Round, State
 from fidfleet_storage.records.labels import JobLabel, TagValue
@@ -116,7 +115,7 @@ def _running(workspace: Workspace, round_: Round) -> tuple[JobSummary, str | Non
     except Unavailable as error:
         reason = str(error)
     view = JobView(workspace.log, round_)
-    view.learn(view.look(threads=8, seconds=math.inf))
+    view.learn(view.check.step(threads=8, seconds=math.inf))
     (found,) = summarise([view], fleet, now)[1]
     return found, found.hindrance or reason
 
@@ -135,18 +134,34 @@ def _status_from_log(workspace: Workspace, job: str, error: Unreadable) -> JobSt
 
 def wait_for(workspace: Workspace, job: str, progress: Progress) -> Result:
     """Wait for the job with the full id `job`, and return its result or raise `JobFailed`."""
-    from fidfleet.dispatch.follow import follow  # structlog is slow to import
-
     log = JobLog(workspace.retrying_store)
     if result := stored_result(log.store, job):
         refuse_superseded(result, JobFailed)
     elif not log.has_open_round(job) and (failure := log.local_failure(job)):
         raise JobFailed(f"Job {job} failed. {failure.message}")
     elif latest := log.latest_round(job):
-        result = follow(workspace, latest, progress)
+        result = _follow_any(workspace, latest, progress)
     else:
         raise JobFailed(f"Job {job} was never sent to a fleet. Run its command again.")
     return labelled(result, label_history(log.store, job)[-1])
+
+
+def _follow_any(workspace: Workspace, latest: Round, progress: Progress) -> Result:
+    """Follow this user's open round of a job, or else those of others until none is left."""
+    from fidfleet.dispatch.follow import follow  # structlog is slow to import
+
+    log = JobLog(workspace.retrying_store)
+    own = log.own_round(latest.job, current_user())
+    if own and log.is_open(own):
+        return follow(workspace, own, progress)
+    while True:
+        try:
+            return follow(workspace, latest, progress)
+        except JobFailed:
+            others = log.open_rounds(latest.job)
+            if not others or latest in others:
+                raise
+            latest = others[-1]
 
 
 def cancel_job(workspace: Workspace, name: str, everyone: bool = False) -> int:
@@ -155,7 +170,7 @@ def cancel_job(workspace: Workspace, name: str, everyone: bool = False) -> int:
     Returns the number of requests that stay open. With none, running shards stop in seconds.
     """
     log, (job, latest) = workspace.log, _unfinished_round(workspace, name, "cancel")
-    owners = {each: _owner(log, each) for each in log.open_rounds(job)}
+    owners = {each: log.owner(each) for each in log.open_rounds(job)}
     own = [each for each, owner in owners.items() if owner in (None, current_user())]
     if owners and not (own or everyone):
         raise BadInput(
@@ -171,17 +186,12 @@ def cancel_job(workspace: Workspace, name: str, everyone: bool = False) -> int:
 def retry_job(workspace: Workspace, name: str) -> Round:
     """Open a new round of a job, by id or name, with no attempts or refusals counted."""
     log, (job, latest) = workspace.log, _unfinished_round(workspace, name, "retry")
+    latest = log.own_round(job, current_user()) or latest
     work, earlier = find_job(workspace.store, job).work(), log.submission(latest)
     reused = len(work) - len(unfinished(workspace.store, work)) if len(work) <= SMALL_JOB else 0
     owner = earlier.owner if log.is_open(latest) else current_user()
     log.clear_local_failure(job)
     return log.reopen(latest, replace(earlier, time=time.time(), reused=reused, owner=owner))
-
-
-def _owner(log: JobLog, round_: Round) -> str | None:
-    with suppress(Missing, Unreadable):
-        return log.submission(round_).owner
-    return None
 
 
 def _unfinished_round(workspace: Workspace, name: str, action: str) -> tuple[str, Round]:

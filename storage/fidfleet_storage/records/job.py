@@ -1,7 +1,7 @@
 """A job, its submissions to a fleet, and what happened to them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from fidfleet_storage.records.objects import Kept
@@ -121,8 +121,8 @@ class Submission:
     owner: str | None = None
 
     def is_like(self, other: "Submission") -> bool:
-        """Return whether the same user asked for the same settings."""
-        return replace(other, time=self.time, reused=self.reused) == self
+        """Return whether the same user asked for the same queue and priority."""
+        return (self.owner, self.queue, self.priority) == (other.owner, other.queue, other.priority)
 
 
 State = Literal["running", "done", "superseded", "failed", "cancelled", "local"]

@@ -2,8 +2,8 @@
 
 import time
 import uuid
-from collections.abc import Container
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import Damaged, Missing, Unreadable, redact
@@ -62,25 +62,41 @@ class JobLog:
         number = self._last_number(job)
         return (self.open_rounds(job) or [Round(job, number)])[-1] if number else None
 
+    def own_round(self, job: str, user: str) -> Round | None:
+        """Return a user's last open round of a job, or else their last one, if they have any."""
+        numbers = range(self._last_number(job), 0, -1)
+        rounds = *reversed(self.open_rounds(job)), *(Round(job, number) for number in numbers)
+        return next((each for each in rounds if self.owner(each) in (None, user)), None)
+
+    def owner(self, round_: Round) -> str | None:
+        """Return who submitted a round, or None if that is not known, and so anyone may have."""
+        with suppress(Missing, Unreadable):
+            return self.submission(round_).owner
+        return None
+
     def submission(self, round_: Round) -> Submission:
         """Return the settings that a round was submitted with."""
         return documents.read(self.store, keys.submission(round_), Submission)
 
     def open(self, job: str, submission: Submission) -> Round:
-        """Open a round of a job. Those that other users opened, or with other settings, stay open.
+        """Open a round of a job. Those of other users, queues or priorities stay open.
 
-        An open round of the same request is joined, or replaced if it has had failures.
+        An open round of the same request is joined, or replaced if it has failures or differs.
         """
         for each in self.open_rounds(job):
             try:
-                is_same = self.submission(each).is_like(submission)
+                earlier = self.submission(each)
             except (Missing, Damaged):
                 return self.reopen(each, submission)
             except Unreadable:
                 continue
-            if is_same:
-                has_events = list_keys(self.store, keys.events(each))
-                return self.reopen(each, submission) if has_events else each
+            if earlier.is_like(submission):
+                is_same = (
+                    replace(earlier, time=submission.time, reused=submission.reused) == submission
+                )
+                if is_same and not list_keys(self.store, keys.events(each)):
+                    return each
+                return self.reopen(each, submission)
         return self._start(job, submission)
 
     def reopen(self, earlier: Round, submission: Submission) -> Round:
@@ -129,11 +145,6 @@ class JobLog:
     def ending(self, round_: Round) -> Event | None:
         """Return the failure or cancellation that ended a round, if there was one."""
         return documents.find(self.store, keys.events(round_) + _ENDING, Event)
-
-    def new_events(self, round_: Round, known: Container[str]) -> dict[str, Event]:
-        """Return the round's events by key, apart from those that are `known`."""
-        names = (key for key in list_keys(self.store, keys.events(round_)) if key not in known)
-        return {key: event for key in names if (event := documents.find(self.store, key, Event))}
 
     def _last_number(self, job: str) -> int:
         names = list_keys(self.store, keys.submissions(job))

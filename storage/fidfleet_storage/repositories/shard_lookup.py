@@ -51,7 +51,7 @@ class ShardLookup:
 
         If this raises, the next call tries the same shards again.
         """
-        if self._is_scanning:
+        if self._is_scanning and self._left:
             found = self._store.scan(self._left)
             self._is_scanning = len(found) >= _BATCH
             self.requests += 1

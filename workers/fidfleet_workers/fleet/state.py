@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from fidfleet_storage.formats import keys
 from fidfleet_storage.records.job import Event, Round
 
 HEARTBEAT_SECONDS = 1.0
@@ -28,6 +29,11 @@ class Task:
     def is_reduce(self) -> bool:
         """Whether this is a job's reduce, and not a shard."""
         return self.id == self.round.job
+
+    @property
+    def name(self) -> str:
+        """What events call it. A part has its own, so that its crash is no attempt at the shard."""
+        return keys.part_id(self.id, range(*self.part)) if self.part else self.id
 
 
 @dataclass(frozen=True)
@@ -103,11 +109,13 @@ class Report:
         lease: The final state of the task's lease.
         is_stored: Whether all that the task was to make is now in the store.
         events: What went wrong. The worker logs the same in the store, if it can.
+        is_closed: Whether the worker found the task's round closed.
     """
 
     lease: Lease
     is_stored: bool = False
     events: tuple[Event, ...] = ()
+    is_closed: bool = False
 
 
 @dataclass(frozen=True)

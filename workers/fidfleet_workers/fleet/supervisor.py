@@ -27,7 +27,7 @@ class Supervisor:
 
     def __init__(self, config: WorkerConfig, broker: Broker) -> None:
         self._config, self._broker, self._last_work = config, broker, time.monotonic()
-        self._stalls = 0
+        self._stalls, self._stalled_at = 0, 0.0
         self._device = DeviceCheck(config.device)
 
     def heartbeat(self) -> None:
@@ -63,13 +63,15 @@ class Supervisor:
         lease = next((each for each in leases if each.task == task), Lease(task, name))
         cause = cause if timed_out else lease.crash or cause
         kind: EventKind = "refused" if lease.preparing or lease.stalled else "crashed"
-        event = Event(kind, self._broker.now(), redact(cause), task.id, name)
+        event = Event(kind, self._broker.now(), redact(cause), task.name, name)
         with bound_contextvars(job=task.round.job, shard=task.id):
             log.error("%s", cause)
         can_use_store = True
         with suppress(Unavailable):
             if lease.stalled:
-                self._stalls += 1
+                is_recent = time.monotonic() - self._stalled_at < 2 * _MAX_PAUSE_SECONDS
+                self._stalls = min(self._stalls + 1, 20) if is_recent else 1
+                self._stalled_at = time.monotonic()
                 pause = min(2 * self._broker.lease_seconds * 2**self._stalls, _MAX_PAUSE_SECONDS)
                 self._broker.set_aside(name, Trouble("stalled", f"{cause}."), pause)
             for each in leases:

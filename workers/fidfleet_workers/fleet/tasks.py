@@ -87,6 +87,10 @@ class WorkerConfig:
     idle_seconds: float | None
 
 
+class _Closed(Abandoned):
+    """The task's round is no longer open."""
+
+
 class _Damaged(Abandoned):
     """A reduce has found shards that must be computed again first. It has an event for each."""
 
@@ -114,13 +118,14 @@ class TaskRunner:
         """
         if self._last_written == task.id:  # one worker holds only one lease of a shard
             self._writer.wait()
-        lease, watch = Lease(task, self._config.name), self._watch
+        lease = Lease(task, self._config.name)
         with bound_contextvars(job=task.round.job, shard="reduce" if task.is_reduce else task.id):
             try:
+                watch = self._watch
                 if not self._broker.claim(lease):
                     report("revoked", "it was withdrawn, or sent twice")
                     return
-            except Unavailable as error:
+            except FidfleetError as error:
                 log.warning("%s", error)  # the dispatcher will send it again
                 report("revoked", str(error))
                 return
@@ -133,7 +138,7 @@ class TaskRunner:
         self, held: HeldLease, report: Reporter, is_upload: bool
     ) -> Iterator[None]:
         """Log any failure of the block in the store, release the lease, and report the outcome."""
-        task, events = held.lease.task, list[Event]()
+        task, events, is_closed = held.lease.task, list[Event](), False
         outcome: tuple[Outcome, str] = "succeeded", "stored"
         try:
             yield
@@ -141,7 +146,7 @@ class TaskRunner:
                 return  # the upload's thread has the lease now
         except Abandoned as reason:
             log.info("Stopped, because %s", reason)
-            outcome = "revoked", str(reason)
+            outcome, is_closed = ("revoked", str(reason)), isinstance(reason, _Closed)
             events += reason.events if isinstance(reason, _Damaged) else ()
         except FidfleetError as error:
             log.error("%s", error)
@@ -163,17 +168,15 @@ class TaskRunner:
         with suppress(FidfleetError):
             for event in events:
                 self._log.append(task.round, event)
-        held.release(outcome[0] == "succeeded", events)
+        held.release(outcome[0] == "succeeded", events, is_closed)
         report(*outcome)
 
     def _event(self, task: Task, kind: EventKind, message: str) -> Event:
-        return Event(kind, self._broker.now(), redact(message), task.id, self._config.name)
+        return Event(kind, self._broker.now(), redact(message), task.name, self._config.name)
 
     def _attempt(self, task: Task, held: HeldLease, report: Reporter) -> None:
         if not self._log.is_open(task.round):
-            with suppress(Unavailable):
-                self._broker.note_job_change()
-            raise Abandoned("its job has ended, or has been submitted again")
+            raise _Closed("its job has ended, or has been submitted again")
         job, submission, shards = self._read_job(task.round)
         if task.is_reduce:
             log.info("Started")
@@ -267,8 +270,12 @@ class TaskRunner:
 
     @cached_property
     def _watch(self) -> StoreWatch:
-        config = self._config
-        return StoreWatch(open_store(config.inputs.store.url), self._broker, config.name)
+        config, broker = self._config, self._broker
+        try:
+            return StoreWatch(open_store(config.inputs.store.url), broker, config.name)
+        except FidfleetError as error:  # as when its credentials cannot be fetched
+            broker.set_aside(config.name, Trouble("store", str(error)), broker.lease_seconds)
+            raise
 
     @cached_property
     def _log(self) -> JobLog:
@@ -295,4 +302,4 @@ class TaskRunner:
 def _report_outage(held: HeldLease | None, cause: str) -> None:
     log.warning("Waiting: %s", cause)
     if held:
-        held.update(waiting_reason=cause)
+        held.wait(cause)

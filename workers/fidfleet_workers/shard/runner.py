@@ -217,10 +217,22 @@ class ShardRunner:
             runs = self._decode(work, threads, stats)
         samples = list_samples(images, [work.whole or shard], self._inputs) if declared else None
         samples = samples and samples[_rows(work)]
+        done = 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            on_progress(done := count)
+
+        def generated() -> Iterator[torch.Tensor]:
+            for run in runs:
+                on_progress(done)  # a slow model may take many minutes to fill a network's batch
+                yield prepared(run, images.preparation)
+
         on_progress(0)
         with closing(runs):
-            ready = (prepared(run, images.preparation) for run in runs) if record else runs
-            extracted = extraction.run(ready, shard.count, samples, on_progress)
+            extracted = extraction.run(
+                generated() if record else runs, shard.count, samples, advance
+            )
         provenance = provenance_of(self.device, stats, sampling)
         return ShardResult.of(images.label, shard, extracted, provenance)
 
