@@ -48,9 +48,7 @@ def measure(cluster: Cluster, relay: Relay, reference: Path, shards: int) -> lis
     watched, peak, reducing = psutil.Process(submitter.pid), 0, None
     while submitter.poll() is None:
         peak = max(peak, watched.memory_info().rss)
-        if reducing is None and any(
-            lease.task.is_reduce for lease in cluster.fleet().leases
-        ):
+        if reducing is None and any(lease.task.is_reduce for lease in cluster.fleet().leases):
             reducing = time.perf_counter()
         time.sleep(0.25)
     ended = time.perf_counter()
