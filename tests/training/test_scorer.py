@@ -188,6 +188,6 @@ def test_it_goes_on_after_gc_has_emptied_the_store(is_given, shown):
     scorer = Scorer(dataset) if is_given else fed(Scorer(), REFERENCE, real=True)
     fed(scorer, IMAGES[:20]).compute()
     scorer.reset()
-    shown("gc --older-than 0 --delete")
+    shown("gc --older-than 0 --delete --include-live")
     assert not list(Path("store/v1/shards").glob("*/*"))
     assert fed(scorer, IMAGES).compute().fid == pytest.approx(tiny_fid(IMAGES, REFERENCE), rel=1e-5)

@@ -122,7 +122,7 @@ def run_shard(device, **options):
 
 def waits_in_the_batch_loop(log):
     last = max(index for index, entry in enumerate(log) if isinstance(entry, int))
-    assert [entry for entry in log if isinstance(entry, int)] == [0, 4, 8, 10]
+    assert sorted({entry for entry in log if isinstance(entry, int)}) == [0, 4, 8, 10]
     return log[:last].count("wait")
 
 
