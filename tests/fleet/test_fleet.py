@@ -173,3 +173,15 @@ def test_workers_read_s3_inputs_themselves_and_report_bad_input_at_once(cluster,
     assert failed.wait() == 1
     assert "0007.png is empty" in failed.said()
     assert "Traceback" not in failed.said()
+
+
+def test_idle_workers_share_one_shard_without_changing_its_score_or_its_reuse(cluster, real):
+    request = dict(generator="scripted:load", n=200, reference=real, batch_size=20)
+    fidfleet.score(real, reference=real, batch_size=20, store=cluster.settings["store"])
+    cluster.workers(2)
+    shared = fidfleet.score(**request, **cluster.settings)
+    assert (len(cluster.lines("batches")), cluster.starts(0) != cluster.starts(100)) == (10, True)
+    assert shared.fid == pytest.approx(fidfleet.score(**request).fid, rel=1e-9)
+    again = fidfleet.score(**request, metrics="mind", store=cluster.settings["store"])
+    assert (again.job != shared.job, again.shards.computed) == (True, 0)
+    assert not [key for key in cluster.workspace.store.keys("v1/shards/") if "/part-" in key]

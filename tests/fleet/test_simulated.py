@@ -55,6 +55,16 @@ def test_the_simulation_notices_a_wrong_score(redis_server, monkeypatch):
     assert set(run(0, redis_server.url, faults=1).verdicts) == {"wrong"}
 
 
+def test_the_simulation_notices_a_stuck_job_and_a_lost_one(play):
+    def scenario(fleet):
+        start(fleet, 0)
+        _, lost = fleet.submit(1, SHARD), fleet.submit(2, SHARD)
+        fleet.workspace.log.close(Round(lost.id, 1))
+        assert (fleet.wait_for_jobs(5), fleet.verdicts()) == (False, ["stuck", "lost"])
+
+    play(scenario)
+
+
 def test_one_worker_in_sixteen_at_a_tenth_of_the_speed_costs_little(play):
     def scenario(slowness, fleet):
         start(fleet, 16)[0].machine.slowness = slowness

@@ -201,6 +201,7 @@ class S3Store:
         # Report only the error code, because a server's message can quote the access key.
         code = error.response.get("Error", {}).get("Code", "")
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        answer = status if code == str(status) else f"{status} {code}"  # HEAD's reply has no code
         if code == "NoSuchBucket":
             return WorkerUnusable(
                 f"The bucket of {self.url} does not exist. Create it, or fix the URL."
@@ -213,17 +214,17 @@ class S3Store:
             )
         if status == 501 or code == "EntityTooLarge":
             return WorkerUnusable(
-                f"{self.url} cannot do what a store must ({status} {code}), such as put-if-absent "
+                f"{self.url} cannot do what a store must ({answer}), such as put-if-absent "
                 "(If-None-Match) and large objects. Update the S3 server, or use a shared folder."
             )
         if status >= 500 or status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES:
-            return Unavailable(f"{self.url} answered {status} {code}. Check the S3 server.")
+            return Unavailable(f"{self.url} answered {answer}. Check the S3 server.")
         if self._is_anonymous:
             return WorkerUnusable(
-                f"{self.url} is not public ({status} {code}), and no AWS credentials were found. "
+                f"{self.url} is not public ({answer}), and no AWS credentials were found. "
                 + _SET_CREDENTIALS
             )
         return WorkerUnusable(
-            f"{self.url} refused access ({status} {code}). "
+            f"{self.url} refused access ({answer}). "
             "Check your AWS credentials and the bucket's policy."
         )
