@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from fidfleet_storage.blobs.bundles import write_bundle
 from fidfleet_storage.digest import sha256
 from fidfleet_storage.formats import keys
 from fidfleet_storage.locks.gc_holds import hold
+from making import write_settled
 
 SCORE = dict(generator="tunable:load", reference="real.npy", shard_size=100)
 
@@ -42,8 +42,7 @@ def night(command):
 
     def run(checkpoints, status=0):
         for step, text in checkpoints.items():
-            (path := Path(f"run/step-{step}")).write_text(str(text))
-            os.utime(path, (time.time() - 120,) * 2)
+            write_settled(f"run/step-{step}", text)
         done = command("nightly", "--once", "--json")
         assert done.returncode == status, done.stderr + done.stdout
         return json.loads(done.stdout)

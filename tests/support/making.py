@@ -1,7 +1,10 @@
 """Images and files for tests."""
 
 import io
+import os
 import tarfile
+import time
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -39,3 +42,9 @@ def write_tar(path, files, mode="w"):
             entry.size = len(data)
             archive.addfile(entry, io.BytesIO(data))
     return path
+
+
+def write_settled(path, text):
+    """Write a checkpoint that is old enough for a watch to take it as complete."""
+    Path(path).write_text(str(text))
+    os.utime(path, (time.time() - 120,) * 2)

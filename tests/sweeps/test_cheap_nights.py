@@ -3,7 +3,6 @@
 import csv
 import json
 import os
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import fidfleet
 import tunable
 from fidfleet_storage.errors import Unavailable
+from making import write_settled
 
 WATCH = """
 [[watch]]
@@ -36,8 +36,7 @@ def night(command, tmp_path, monkeypatch):
 
     def run(checkpoints, status=0):
         for step, text in checkpoints.items():
-            (path := Path(f"run/step-{step}.txt")).write_text(str(text))
-            os.utime(path, (time.time() - 120,) * 2)
+            write_settled(f"run/step-{step}.txt", text)
         done = command("nightly", "--once", "--json")
         assert done.returncode == status, done.stderr + done.stdout
         shown = json.loads(done.stdout)

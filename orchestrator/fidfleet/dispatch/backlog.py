@@ -72,7 +72,7 @@ class Backlog:
 
     def active(self) -> list[JobView]:
         """Return the views of the rounds that still need work."""
-        return [view for view in self.views.values() if not (view.finished or view.ending)]
+        return [view for view in self.views.values() if not view.is_over]
 
     def list_soon(self) -> None:
         """List the open rounds at the next `update`, because they have changed."""
@@ -122,7 +122,7 @@ class Backlog:
             self._failed(each, Unavailable(f"{self._log.store.url} does not answer."))
         free = [each for each in self.rounds or () if each not in self._calls]
         for view in (self.views[each] for each in free if each in self.views):
-            if view.finished or view.ending:
+            if view.is_over:
                 self._call(
                     view.round, partial(self._close, view), partial(self._closed, view.round)
                 )

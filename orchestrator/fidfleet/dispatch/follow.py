@@ -124,9 +124,7 @@ class _Follower:
         self._log, self.round = workspace.log, round_
         self.outage: str | None = None
         self._grace_seconds = workspace.settings.lease_seconds
-        self._crowding = max(
-            1, followers / 10
-        )  # bounds the load that many of them put on the store
+        self._crowding = max(1, followers / 10)  # bounds their load on the store
         self._progressed_at, self._done = time.monotonic(), 0
         self._pause = _LOOK_SECONDS[0]
         self._next_look = time.monotonic() + self._pause * self._crowding
@@ -167,9 +165,7 @@ class _Follower:
             self._done, self._progressed_at = summary.images_done, time.monotonic()
         if _is_unreadable(summary) and time.monotonic() - self._progressed_at > 1:
             self._progressed_at = time.monotonic() + self._grace_seconds
-            JobView(
-                self._log, self.round
-            )  # raises, unless only the leader's release cannot read it
+            JobView(self._log, self.round)  # raises, unless only the leader cannot read it
         # Every worker has refused the job. The grace period lets one that is starting appear.
         if summary.is_refused and time.monotonic() - self._progressed_at > self._grace_seconds:
             return NoUsableWorker(self.round.job, str(summary.hindrance))

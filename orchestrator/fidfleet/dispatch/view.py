@@ -60,6 +60,11 @@ class JobView:
         """Whether each shard has been looked up at least once."""
         return len(self._missing) == len(self.unfinished)
 
+    @property
+    def is_over(self) -> bool:
+        """Whether the round needs no more work, because it has finished or ended."""
+        return self.finished or self.ending is not None
+
     def check_again(self) -> None:
         """Start a new `check`, of the new events and the unfinished shards."""
         work = {shard: self.work[shard] for shard in self.unfinished}
@@ -139,8 +144,7 @@ class JobView:
 
     def wants(self, task: str) -> bool:
         """Return whether this round still needs a shard or the reduce, by its id."""
-        is_over = self.finished or self.ending
-        return not is_over and (task in self.unfinished or task == self.round.job)
+        return not self.is_over and (task in self.unfinished or task == self.round.job)
 
     @property
     def remaining(self) -> int:

@@ -32,7 +32,7 @@ class DirectReader:
                 break
             spent += self._read_one(each, _REQUESTS - spent)
             self._read_at[each] = now
-        active = [view for view in self._views.values() if not (view.finished or view.ending)]
+        active = [view for view in self._views.values() if not view.is_over]
         overview, jobs = summarise(active, fleet, now)
         unread = (each for each in rounds if each not in self._views)
         jobs += (JobSummary(each, hindrance=self._unreadable.get(each)) for each in unread)

@@ -210,7 +210,7 @@ class Broker:
         return bool(self._redis.exists(self._key("reports")))
 
     def take_reports(self) -> tuple[Fleet, list[Report], bool]:
-        """Return the fleet, the reports since the last call, and whether jobs opened or closed."""
+        """Return the fleet, the reports since the last call, and whether a job was opened."""
         taken, fleet = self._read(take_reports=True)
         reports = [parse(Report, text) for text in taken if text != _JOBS_CHANGED]
         return fleet, reports, _JOBS_CHANGED in taken
@@ -247,7 +247,7 @@ class Broker:
     # What anyone calls.
 
     def note_job_change(self) -> None:
-        """Tell the leader that a job has opened or closed, so that it looks in the store now."""
+        """Tell the leader that a job has been opened, so that it looks in the store now."""
         self._redis.execute(self._push(self._redis.pipeline(), _JOBS_CHANGED))
 
     def summary(self, names: Sequence[str] | None = None) -> dict[str, str]:

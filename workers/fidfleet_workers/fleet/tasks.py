@@ -192,7 +192,7 @@ class TaskRunner:
         if not work.outputs:
             return
         log.info("Started")
-        parts = [] if task.part else [key for key in present if f"/{keys.PART}" in key]
+        parts = [] if task.part else list(filter(keys.is_part, present))
         compute = partial(self._compute, job, submission, held)
         if parts and not find_earlier(self._log.store, work, job.protocols):
             from fidfleet_workers.shard.parts import join_parts  # torch is slow to import
