@@ -8,9 +8,11 @@ from functools import partial
 
 import pytest
 
+from fidfleet_storage import FORMAT
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Event, Round
 from fidfleet_storage.records.result import Result
+from fidfleet_workers.fleet.state import WorkerInfo
 from guides import ROOT
 from simulation import fleet as simulated
 from simulation.clock import clock
@@ -241,5 +243,17 @@ def test_a_cancelled_job_is_not_sent_for_ever_by_a_leader_that_cannot_see_the_st
         clock.sleep(30)
         assert sum(key == keys.marker(round_) for _, _, key in fleet.services.requests) < 12
         assert any("403" in problem for problem in fleet.status().problems)
+
+    play(scenario)
+
+
+def test_a_job_says_that_its_only_worker_has_another_format(play):
+    def scenario(fleet):
+        start(fleet, 0)
+        fleet.workspace.broker.announce(WorkerInfo("newer", ("default",), "cpu", FORMAT + 1, "9.0"))
+        fleet.submit(1, SHARD)
+        clock.sleep(2)
+        (problem,) = fleet.status().problems
+        assert "another storage format. They have release 9.0" in problem
 
     play(scenario)
