@@ -71,7 +71,7 @@ def dispatch(settings: dict) -> None:
 
 
 def work(settings: dict, count: int, busy, repeated) -> None:
-    """Play `count` workers in one loop. They make the real ones' requests to Redis, as often.
+    """Play `count` workers in one loop. Each announces itself and renews once a second.
 
     A task starts with four requests to the store, which do not count as busy.
     """
