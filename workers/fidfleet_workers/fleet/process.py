@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
+from billiard import active_children
 from billiard.exceptions import TimeLimitExceeded
 from celery import bootsteps, signals
 from celery.exceptions import Ignore
@@ -136,6 +137,10 @@ class _Parent:
         self._reported, timed_out = task_id, isinstance(exception, TimeLimitExceeded)
         cause = f"Its process died ({str(exception).rstrip('.')})"
         if timed_out:
+            # Celery ends the child only after this, and it could renew the released lease first.
+            for child in active_children():
+                with suppress(OSError):
+                    os.kill(child.pid, signal.SIGKILL)
             cause = f"It passed the time limit of {exception.args[0]:g} s, which --time-limit sets"
         cause = self._supervisor.report_death(from_json(Task, kwargs["task"]), cause, timed_out)
         with suppress(Unavailable):
