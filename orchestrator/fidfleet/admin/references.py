@@ -9,6 +9,7 @@ import numpy as np
 from fidfleet.config.specs import FileSpec, MeasureSpec
 from fidfleet.metrics.registry import find_metrics
 from fidfleet.plan.job import assemble_job, pin_protocols
+from fidfleet.plan.precision import settle_precision
 from fidfleet.plan.reference import plan_reference
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.features import StoredFeatures
@@ -51,7 +52,9 @@ def export_reference(
         asked, protocol = protocol.name, images.statistics.protocol
         if measure.protocol_from != "default" and asked != protocol.name:
             raise BadInput(f"{name} holds statistics of protocol {protocol.name}, and no other.")
-    gaussian = StoredFeatures(stager.inputs, images, protocol).gaussian()
+    stored = StoredFeatures(stager.inputs, images, protocol)
+    gaussian = stored.gaussian()
+    protocol = protocol.as_computed(stored.used_tf32)
     with atomic_write(path) as temporary, temporary.open("wb") as file:
         np.savez(
             file,
@@ -59,6 +62,7 @@ def export_reference(
             sigma=gaussian.covariance,
             fidfleet_protocol=str(protocol),
             fidfleet_protocol_id=protocol.id,
+            fidfleet_precision=protocol.precision,
         )
     return protocol
 
@@ -66,4 +70,5 @@ def export_reference(
 def _extract(images: ImageSet, protocols: Sequence[PinnedProtocol], stager: InputStager) -> None:
     """Extract a set's features by scoring it against itself, which computes each shard once."""
     job = assemble_job(protocols, find_metrics(["fid"]), images, images)
+    job = settle_precision(job, stager.store)
     run_job(job, stager, label=JobLabel(tags={"reference": images.label}))

@@ -197,7 +197,7 @@ def _set_text(images: ListedSet) -> str:
 
 
 def _protocol_text(protocol: PinnedProtocol) -> str:
-    is_usual = protocol.standard_weights and protocol.precision == "float32"
+    is_usual = protocol.standard_weights and protocol.precision != "float16"
     return protocol.name if is_usual else str(protocol)
 
 
@@ -216,6 +216,7 @@ def _csv_record(job: ListedJob) -> dict[str, object]:
             record |= {role: images.label, f"{role}_count": images.count, f"{role}_id": images.id}
     if job.protocol:
         record |= {"protocol": _protocol_text(job.protocol), "protocol_id": job.protocol.id}
+        record["precision"] = job.protocol.precision
     record |= {"kind": job.kind, "message": job.message}
     record["other_labels"] = "; ".join(map(str, job.other_labels))
     record |= {f"tags.{key}": value for key, value in job.tags.items()}

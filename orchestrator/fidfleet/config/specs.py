@@ -119,9 +119,13 @@ class MeasureSpec:
         v.Location | None, Option("FILE", "The network's weights, in place of a download.")
     ] = None
     precision: Annotated[
-        Literal["float32", "float16"],
-        Option("TYPE", "float32, or float16, which is faster and counts as another protocol."),
-    ] = "float32"
+        Literal["auto", "float32", "float16"],
+        Option(
+            "TYPE",
+            "auto uses a GPU's tensor cores, float32 is exact, and float16 counts as another "
+            "protocol.",
+        ),
+    ] = "auto"
     metrics: Annotated[
         v.Names,
         Option("NAMES", "Such as kid,precision. `fidfleet metrics` lists all.", repeat=True),

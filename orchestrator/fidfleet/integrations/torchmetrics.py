@@ -1,6 +1,7 @@
 """A torchmetrics `FrechetInceptionDistance` that runs on fidfleet's network and mathematics."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -73,10 +74,13 @@ class FrechetInceptionDistance(Metric):
             raise BadArgument(f"The argument {name} must be True or False.")
         self.reset_real_features, self.normalize = reset_real_features, normalize
         protocol = "torchmetrics" if antialias else "tensorflow"
-        options = dict(
-            protocol=protocol, weights=feature_extractor_weights_path, precision="float32"
+        measure = MEASURE.parse(
+            dict(protocol=protocol, weights=feature_extractor_weights_path), str
         )
-        self._measure = MEASURE.parse(options, str)
+        # The settings may ask for exact float32, but not for float16, which is another protocol.
+        self._measure = (
+            replace(measure, precision="auto") if measure.precision == "float16" else measure
+        )
         self._network: _Network | None = None
         for side in ("real", "fake"):
             for name, shape in _SUMS.items():

@@ -13,6 +13,7 @@ from fidfleet.metrics.registry import find_metrics, revisions_of
 from fidfleet.plan.files import plan_files
 from fidfleet.plan.generated import plan_generator, with_checkpoint, with_prompts
 from fidfleet.plan.job import assemble_job
+from fidfleet.plan.precision import settle_precision
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.superseding import LINES_AS_PROMPTS, has_json_as_prompts
 from fidfleet.run.fleet_executor import current_user
@@ -166,4 +167,5 @@ def _plan(rules: Rules, source: FileSpec | ModelSpec, stager: InputStager) -> Jo
         sampling = SamplingSpec(**{name: getattr(rules, name) for name in _SAMPLING_RULES})
         template = plan_generator(GeneratorSpec(source, sampling), rules.shard_size, stager)
         samples = with_checkpoint(with_prompts(template, rules.prompts), source.checkpoint, stager)
-    return assemble_job([rules.protocol], metrics, samples, rules.reference, for_board=True)
+    job = assemble_job([rules.protocol], metrics, samples, rules.reference, for_board=True)
+    return settle_precision(job, stager.store)

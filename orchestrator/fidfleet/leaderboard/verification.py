@@ -19,6 +19,7 @@ from fidfleet_workers.shard.earlier_samples import FEATURE_TOLERANCE, relative_e
 from fidfleet_workers.shard.runner import ShardRunner
 
 SCORE_TOLERANCE = 1e-6
+TF32_SCORE_TOLERANCE = 1e-3  # exact features may have been stored since, and are then the ones read
 CAVEAT = (
     "This checks that the score follows from the stored inputs. "
     "It cannot prove where uploaded images came from."
@@ -65,8 +66,8 @@ def verify_entry(board: Board, name: str, shards: int, stager: InputStager) -> l
     chosen = random.SystemRandom().sample(job.samples.shards, min(shards, len(job.samples.shards)))
     with closing(runner), outputs_required(job):
         for shard in sorted(chosen, key=lambda shard: shard.start):
-            stored = read_output(board.store, shard.id, partial)
-            work = ShardWork(job.samples, shard, (partial,))
+            stored = read_output(board.store, shard.id, partial, job.precision)
+            work = ShardWork(job.samples, shard, (partial,), job.precision)
             with stager.progress.stage("Recomputing", shard.count):
                 batch_size = stored.provenance.noise_batch_size
                 fresh = runner.compute(work, job.protocols, batch_size, stager.progress.advance_to)
@@ -75,7 +76,8 @@ def verify_entry(board: Board, name: str, shards: int, stager: InputStager) -> l
             checks.append(_check(what, error, FEATURE_TOLERANCE))
         score = distance(_from_features(sets.samples), _from_features(sets.reference)).value
     gap = abs(score - result.fid) / max(score, 1)
-    return [*checks, _check("FID, from all the stored features", gap, SCORE_TOLERANCE)]
+    tolerance = TF32_SCORE_TOLERANCE if result.protocol.precision == "tf32" else SCORE_TOLERANCE
+    return [*checks, _check("FID, from all the stored features", gap, tolerance)]
 
 
 def _from_features(stored: FeatureSet) -> Factored:

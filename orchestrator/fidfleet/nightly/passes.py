@@ -14,6 +14,7 @@ from fidfleet.nightly.webhook import WebhookNotifier
 from fidfleet.plan.checkpoints import Candidate, find_checkpoints
 from fidfleet.plan.generated import plan_generator, with_checkpoint
 from fidfleet.plan.job import JobPlanner
+from fidfleet.plan.precision import exact_id
 from fidfleet.plan.stager import InputStager, open_stager
 from fidfleet.results.finished import find_job
 from fidfleet.results.stored import stored_result
@@ -58,11 +59,27 @@ class _Pass:
             stager.workspace.check_broker()
         self._planner = JobPlanner(spec, stager)
         self._template = plan_generator(spec.samples, spec.run.shard_size, stager)
-        # The id of a job without a checkpoint covers every setting that could change a score.
-        outcome.series = self._planner.job_for(self._template).id[:12]
-        self._series = Series(self._store, watch.config.name, outcome.series)
+        self._series, self._seen = self._open_series()
+        outcome.series = self._series.id
         self._points = {point.digest: point for point in self._series.points()}
         self._planned = False
+
+    def _open_series(self) -> tuple[Series, dict[str, SeenCheckpoint]]:
+        """Find the series of the watch's settings, and the checkpoints that it has seen.
+
+        A series that began as exact stays so. An exact watch never joins one that allows TF32.
+        """
+        # The id of a job without a checkpoint covers every setting that could change a score.
+        job = self._planner.unsettled(self._template)
+        series = Series(self._store, self._watch.config.name, job.id[:12])
+        seen = series.seen()
+        allows_tf32 = any(each.allows_tf32 for each in seen.values())
+        if allows_tf32 and job.precision == "float32":
+            series = replace(series, id=exact_id(series.id))
+            return series, series.seen()
+        if seen and not allows_tf32:
+            self._planner.pin_float32()
+        return series, seen
 
     def run(self, notifier: WebhookNotifier, retry: bool) -> None:
         """Start a job for each new checkpoint, record the results, alert, and free space."""
@@ -71,7 +88,7 @@ class _Pass:
             if retry or (point.job and stored_result(self._store, point.job)):
                 self._series.remove(self._points.pop(point.digest))
         candidates = find_checkpoints(config.checkpoints, config.marker)
-        seen = self._series.seen()
+        seen = self._seen
         # An interrupted pass started these jobs. Training may have deleted their files since.
         unfinished = {stamp for stamp, each in seen.items() if each.digest not in self._points}
         for candidate in candidates:
@@ -133,7 +150,8 @@ class _Pass:
                 self._add(Point(digest, location, step, time.time(), job_id, error=str(error)))
         if job_id is None:
             return None
-        record = SeenCheckpoint(digest, job_id, location, step, candidate.modified)
+        allows_tf32 = self._planner.protocols[0].precision == "auto" or None
+        record = SeenCheckpoint(digest, job_id, location, step, candidate.modified, allows_tf32)
         self._series.mark_seen(candidate.stamp, record)
         return record
 

@@ -9,6 +9,7 @@ from fidfleet.metrics.metric import Metric
 from fidfleet.metrics.registry import find_metrics, revisions_of
 from fidfleet.plan.files import plan_files
 from fidfleet.plan.generated import plan_generator, with_checkpoint
+from fidfleet.plan.precision import settle_precision
 from fidfleet.plan.prompt_order import check_prompt_order
 from fidfleet.plan.reference import plan_reference
 from fidfleet.plan.requirements import check_count, check_forecast_of, check_reference
@@ -52,11 +53,16 @@ class JobPlanner:
 
     def job_for(self, samples: ImageSet) -> Job:
         """Return the job that scores a planned set of samples as the request asks."""
+        return settle_precision(self.unsettled(samples), self._stager.store)
+
+    def unsettled(self, samples: ImageSet) -> Job:
+        """Like `job_for`, but with the id and precision that the request gives in any store."""
         return self._assemble(samples, self._spec.forecast)
 
     def job_toward(self, samples: ImageSet, full: int) -> Job:
         """Like `job_for`, but forecast the FID of `full` samples if the set has fewer."""
-        return self._assemble(samples, full if samples.count < full else None)
+        job = self._assemble(samples, full if samples.count < full else None)
+        return settle_precision(job, self._stager.store)
 
     def _assemble(self, samples: ImageSet, forecast: int | None) -> Job:
         check_forecast_of(samples, self.protocols, forecast)  # the reference may take long to hash
@@ -64,6 +70,10 @@ class JobPlanner:
         metrics, outputs = find_metrics(self._spec.measure.metrics, forecast), self._spec.outputs
         sets, kept = (samples, self.reference), (outputs.thumbnails, bool(outputs.save_samples))
         return assemble_job(self.protocols, metrics, *sets, *kept, forecast=forecast)
+
+    def pin_float32(self) -> None:
+        """Make the jobs that are planned from now on exact, where the request has "auto"."""
+        self.protocols = tuple(each.as_computed(used_tf32=False) for each in self.protocols)
 
     @cached_property
     def reference(self) -> ImageSet:
@@ -98,6 +108,8 @@ def assemble_job(
     forecast: int | None = None,
 ) -> Job:
     """Build a job from planned sets, after checking that its metrics can be computed on them.
+
+    Pass it through `settle_precision` before it is run.
 
     Args:
         protocols: From `pin_protocols`. The first one gives the job's main score.

@@ -14,7 +14,7 @@ from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.sets import ImageSet, Statistics
 from fidfleet_storage.repositories.references import find_reference
 from fidfleet_storage.repositories.statistics import write_statistics
-from fidfleet_workers.networks.protocols import protocol_of
+from fidfleet_workers.networks.protocols import dtype_of, protocol_of
 from fidfleet_workers.sources.names import printable
 from fidfleet_workers.sources.statistics import StatisticsFile, read_statistics_file
 
@@ -88,4 +88,7 @@ def _import_statistics(
             f"gives {declared.features}. Name the protocol that made them, or give images."
         )
     statistics_id = write_statistics(stager.store, stored.gaussians)
-    return Statistics(statistics_id, protocol, "spatial" in stored.gaussians)
+    made_with = replace(
+        protocol, precision="tf32" if stored.is_tf32 else dtype_of(protocol.precision)
+    )
+    return Statistics(statistics_id, made_with, "spatial" in stored.gaussians)

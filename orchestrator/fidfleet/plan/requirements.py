@@ -22,6 +22,11 @@ def check_reference(
                 f"which cannot be combined with another ({protocol}). Use the same --protocol, "
                 "--weights and --precision, or give the reference's images."
             )
+        if stored and (stored.protocol.precision, protocol.precision) == ("tf32", "float32"):
+            raise BadInput(
+                f"{reference.label} holds statistics from TF32, so the score would not be exact. "
+                "Export them again with --precision float32, or give the reference's images."
+            )
     for metric in metrics:
         if metric.network and not all(protocol_of(each).inception for each in protocols):
             raise _refusal(metric, "needs a protocol whose network is Inception")

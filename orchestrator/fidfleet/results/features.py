@@ -14,8 +14,8 @@ from fidfleet_storage.moments import Gaussian, Moments, total_moments
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.result import Provenance
-from fidfleet_storage.records.sets import ImageSet, Output, OutputKind, Sample
-from fidfleet_storage.repositories.factors import factor_key, read_factor, write_factor
+from fidfleet_storage.records.sets import ImageSet, Output, OutputKind, Sample, Shard
+from fidfleet_storage.repositories.factors import factor_keys, read_factor, write_factor
 from fidfleet_storage.repositories.outputs import StoredOutput, read_output
 from fidfleet_storage.repositories.statistics import read_statistics
 from fidfleet_workers.networks.weights import find_weights
@@ -49,6 +49,7 @@ class StoredFeatures(FeatureSet):
     Attributes:
         planned: If set, the outputs that the job computed. Reading any other raises `BadInput`.
         provenances: By layer, the provenance of each shard. Filled in when a Gaussian is read.
+        used_tf32: Whether anything that has been read so far was computed in TF32.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class StoredFeatures(FeatureSet):
         self.classes = images.generator.balanced_classes if images.generator else None
         self.provenances: dict[Layer, list[Provenance]] = {"features": []}
         self.planned: Sequence[Output] | None = None
+        self.used_tf32 = bool(images.statistics and images.statistics.protocol.precision == "tf32")
 
     def stream(self, output: Output) -> Iterator[StoredOutput]:
         """Yield one output of each planned shard, in order, prefetching the next few."""
@@ -68,9 +70,14 @@ class StoredFeatures(FeatureSet):
                 f"A metric reads more of {self.label} than it declares. List that in its "
                 "`outputs`, and for the reference set needs_reference_images=True."
             )
-        store, shards = self.inputs.store, self.images.shards
-        for stored in prefetch_map(lambda s: read_output(store, s.id, output), shards, _PREFETCH):
+
+        def read(shard: Shard) -> StoredOutput:
+            return read_output(self.inputs.store, shard.id, output, self.protocol.precision)
+
+        for stored in prefetch_map(read, self.images.shards, _PREFETCH):
             with closing(stored.file):
+                if output.protocol:
+                    self.used_tf32 |= stored.provenance.used_tf32(output.protocol)
                 yield stored
 
     def blocks(self, of: PerSample = "features") -> Iterator[np.ndarray]:
@@ -105,16 +112,16 @@ class StoredFeatures(FeatureSet):
     def factored(self) -> Factored:
         if not self._is_reference:
             return Factored.of(self.gaussian())
-        store, key = self.inputs.store, factor_key(self.images, self.protocol.id)
-        try:
-            mean, factor, self.provenances["features"] = read_factor(store, key)
-        except Missing:
-            factored = Factored.of(self.gaussian())
-            provenances = self.provenances["features"]
-            with suppress(WorkerUnusable):  # it is only a cache, and the store may be read-only
-                write_factor(store, key, factored.mean, factored.factor, provenances)
-            return factored
-        return Factored(mean, factor)
+        store, (exact, rounded) = self.inputs.store, factor_keys(self.images, self.protocol.id)
+        for key in (exact, rounded) if self.protocol.precision == "auto" else (exact,):
+            with suppress(Missing):
+                mean, factor, self.provenances["features"] = read_factor(store, key)
+                self.used_tf32 |= key == rounded
+                return Factored(mean, factor)
+        factored, key = Factored.of(self.gaussian()), rounded if self.used_tf32 else exact
+        with suppress(WorkerUnusable):  # it is only a cache, and the store may be read-only
+            write_factor(store, key, factored.mean, factored.factor, self.provenances["features"])
+        return factored
 
 
 def metric_inputs(

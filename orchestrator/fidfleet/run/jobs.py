@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from fidfleet.plan.precision import check_recorded_precision
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.labels import labelled
 from fidfleet.run.executor import Executor
@@ -99,6 +100,7 @@ def work_left(job: Job, stager: InputStager, recompute: bool) -> tuple[Result | 
         discard_samples(job.samples, stager.store)
         result, pending = prepare_reuse(job, stager)
     JobLog(stager.store).record_job(job)  # this also restores a damaged record
+    check_recorded_precision(job, stager.store)
     return result, pending
 
 

@@ -104,7 +104,9 @@ def _reduce(job: Job, shards: ShardCounts, inputs: Inputs, device: str | None) -
         if not job.is_for_board:
             merge_and_check(reference)
         sets = metric_inputs(samples, reference, device, job.forecast)
-        scores.append(ProtocolScore(protocol, {m.name: _evaluate(m, sets) for m in metrics}))
+        values = {metric.name: _evaluate(metric, sets) for metric in metrics}
+        used_tf32 = samples.used_tf32 or reference.used_tf32
+        scores.append(ProtocolScore(protocol.as_computed(used_tf32), values))
         for layer in (*reference.provenances.values(), *samples.provenances.values()):
             provenances += layer
         if protocol is job.protocols[0]:  # the sets are described under the main protocol
@@ -160,7 +162,7 @@ def _find_lost(store: Store, job: Job) -> list[str]:
         lost = False
         for output in work.outputs:
             try:
-                read_output(store, work.shard.id, output).file.close()
+                read_output(store, work.shard.id, output, work.precision).file.close()
             except Missing:
                 lost = True
         return lost

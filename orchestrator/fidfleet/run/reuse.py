@@ -10,7 +10,7 @@ from fidfleet_storage.formats.layout import list_keys
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.records.sets import ImageSet
-from fidfleet_storage.repositories.factors import factor_key
+from fidfleet_storage.repositories.factors import factor_keys
 from fidfleet_storage.repositories.outputs import stored_outputs
 from fidfleet_storage.repositories.repair import fault_of
 from fidfleet_storage.repositories.shard_lookup import SMALL_JOB, unfinished
@@ -49,9 +49,9 @@ def prepare_reuse(job: Job, stager: InputStager) -> tuple[Result | None, list[st
 
 def discard_samples(samples: ImageSet, store: Store) -> None:
     """Delete everything computed from a set, and supersede its results, for --recompute."""
-    for output in stored_outputs(store, samples.shards[0].id):
-        if output.protocol:
-            store.delete(factor_key(samples, output.protocol))
+    for output in stored_outputs(store, samples.shards[0].id).values():
+        for key in factor_keys(samples, output.protocol) if output.protocol else ():
+            store.delete(key)
     for shard in samples.shards:
         for key in list_keys(store, keys.shard(shard.id)):
             store.delete(key)

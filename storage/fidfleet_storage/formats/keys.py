@@ -29,6 +29,7 @@ SAMPLE_LISTS = f"{_ROOT}names/"
 SETS = f"{_ROOT}sets/"
 SET_ASIDE = f"{_ROOT}set-aside/"
 PART = "part-"  # starts the name of a folder within a shard's
+TF32 = "-tf32"  # ends the name of an output
 
 
 def shard(shard_id: str) -> str:
@@ -46,10 +47,17 @@ def is_part(key: str) -> bool:
     return key.startswith(SHARDS) and f"/{PART}" in key
 
 
-def output(shard_id: str, wanted: Output) -> str:
-    """Return the key of one output of a shard."""
+def output(shard_id: str, wanted: Output, tf32: bool = False) -> str:
+    """Return the key of one output of a shard. Features from TF32 have a key of their own."""
     name = "-".join(filter(None, [wanted.kind, wanted.protocol, wanted.declared]))
-    return f"{shard(shard_id)}{name}.h5"
+    return f"{shard(shard_id)}{name}{TF32 if tf32 else ''}.h5"
+
+
+def usable_outputs(shard_id: str, wanted: Output, precision: str) -> tuple[str, ...]:
+    """Return the keys that can each give an output to a job of some `precision`, the best first."""
+    if wanted.protocol and precision == "auto":
+        return output(shard_id, wanted), output(shard_id, wanted, tf32=True)
+    return (output(shard_id, wanted),)
 
 
 def sample_list(shard_id: str) -> str:

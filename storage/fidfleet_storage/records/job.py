@@ -14,12 +14,14 @@ class ShardWork:
     """One shard, with the outputs that a job needs of it.
 
     Attributes:
+        precision: The job's. With "auto", stored features may be exact or from TF32.
         whole: If `shard` is only a part of one of the set's shards, that shard.
     """
 
     images: ImageSet
     shard: Shard
     outputs: tuple[Output, ...]
+    precision: str = "float32"
     whole: Shard | None = None
 
 
@@ -60,6 +62,11 @@ class Job:
         """
         return self.exhibits
 
+    @property
+    def precision(self) -> str:
+        """The precision that was asked for, which all its protocols share."""
+        return self.protocols[0].precision
+
     def work(self) -> dict[str, ShardWork]:
         """Return what must be computed, by shard id, in the order to do it.
 
@@ -71,7 +78,8 @@ class Job:
         for images, outputs in sides:
             for shard in images.shards if outputs else ():
                 earlier = work[shard.id].outputs if shard.id in work else ()
-                work[shard.id] = ShardWork(images, shard, tuple(dict.fromkeys(earlier + outputs)))
+                wanted = tuple(dict.fromkeys(earlier + outputs))
+                work[shard.id] = ShardWork(images, shard, wanted, self.precision)
         return work
 
     def keeps(self) -> Iterator[Kept]:

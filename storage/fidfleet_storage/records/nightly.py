@@ -52,13 +52,18 @@ class Point:
 
 @dataclass(frozen=True)
 class SeenCheckpoint:
-    """Caches a checkpoint's hash and job by its ETag or change time, so that it is read once."""
+    """Caches a checkpoint's hash and job by its ETag or change time, so that it is read once.
+
+    Attributes:
+        allows_tf32: Set if the watch had the precision "auto".
+    """
 
     digest: str
     job: str
     checkpoint: str
     step: int | None
     modified: float
+    allows_tf32: bool | None = None
 
     def keeps(self) -> Iterator[Kept]:
         """List what gc must keep: the job, which may not have finished."""

@@ -13,7 +13,7 @@ from fidfleet_storage.records.sets import Generator
 class Provenance:
     """How one output of a shard was computed, and what the worker noticed about its images.
 
-    The last four fields are None in outputs from release 0.1.0, which did not record them.
+    `transparent` and the next three are None in outputs from release 0.1.0, which lacked them.
 
     Attributes:
         device: The device's name.
@@ -27,6 +27,7 @@ class Provenance:
         several_frames: The number of files of which only the first frame is used.
         deep_peak: The largest value in any 16-bit file, if there was one.
         far_outside: The fractions of values that are far below and far above a stated range.
+        tf32: The ids of any protocols whose networks ran in TF32.
     """
 
     device: str
@@ -40,6 +41,11 @@ class Provenance:
     several_frames: int | None = None
     deep_peak: int | None = None
     far_outside: tuple[float, float] | None = None
+    tf32: tuple[str, ...] | None = None
+
+    def used_tf32(self, protocol_id: str | None) -> bool:
+        """Whether the features of a protocol were computed in TF32."""
+        return protocol_id in (self.tf32 or ())
 
 
 @dataclass(frozen=True)

@@ -35,11 +35,12 @@ def find_scatters(
     It goes by their sizes, and reads just one partial of each protocol and layer, for its width.
     """
     counts = {
-        keys.output(shard, output): work.shard.count
+        key: work.shard.count
         for job in jobs
         for shard, work in job.work().items()
         for output in work.outputs
         if output.protocol
+        for key in keys.usable_outputs(shard, output, work.precision)
     }
     widths, scatters = dict[str, int](), {}
     for found in sorted((o for o in objects if o.key in counts), key=lambda o: o.size):

@@ -11,9 +11,10 @@ from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import ImageSet
 
 
-def factor_key(images: ImageSet, protocol_id: str) -> str:
-    """Return the key of a set's factored covariance under one protocol."""
-    return keys.factor(make_id(images.id, [shard.id for shard in images.shards], protocol_id))
+def factor_keys(images: ImageSet, protocol_id: str) -> tuple[str, str]:
+    """Return the keys of a set's factored covariance: from exact features, and with any of TF32."""
+    name = make_id(images.id, [shard.id for shard in images.shards], protocol_id)
+    return keys.factor(name), keys.factor(name + keys.TF32)
 
 
 def write_factor(

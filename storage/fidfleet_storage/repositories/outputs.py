@@ -98,9 +98,18 @@ class StoredOutput:
         return Moments(int(self.file.attrs["count"]), mean, scatter)
 
 
-def read_output(store: Store, shard_id: str, output: Output) -> StoredOutput:
-    """Read one output of a shard. Raise `Missing` if it is absent, or damaged and so deleted."""
-    return StoredOutput(hdf5.read_or_discard(store, keys.output(shard_id, output)))
+def read_output(
+    store: Store, shard_id: str, output: Output, precision: str = "float32"
+) -> StoredOutput:
+    """Read one output of a shard, for a job of some `precision`.
+
+    Raises `Missing` if it is absent, or damaged and so deleted.
+    """
+    *better, last = keys.usable_outputs(shard_id, output, precision)
+    for key in better:
+        with suppress(Missing):
+            return StoredOutput(hdf5.read_or_discard(store, key))
+    return StoredOutput(hdf5.read_or_discard(store, last))
 
 
 def read_provenance(store: Store, shard_id: str, output: Output) -> Provenance | None:
@@ -114,13 +123,14 @@ def read_provenance(store: Store, shard_id: str, output: Output) -> Provenance |
     return None
 
 
-def stored_outputs(store: Store, shard_id: str) -> list[Output]:
-    """List a shard's stored outputs from all jobs, skipping kinds unknown to this release."""
-    outputs, prefix = [], keys.shard(shard_id)
+def stored_outputs(store: Store, shard_id: str) -> dict[str, Output]:
+    """List a shard's outputs from all jobs by key, skipping kinds unknown to this release."""
+    outputs, prefix = {}, keys.shard(shard_id)
     for key in list_keys(store, prefix):
-        kind, _, suffix = key.removeprefix(prefix).removesuffix(".h5").partition("-")
+        name = key.removeprefix(prefix).removesuffix(".h5").removesuffix(keys.TF32)
+        kind, _, suffix = name.partition("-")
         if kind == "values":
-            outputs.append(Output("values", declared=suffix))
+            outputs[key] = Output("values", declared=suffix)
         elif kind in get_args(OutputKind):
-            outputs.append(Output(cast(OutputKind, kind), suffix or None))
+            outputs[key] = Output(cast(OutputKind, kind), suffix or None)
     return outputs

@@ -22,7 +22,7 @@ def missing_outputs(store: Store, work: ShardWork) -> tuple[Output, ...]:
 
 def missing_among(present: Container[str], work: ShardWork) -> tuple[Output, ...]:
     """Return the outputs of a shard whose keys are not `present`."""
-    return tuple(out for out in work.outputs if keys.output(work.shard.id, out) not in present)
+    return tuple(out for out in work.outputs if not _stored_key(present, work, out))
 
 
 class ShardLookup:
@@ -80,5 +80,10 @@ def unfinished(store: Store, work: Mapping[str, ShardWork]) -> list[str]:
 
 def _stored_at(work: ShardWork, listed: Iterable[StoredObject]) -> float | None:
     times = {each.key: each.modified for each in listed}
-    wanted = [keys.output(work.shard.id, output) for output in work.outputs]
-    return max(times[key] for key in wanted) if times.keys() >= set(wanted) else None
+    found = [key for output in work.outputs if (key := _stored_key(times, work, output))]
+    return max(times[key] for key in found) if len(found) == len(work.outputs) else None
+
+
+def _stored_key(present: Container[str], work: ShardWork, output: Output) -> str | None:
+    usable = keys.usable_outputs(work.shard.id, output, work.precision)
+    return next((key for key in usable if key in present), None)

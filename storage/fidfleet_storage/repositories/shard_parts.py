@@ -1,6 +1,7 @@
 """Parts of a shard, which several workers compute at once and one of them then joins."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from fidfleet_storage.formats import keys
 from fidfleet_storage.records.job import ShardWork
@@ -11,7 +12,7 @@ def part_of(work: ShardWork, rows: range) -> ShardWork:
     """Return the work of computing only some rows of a shard."""
     whole = work.shard
     part = Shard(keys.part_id(whole.id, rows), whole.start + rows.start, len(rows), whole.content)
-    return ShardWork(work.images, part, work.outputs, whole)
+    return replace(work, shard=part, whole=whole)
 
 
 def without_overlaps(parts: Iterable[tuple[int, int]]) -> list[range]:

@@ -9,6 +9,7 @@ from torch.nn import functional
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.checkpoints import read_checkpoint
 from fidfleet_workers.networks.extractor import Network, State
+from fidfleet_workers.runtime.torch_settings import full_precision
 
 _HEAD_DIM = 64
 _PATCH = 14
@@ -49,7 +50,9 @@ class _Dinov2:
 
     def __call__(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
         projection = self._parameters("embeddings.patch_embeddings.projection")
-        patches = functional.conv2d(images, *projection, stride=_PATCH).flatten(2).transpose(1, 2)
+        with full_precision(images.device):  # rounding the pixels would cost more than it saves
+            patches = functional.conv2d(images, *projection, stride=_PATCH)
+        patches = patches.flatten(2).transpose(1, 2)
         token = self._state["embeddings.cls_token"].expand(len(images), -1, -1)
         x = torch.cat([token, patches], dim=1) + self._state["positions"]
         for index in range(self._depth):

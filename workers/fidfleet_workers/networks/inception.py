@@ -12,6 +12,7 @@ from fidfleet_storage.errors import BadInput
 from fidfleet_workers.checkpoints import read_checkpoint
 from fidfleet_workers.networks.convolution import Convolution
 from fidfleet_workers.networks.extractor import Network, State
+from fidfleet_workers.runtime.torch_settings import full_precision
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
@@ -77,8 +78,9 @@ class _Layers:
     def up_to_6d(self) -> list[Layer]:
         """Build the layers up to and including Mixed_6d, whose output sFID uses."""
         return [
-            self._conv("Conv2d_1a_3x3", stride=2),
-            self._conv("Conv2d_2a_3x3", padded=False),
+            # These two are 4% of the arithmetic, and would cause most of TF32's error.
+            _exact(self._conv("Conv2d_1a_3x3", stride=2)),
+            _exact(self._conv("Conv2d_2a_3x3", padded=False)),
             self._conv("Conv2d_2b_3x3"),
             _MAX_POOL,
             self._conv("Conv2d_3b_1x1"),
@@ -164,6 +166,14 @@ def _sequential(*layers: Layer) -> Layer:
         for layer in layers:
             x = layer(x)
         return x
+
+    return forward
+
+
+def _exact(layer: Layer) -> Layer:
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        with full_precision(x.device):
+            return layer(x)
 
     return forward
 

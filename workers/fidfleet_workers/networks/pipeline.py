@@ -60,15 +60,13 @@ def run_batches(
         return sum(map(len, batch)), step(batch)
 
     def on_cpu() -> Generator[tuple[int, Mapping[K, torch.Tensor]]]:
-        with full_precision(device):
+        with full_precision(device):  # set for all the threads, so that none changes it back
             batches = _batches(groups, batch_size, _CPU_TOTAL_PIXELS)
             yield from prefetch_map(step_in_one_thread, batches, threads, _memory_share)
 
     def on_gpu() -> Generator[tuple[int, Mapping[K, torch.Tensor]]]:
         for batch in _batches(groups, batch_size, _GPU_BATCH_PIXELS):
-            with full_precision(device):  # only the step: the generator sets its own precision
-                outputs = step(batch)
-            yield sum(map(len, batch)), outputs
+            yield sum(map(len, batch)), step(batch)
 
     joined: dict[K, torch.Tensor] = {}
     done = 0

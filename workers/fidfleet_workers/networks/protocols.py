@@ -64,13 +64,18 @@ class Protocol:
 
         Args:
             weights_sha256: The hash of other weights than the standard ones.
-            precision: "float32" or "float16".
+            precision: As in `PinnedProtocol`.
         """
         standard = self.weights.sha256 if self.weights else None
         weights = weights_sha256 or standard
         definition = (self.name, self.revision, self.resize, self.size, self.mean, self.std)
-        pinned_id = make_id(definition, weights, precision)[:16]
+        pinned_id = make_id(definition, weights, dtype_of(precision))[:16]
         return PinnedProtocol(pinned_id, self.name, weights, weights == standard, precision)
+
+
+def dtype_of(precision: str) -> str:
+    """Return the name of the type that holds a network's values. TF32 works on float32."""
+    return "float16" if precision == "float16" else "float32"
 
 
 _PYTORCH_FID = Protocol(

@@ -65,6 +65,12 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+def has_tf32(device: torch.device) -> bool:
+    """Whether a device has tensor cores for TF32, as NVIDIA's GPUs have from Ampere on."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def memory_in_use(device: torch.device) -> int:
     """Return the bytes that torch has reserved on a CUDA device, or else the process's peak RSS."""
     if device.type == "cuda":

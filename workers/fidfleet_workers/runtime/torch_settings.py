@@ -5,7 +5,7 @@ the next job.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,12 +122,25 @@ class TorchSettings:
             _write_all(outer)
 
 
+def full_precision(device: torch.device) -> AbstractContextManager[None]:
+    """Force IEEE float32 on `device` inside the block, turning off TF32 and similar modes."""
+    return _float32_mode(device, "ieee")
+
+
+def tf32(device: torch.device) -> AbstractContextManager[None]:
+    """Let convolutions and matrix products on `device` round their inputs to TF32 in the block.
+
+    TF32 has float32's range, and 10 of its 23 bits of mantissa. Sums stay in float32.
+    """
+    return _float32_mode(device, "tf32")
+
+
 @contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Force IEEE float32 on `device` inside the block, turning off TF32 and similar modes.
+def _float32_mode(device: torch.device, mode: str) -> Iterator[None]:
+    """Set how float32 is multiplied on `device` inside the block.
 
     Torch reports an inherited precision as if it had been set explicitly. The levels are therefore
-    set from the most general to the most specific: one that does not follow its parent to "ieee"
+    set from the most general to the most specific: one that does not follow its parent to `mode`
     must have an explicit value, which is restored afterwards.
     """
     if device.type == "cuda":
@@ -136,9 +149,9 @@ def full_precision(device: torch.device) -> Iterator[None]:
         levels = [_backends, _mkldnn, _mkldnn.conv, _mkldnn.matmul]
     changed = []
     for level in levels:
-        if (before := level.fp32_precision) != "ieee":
+        if (before := level.fp32_precision) != mode:
             changed.append((level, before))
-            level.fp32_precision = "ieee"
+            level.fp32_precision = mode
     try:
         yield
     finally:

@@ -12,6 +12,7 @@ import numpy as np
 
 from fidfleet_storage.backends.store import Store
 from fidfleet_storage.errors import Missing, WorkerUnusable
+from fidfleet_storage.formats import keys
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.sets import Output
@@ -59,10 +60,12 @@ def find_earlier(
     if work.images.generator is None:
         return None
     usable = {protocol.id for protocol in protocols}
-    outputs = [each for each in stored_outputs(store, work.shard.id) if each not in work.outputs]
+    shard = work.shard.id
+    own = {key for out in work.outputs for key in keys.usable_outputs(shard, out, work.precision)}
+    outputs = [output for key, output in stored_outputs(store, shard).items() if key not in own]
     # Prefer features that this job can recompute, then other features, then the other outputs.
     for output in sorted(outputs, key=lambda o: (o.protocol not in usable, o.protocol is None)):
-        with suppress(Missing), (stored := read_output(store, work.shard.id, output)).file as file:
+        with suppress(Missing), (stored := read_output(store, shard, output, "auto")).file as file:
             if "provenance" not in file.attrs:
                 continue
             provenance = stored.provenance

@@ -35,10 +35,12 @@ class Extracted:
     Attributes:
         rows: For each output, a tensor with one row for each image. Most are still on the device.
         resolutions: The number of images of each "WIDTHxHEIGHT".
+        tf32: The ids of the protocols with any rows that were computed in TF32.
     """
 
     rows: dict[Output, torch.Tensor]
     resolutions: Counter[str]
+    tf32: frozenset[str] = frozenset()
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -46,7 +48,7 @@ class Extracted:
         resolutions = sum((part.resolutions for part in parts), Counter[str]())
         _check_one_size(parts[0].rows, resolutions)
         rows = {output: torch.cat([p.rows[output] for p in parts]) for output in parts[0].rows}
-        return cls(rows, resolutions)
+        return cls(rows, resolutions, frozenset().union(*(part.tf32 for part in parts)))
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,11 @@ class Extraction:
         rows = run_batches(
             observed(), count, self._step, self.batch_size, self.device, self.threads, on_progress
         )
-        return Extracted(rows | {out: torch.cat(each) for out, each in others.items()}, resolutions)
+        rows |= {output: torch.cat(each) for output, each in others.items()}
+        ids = filter(None, (output.protocol for output in self.outputs))
+        return Extracted(
+            rows, resolutions, frozenset(i for i in ids if self.extractors[i].uses_tf32)
+        )
 
     def _step(self, batch: Sequence[torch.Tensor]) -> dict[Output, torch.Tensor]:
         ids = dict.fromkeys(output.protocol for output in self.outputs if output.protocol)
@@ -138,13 +144,14 @@ class ShardResult:
             if is_worth_a_scatter(*rows.shape):
                 moments[output] = _moments(rows)
         arrays = {output: devices.to_host(rows) for output, rows in extracted.rows.items()}
-        counted = replace(provenance, resolutions=dict(extracted.resolutions))
+        tf32 = tuple(sorted(extracted.tf32)) or None
+        counted = replace(provenance, resolutions=dict(extracted.resolutions), tf32=tf32)
         return cls(shard.id, arrays, moments, counted)
 
     def objects(self) -> Iterator[tuple[str, bytes]]:
         """Encode the outputs one at a time, and yield the key and bytes of each."""
         for output, array in self.arrays.items():
-            key = keys.output(self.shard_id, output)
+            key = keys.output(self.shard_id, output, self.provenance.used_tf32(output.protocol))
             if output.protocol:
                 yield key, encode_partial(key, array, self.moments.get(output), self.provenance)
             else:

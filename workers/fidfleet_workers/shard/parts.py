@@ -44,7 +44,8 @@ def join_parts(
     for gap in gaps(parts, work.shard.count):
         computed = compute(part_of(work, gap))
         rows = {output: torch.from_numpy(computed.arrays[output]) for output in work.outputs}
-        parts[gap] = Extracted(rows, Counter(computed.provenance.resolutions)), computed.provenance
+        made = computed.provenance
+        parts[gap] = Extracted(rows, Counter(made.resolutions), frozenset(made.tf32 or ())), made
     order = sorted(parts, key=lambda rows: rows.start)
     provenances = [parts[rows][1] for rows in order]
     if not _are_one_run(order, provenances):
@@ -64,11 +65,13 @@ def _stored_rows(work: ShardWork, present: Collection[str]) -> list[range]:
 
 def _read(store: Store, part: ShardWork) -> _Part | None:
     with suppress(Missing):
-        rows = {}
+        rows, tf32 = {}, set[str]()
         for output in part.outputs:
-            with (stored := read_output(store, part.shard.id, output)).file:
+            with (stored := read_output(store, part.shard.id, output, part.precision)).file:
                 rows[output], provenance = torch.from_numpy(stored.rows), stored.provenance
-        return Extracted(rows, Counter(provenance.resolutions)), provenance
+            if provenance.used_tf32(output.protocol):
+                tf32.add(str(output.protocol))
+        return Extracted(rows, Counter(provenance.resolutions), frozenset(tf32)), provenance
     return None
 
 

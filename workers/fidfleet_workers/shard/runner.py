@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -10,6 +10,7 @@ from itertools import islice
 import torch
 
 from fidfleet_storage.errors import WorkerUnusable
+from fidfleet_storage.formats import keys
 from fidfleet_storage.records.job import ShardWork
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.sets import Generator, Output, Sample
@@ -55,6 +56,15 @@ class Wanted:
     outputs: Sequence[Output]
     declared: Sequence[SampleOutput] = ()
     batch_size: int | None = None
+
+    @property
+    def precision(self) -> str:
+        """The precision that was asked for, which all the protocols share."""
+        return self.protocols[0].precision
+
+    def usable_keys(self, shards: Iterable[str]) -> list[tuple[str, ...]]:
+        """For each output of some shards, return the keys that it may be stored under."""
+        return [keys.usable_outputs(s, out, self.precision) for s in shards for out in self.outputs]
 
 
 class ShardRunner:

@@ -27,12 +27,14 @@ class StatisticsFile:
         has_images: Whether the file also holds an array of images.
         protocol: The protocol's name, for display. Only fidfleet's own exports record it.
         protocol_id: The protocol's id, likewise.
+        is_tf32: Whether it is an export of features that were computed in TF32.
     """
 
     gaussians: dict[str, Gaussian]
     has_images: bool
     protocol: str | None
     protocol_id: str | None
+    is_tf32: bool
 
 
 def read_statistics_file(location: str) -> StatisticsFile | None:
@@ -58,12 +60,12 @@ def read_statistics_file(location: str) -> StatisticsFile | None:
             for kind, pair in {"partial": pairs[0], "spatial": _SPATIAL_KEYS}.items()
             if set(pair) <= headers.keys()
         }
-        protocol, protocol_id = (
+        protocol, protocol_id, precision = (
             str(_read(archive, name)) if name in headers else None
-            for name in ("fidfleet_protocol", "fidfleet_protocol_id")
+            for name in ("fidfleet_protocol", "fidfleet_protocol_id", "fidfleet_precision")
         )
         has_images = any(len(header.shape) in (3, 4) for header in headers.values())
-        return StatisticsFile(gaussians, has_images, protocol, protocol_id)
+        return StatisticsFile(gaussians, has_images, protocol, protocol_id, precision == "tf32")
 
 
 def _read(archive: zipfile.ZipFile, name: str) -> np.ndarray:

@@ -36,7 +36,7 @@ class PlannedSet:
         """Compute the shards that rank 0's store lacks, and put them there."""
         session, ranks, images = self._session, self._session.ranks, self.images
         shards = images.shards if wanted.outputs else ()
-        work = {shard.id: ShardWork(images, shard, tuple(wanted.outputs)) for shard in shards}
+        work = {s.id: ShardWork(images, s, tuple(wanted.outputs), wanted.precision) for s in shards}
         if not (pending := ranks.first(lambda: unfinished(session.stager.store, work))):
             return
         helpers = self._helpers = self._helpers or self._find_helpers()

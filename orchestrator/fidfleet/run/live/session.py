@@ -12,6 +12,7 @@ from fidfleet.config.specs import RunSpec, ScoreSpec
 from fidfleet.config.training import TrainingSpec
 from fidfleet.metrics.registry import declared_outputs, find_metrics
 from fidfleet.plan.job import assemble_job, outputs_of_reference, outputs_of_samples, pin_protocols
+from fidfleet.plan.precision import settle_precision
 from fidfleet.plan.stager import InputStager
 from fidfleet.progress import Progress
 from fidfleet.run import saving
@@ -28,7 +29,7 @@ from fidfleet_storage.formats import keys
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.result import Result
 from fidfleet_storage.records.sets import ImageSet, Output, Statistics
-from fidfleet_storage.repositories.factors import factor_key
+from fidfleet_storage.repositories.factors import factor_keys
 from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.shard.runner import ShardRunner, Wanted
@@ -102,12 +103,14 @@ class Session:
         """Move the outputs that rank 0 lacks `into` a store there. `shards` has each rank's ids."""
         if self.ranks.count == 1:
             return
-        store, sender = self.layered.store, dict[str, int]()
+        store, sender = self.layered.store, dict[tuple[str, ...], int]()
         for rank, ids in enumerate(shards):
-            for key in (keys.output(shard, output) for shard in ids for output in wanted.outputs):
-                sender.setdefault(key, rank)
-        missing = self.ranks.first(lambda: [key for key in sender if not store.exists(key)])
-        mine = ((key, store.get(key)) for key in missing if sender[key] == self.ranks.rank)
+            for usable in wanted.usable_keys(ids):
+                sender.setdefault(usable, rank)
+        missing = self.ranks.first(lambda: [ks for ks in sender if not any(map(store.exists, ks))])
+        own = (usable for usable in missing if sender[usable] == self.ranks.rank)
+        found = (next(filter(store.exists, usable), usable[0]) for usable in own)
+        mine = ((key, store.get(key)) for key in found)
         self.ranks.send_to_first(mine, lambda item: into.create(*item))
         if not self.ranks.is_first:
             self.discard(shards[self.ranks.rank])
@@ -160,7 +163,8 @@ class Session:
 
     def _job(self, samples: ImageSet, reference: ImageSet) -> Job:
         sets, kept = (samples, reference), (self._thumbnails, bool(self.spec.outputs.save_samples))
-        return assemble_job(self.protocols, self.metrics, *sets, *kept, forecast=self.spec.forecast)
+        job = assemble_job(self.protocols, self.metrics, *sets, *kept, forecast=self.spec.forecast)
+        return settle_precision(job, self.layered.store)
 
     def _reduce(self, job: Job) -> Result:
         save_to, notes = self.spec.outputs.save_samples, list(self._notes)
@@ -195,6 +199,7 @@ class Session:
         for name in self.temporary:
             yield from (*self.scratch.keys(keys.shard(name)), keys.sample_list(name))
         if job.reference.id in self.temporary:
-            yield from (factor_key(job.reference, protocol.id) for protocol in job.protocols)
+            for protocol in job.protocols:
+                yield from factor_keys(job.reference, protocol.id)
         if job.samples.kind == "live":
             yield from (keys.output(shard.id, Output("images")) for shard in job.samples.shards)

@@ -126,10 +126,10 @@ class ImageStream:
 
     def is_stored(self, limit: int | None) -> bool:
         """Whether rank 0 has the outputs of every rank's shards, or of their first `limit`."""
-        store, outputs = self._session.layered.store, tuple(self._wanted.outputs)
+        store = self._session.layered.store
         parts = self._session.ranks.each(lambda: [s.id for s in self.flush()[0][:limit]])
-        wanted = (keys.output(shard, o) for part in parts for shard in part for o in outputs)
-        return self._session.ranks.first(lambda: all(map(store.exists, wanted)))
+        wanted = self._wanted.usable_keys(shard for part in parts for shard in part)
+        return self._session.ranks.first(lambda: all(any(map(store.exists, ks)) for ks in wanted))
 
     def flush(self) -> tuple[list[LiveShard], tuple[float, float] | None, int]:
         """Store this rank's last shard. Return its shards, value range and number of repeats."""
