@@ -74,7 +74,7 @@ def scatter() -> None:
     def merge(shards: int, has_scatter: bool) -> float:
         start = time.process_time()
         stored = (read_output(store, str(has_scatter), output) for _ in range(shards))
-        total_moments(each.moments if each.has_scatter else each.rows for each in stored)
+        total_moments(each.packed if each.has_scatter else each.rows for each in stored)
         return (time.process_time() - start) / shards
 
     for size in (125, 250, 500, 1000):

@@ -10,7 +10,7 @@ import numpy as np
 from fidfleet.config.option_sets import FORECAST, LIST, RUN, SCORE
 from fidfleet.config.options import check_keywords, with_keywords
 from fidfleet.config.training import TRAINING
-from fidfleet.plan.files import is_live
+from fidfleet.plan.file_sources import is_live
 from fidfleet.progress import Progress
 from fidfleet.results import listing
 from fidfleet.results.comparison import Comparison, compare_jobs

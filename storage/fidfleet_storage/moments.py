@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -79,23 +79,57 @@ class Moments:
         return Gaussian(self.mean, self.scatter / (self.count - 1))
 
 
-def total_moments(pieces: Iterable[Moments | np.ndarray]) -> Moments:
+@dataclass(frozen=True, eq=False)
+class PackedMoments:
+    """`Moments` as they are stored.
+
+    Attributes:
+        triangle: The lower triangle of the scatter, row after row.
+    """
+
+    count: int
+    mean: np.ndarray
+    triangle: np.ndarray
+
+
+def total_moments(pieces: Iterable[PackedMoments | np.ndarray]) -> Moments:
     """Merge the pieces of a set, each given as its moments or as its (N, D) rows.
 
     Rows are summed in blocks over several pieces, so many small pieces cost no more than a few.
+    Triangles are added up in the same way before they are unpacked.
     """
 
     def summed() -> Iterator[Moments]:
         block: list[np.ndarray] = []
+        counts, means, triangle = list[int](), list[np.ndarray](), np.float64(0)
         for piece in pieces:
-            if isinstance(piece, Moments):
-                yield piece
-                continue
-            block.append(piece)
+            if isinstance(piece, PackedMoments):
+                counts.append(piece.count)
+                means.append(piece.mean)
+                triangle += piece.triangle
+            else:
+                block.append(piece)
             if sum(map(len, block)) >= _BLOCK_ROWS:
                 yield Moments.of(np.concatenate(block))
                 block.clear()
+            if len(counts) == _BLOCK_ROWS:
+                yield _unpacked(counts, means, triangle)
+                counts, means, triangle = [], [], np.float64(0)
         if block:
             yield Moments.of(np.concatenate(block))
+        if counts:
+            yield _unpacked(counts, means, triangle)
 
     return reduce(Moments.merge, summed())
+
+
+def _unpacked(counts: list[int], means: list[np.ndarray], triangle: Any) -> Moments:
+    """Merge some pieces, given the sum of their triangles. It generalises `Moments.merge`."""
+    mean = np.average(means, axis=0, weights=counts)
+    scaled_gaps = (np.array(means) - mean) * np.sqrt(counts)[:, None]
+    scatter = np.empty((len(mean), len(mean)))
+    for i in range(len(mean)):
+        start = i * (i + 1) // 2
+        scatter[i, : i + 1] = scatter[: i + 1, i] = triangle[start : start + i + 1]
+    scatter += scaled_gaps.T @ scaled_gaps
+    return Moments(sum(counts), mean, scatter)

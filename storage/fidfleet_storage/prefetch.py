@@ -1,7 +1,7 @@
 """A lazy, ordered map that prefetches a bounded number of results in threads."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
@@ -15,13 +15,15 @@ def prefetch_map(
     items: Iterable[A],
     ahead: int,
     share: Callable[[A], float] = lambda item: 0,
-) -> Iterator[B]:
+    threads: int | None = None,
+) -> Generator[B]:
     """Like `map`, with up to `ahead` calls running while the caller uses an earlier result.
 
     `share` gives the fraction of a memory budget that an item takes. The shares of the prefetched
     items add up to at most 1, except that an item which is larger than that still runs.
+    With fewer `threads` than `ahead`, the other calls wait in a queue.
     """
-    pool = ThreadPoolExecutor(ahead)
+    pool = ThreadPoolExecutor(threads or ahead)
     started: deque[tuple[Future[B], float]] = deque()
     try:
         for item in items:

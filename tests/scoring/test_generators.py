@@ -222,10 +222,10 @@ def test_what_a_module_imports_cannot_be_named_as_the_generator():
 
 def test_a_checkpoint_that_is_overwritten_during_its_job_is_scored_as_submitted(monkeypatch):
     Path("g.txt").write_text("0.5")
-    plan_reference = job.plan_reference
+    list_reference = job.list_reference
     expected = score("scripted:load", options={"shift": 0.5}).fid
     monkeypatch.setattr(
-        job, "plan_reference", lambda *a: Path("g.txt").write_text("9") and plan_reference(*a)
+        job, "list_reference", lambda *a: Path("g.txt").write_text("9") and list_reference(*a)
     )
     assert score("scripted:load", checkpoint="g.txt").fid == pytest.approx(expected)
 

@@ -6,6 +6,7 @@ import struct
 import tarfile
 import zipfile
 import zlib
+from itertools import starmap
 from unittest import mock
 
 import h5py
@@ -21,7 +22,7 @@ from PIL import Image
 import fidfleet
 from fidfleet import BadInput
 from fidfleet_storage.backends.store import open_store
-from fidfleet_workers.sources.container import ReadOptions
+from fidfleet_workers.sources.container import ImageFile, ReadOptions
 from fidfleet_workers.sources.decode import decode
 from fidfleet_workers.sources.index import index_images
 from making import encoded, named_files, pictures, write_files, write_folder, write_tar
@@ -362,7 +363,7 @@ def test_a_damaged_file_gives_images_or_a_clear_error(tmp_path, name, data):
     path.write_bytes(damaged[: data.draw(st.none() | anywhere)])
     try:
         found = index_images(str(location), ReadOptions(), tmp_path)
-        runs = list(decode(found.read(found.entries), None, threads=1))
+        runs = list(decode(starmap(ImageFile.of, found.read(found.entries)), None, threads=1))
         found.close()
     except BadInput as error:
         assert str(error).endswith(".")

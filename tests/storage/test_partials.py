@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from fidfleet_storage.backends.local import LocalStore
 from fidfleet_storage.errors import Damaged
 from fidfleet_storage.formats import keys
-from fidfleet_storage.moments import Moments, total_moments
+from fidfleet_storage.moments import Moments, PackedMoments, total_moments
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Output
 from fidfleet_storage.repositories.outputs import encode_partial, read_output
@@ -32,7 +32,7 @@ def test_any_mixture_of_rows_and_moments_gives_the_sets_covariance(pieces):
     counts = [count for count, _ in pieces]
     rows = (np.random.RandomState(0).standard_normal((sum(counts), 3)) + 100).astype(np.float32)
     split = zip(np.split(rows, np.cumsum(counts)[:-1]), pieces, strict=True)
-    total = total_moments(Moments.of(each) if is_summed else each for each, (_, is_summed) in split)
+    total = total_moments(packed(each) if is_summed else each for each, (_, is_summed) in split)
     assert total.count == len(rows)
     np.testing.assert_allclose(total.gaussian().covariance, np.cov(rows.T), atol=1e-12)
 
@@ -84,3 +84,8 @@ def test_a_partial_under_another_shards_key_is_refused(stored):
     store.create(keys.output("other", PARTIAL), path.read_bytes())
     with pytest.raises(Damaged):
         read_output(store, "other", PARTIAL)
+
+
+def packed(rows):
+    moments = Moments.of(rows)
+    return PackedMoments(len(rows), moments.mean, moments.scatter[np.tril_indices(rows.shape[1])])

@@ -8,9 +8,10 @@ import numpy as np
 
 from fidfleet.config.specs import FileSpec, MeasureSpec
 from fidfleet.metrics.registry import find_metrics
+from fidfleet.plan.files import planned
 from fidfleet.plan.job import assemble_job, pin_protocols
 from fidfleet.plan.precision import settle_precision
-from fidfleet.plan.reference import plan_reference
+from fidfleet.plan.reference import list_reference
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.features import StoredFeatures
 from fidfleet.run.jobs import run_job
@@ -28,8 +29,7 @@ def add_reference(
     """Copy the images into the store and extract their features, so that no job needs the files."""
     references.check_name("reference", name)
     store, protocols = stager.store, pin_protocols(measure, stager)
-    planned = plan_reference(wanted, measure, protocols[0], stager)
-    images = replace(planned, label=name)
+    images = replace(planned(list_reference(wanted, measure, protocols[0], stager)), label=name)
     references.check_free(store, images)
     if not images.statistics:
         _extract(images, protocols, stager)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from fidfleet.config.specs import FileSpec, MeasureSpec, SamplingSpec
 from fidfleet.leaderboard.board import Board
 from fidfleet.metrics.registry import find_metrics, revisions_of
+from fidfleet.plan.files import planned
 from fidfleet.plan.generated import attach_prompts
 from fidfleet.plan.job import pin_protocols
-from fidfleet.plan.reference import plan_reference
+from fidfleet.plan.reference import list_reference
 from fidfleet.plan.requirements import check_count, check_reference
 from fidfleet.plan.stager import InputStager
 from fidfleet_storage.errors import BadInput, unknown
@@ -54,7 +55,7 @@ def create_board(
             raise unknown("generator", generator, [*BUILT_IN, "MODULE:FUNCTION"])
     size = _parse_resolution(limits.resolution, sampling.prepare)
     metrics = find_metrics([*measure.metrics, "copies"])
-    images = plan_reference(reference, measure, protocol, stager)
+    images = planned(list_reference(reference, measure, protocol, stager))
     check_reference(metrics, [protocol], images)
     check_count(metrics, "an entry", sampling.n)
     prompts, _ = attach_prompts(sampling, stager)

@@ -10,7 +10,7 @@ from fidfleet.leaderboard.board import Board
 from fidfleet.leaderboard.entry import Entry
 from fidfleet.leaderboard.standings import standing_of
 from fidfleet.metrics.registry import find_metrics, revisions_of
-from fidfleet.plan.files import plan_files
+from fidfleet.plan.files import ListedFiles
 from fidfleet.plan.generated import plan_generator, with_checkpoint, with_prompts
 from fidfleet.plan.job import assemble_job
 from fidfleet.plan.precision import settle_precision
@@ -153,7 +153,7 @@ def _plan(rules: Rules, source: FileSpec | ModelSpec, stager: InputStager) -> Jo
     if isinstance(source, FileSpec):
         files = replace(source, count=rules.n, seed=rules.seed, prepare=rules.prepare)
         with_names = any(metric.needs_names for metric in metrics)
-        samples = plan_files(files, rules.shard_size, stager, with_names)
+        samples = ListedFiles(files, rules.shard_size, stager, with_names).planned()
     elif source.generator not in rules.generators:
         raise BadInput(
             f"The board {rules.name} does not take the generator {source.generator!r}. "

@@ -1,27 +1,24 @@
 """Plans a set of existing images: hashes them, and cuts them into shards."""
 
-import os
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import Any
-
-import numpy as np
 
 from fidfleet.config.specs import FileSpec
-from fidfleet.plan.hashing import hash_shards, is_remote
+from fidfleet.plan.file_sources import index_source, location_of, subsample
+from fidfleet.plan.hashing import HashedShard, hash_shards, is_remote
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.superseding import supersede
 from fidfleet_storage.digest import if_set, make_id
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.formats import documents, keys
-from fidfleet_storage.records.sets import ImageSet, Sample, SampleList, Shard
-from fidfleet_workers.generators import streams
+from fidfleet_storage.records.sets import ImageSet, Sample, SampleList, Shard, Statistics
 from fidfleet_workers.sources import decode, depth, limits
 from fidfleet_workers.sources.container import ReadOptions
 from fidfleet_workers.sources.header_checks import HeaderChecks
-from fidfleet_workers.sources.index import Entry, ImageIndex, index_array, index_images
+from fidfleet_workers.sources.index import Entry
 from fidfleet_workers.sources.names import join, printable
 from fidfleet_workers.sources.preparation import parse_preparation
 from fidfleet_workers.sources.selection import EVERY_COLUMN
@@ -30,89 +27,145 @@ from fidfleet_workers.sources.splits import split_folders
 DEFAULT_SHARD_SIZE = 1000
 
 
-def is_live(source: Any) -> bool:
-    """Whether a set must be read in the caller's process, because it is not files or one array."""
-    return not (isinstance(source, str | os.PathLike) or _is_paths(source) or is_array(source))
+class ListedFiles:
+    """A set whose images have been listed and counted, and are hashed when it is `planned`.
 
+    Args:
+        spec: What the user gave.
+        shard_size: The number of images in a shard, if not the default.
+        stager: Collects the set's shards.
+        with_names: Also store each image's name and label, for a metric that reads them.
+        statistics: Any that came in one file with the images.
 
-def is_array(source: Any) -> bool:
-    """Whether a set is one array or tensor, or a list of images that NumPy can stack into one."""
-    if isinstance(source, list | tuple):
-        shapes = {tuple(getattr(each, "shape", ())) for each in source}
-        return len(shapes) == 1 and len(shapes.pop()) in (2, 3)
-    return hasattr(source, "__array__") and hasattr(source, "dtype")
-
-
-def _is_paths(source: Any) -> bool:
-    is_list = isinstance(source, list | tuple) and len(source) > 0
-    return is_list and all(isinstance(each, str | os.PathLike) for each in source)
-
-
-def location_of(spec: FileSpec) -> str | None:
-    """Return the path or URL of a set, or None if it is a list or is in memory."""
-    return os.fspath(spec.source) if isinstance(spec.source, str | os.PathLike) else None
-
-
-def read_options(spec: FileSpec) -> ReadOptions:
-    """Return those of a set's options that say how to read it."""
-    return ReadOptions(spec.column, spec.layout, spec.value_range, spec.exclude)
-
-
-def plan_files(
-    spec: FileSpec, shard_size: int | None, stager: InputStager, with_names: bool = False
-) -> ImageSet:
-    """List and hash a set's images, and cut them into shards whose ids depend on their bytes.
-
-    `with_names` also stores each image's name and label, for a metric that reads them.
+    Attributes:
+        draft: The set without its ids. It has all that the checks of a request need.
     """
-    preparation = parse_preparation(spec.prepare) if spec.prepare else None
-    found = stager.lifetime.enter_context(closing(_index(spec, stager)))
-    label = printable(location_of(spec) or found.label)
-    entries, size = _subsample(found, spec), shard_size or DEFAULT_SHARD_SIZE
-    limits.check_shards(label, len(entries), size)
-    stated, headers = _range_of_files(label, entries, spec.value_range), HeaderChecks()
-    set_digest, contents = hash_shards(found, entries, size, headers, stager)
-    if stated and headers.deep_peak is None and not is_remote(entries):
-        depth.check_range_of_8_bits(label, stated)
-        stated = None  # it has no effect on 8-bit files, so it must not change their ids
 
-    def identity(digest: str, is_cut_off: bool) -> str:
+    def __init__(
+        self,
+        spec: FileSpec,
+        shard_size: int | None,
+        stager: InputStager,
+        with_names: bool = False,
+        statistics: Statistics | None = None,
+    ) -> None:
+        self._spec, self._stager, self._with_names = spec, stager, with_names
+        preparation = parse_preparation(spec.prepare) if spec.prepare else None
+        self._found = found = stager.lifetime.enter_context(closing(index_source(spec, stager)))
+        label = printable(location_of(spec) or found.label)
+        self._entries = entries = subsample(found, spec)
+        self._size = size = shard_size or DEFAULT_SHARD_SIZE
+        limits.check_shards(label, len(entries), size)
+        splits = split_folders(entry.member.name for entry in entries)
+        note = f"The folders {', '.join(splits)} look like splits, and were scored together."
+        starts = range(0, len(entries), size)
+        self.draft = ImageSet(
+            id="",
+            label=label,
+            kind="s3" if is_remote(entries) else "files",
+            shards=tuple(Shard("", start, min(size, len(entries) - start)) for start in starts),
+            preparation=preparation,
+            statistics=statistics,
+            left_out=found.left_out,
+            drawn_from=len(found.entries) if len(entries) < len(found.entries) else None,
+            value_range=_range_of_files(label, entries, spec.value_range),
+            mixed_sizes=spec.mixed_sizes,
+            notes=(note,) if splits else (),
+        )
+        self._headers, self._hashed = HeaderChecks(), list[HashedShard]()
+        self._shards: list[Shard] = []  # the first ones, as `stream` has given them
+
+    @property
+    def is_hashed(self) -> bool:
+        """Whether every image has been read."""
+        return len(self._hashed) == len(self.draft.shards)
+
+    def stream(self) -> Generator[Shard]:
+        """Hash the set, and yield each shard while its files are still in memory.
+
+        It ends early if the set may be refused as a whole, or if its ids depend on the whole.
+        """
+        if self.draft.value_range:
+            return
+        with closing(self._hash(hold=True)) as hashing:
+            for hashed in hashing:
+                if self._headers.fault_in_first_release():
+                    return
+                self._hashed.append(hashed)
+                self._shards.append(self._shard(len(self._shards), None))
+                yield self._shards[-1]
+
+    def planned(self) -> ImageSet:
+        """Hash what is left, check the whole set, and return it with its ids."""
+        draft, headers, stager, stated = (
+            self.draft,
+            self._headers,
+            self._stager,
+            self.draft.value_range,
+        )
+        if not self.is_hashed:
+            with stager.progress.stage(f"Reading {self._found.label}", draft.count):
+                for hashed in self._hash(hold=False):
+                    self._hashed.append(hashed)
+                    stager.progress.advance_to(min(len(self._hashed) * self._size, draft.count))
+        self._found.verify()
+        if stated and headers.deep_peak is None and draft.kind != "s3":
+            depth.check_range_of_8_bits(draft.label, stated)
+            stated = None  # it has no effect on 8-bit files, so it must not change their ids
+        rest = (self._shard(i, stated) for i in range(len(self._shards), len(draft.shards)))
+        digest = _set_digest(self._hashed)
+        set_id = self._id(digest, bool(headers.cut_off), stated)
+        images = replace(draft, id=set_id, shards=(*self._shards, *rest), value_range=stated)
+        # These two steps mark the wrong scores that release 0.1.0 may have stored for these files.
+        reason = headers.fault_in_first_release()
+        if reason and (headers.cut_off or stated != depth.FULL_RANGE):
+            former_id = make_id(digest, draft.preparation)  # the set's id in release 0.1.0
+            supersede(stager.store, former_id, "refused", reason)
+        is_plain = self._entries[0].holder.options == ReadOptions()
+        if self._spec.column and draft.left_out and is_plain:
+            _supersede_if_column_ignored(self._spec, images, stager)
+        if not stated:
+            depth.check_uses_range(draft.label, headers.deep_peak or 0)
+        return replace(images, id=make_id(draft.statistics.id)) if draft.statistics else images
+
+    def _hash(self, hold: bool) -> Generator[HashedShard]:
+        found, entries, skip = self._found, self._entries, len(self._hashed)
+        return hash_shards(found, entries, self._size, self._headers, self._stager, hold, skip)
+
+    def _shard(self, index: int, stated: tuple[float, float] | None) -> Shard:
+        hashed = self._hashed[index]
+        shard_id = self._id(hashed.content, hashed.is_cut_off, stated)
+        shard = replace(self.draft.shards[index], id=shard_id, content=hashed.content)
+        return _with_names(shard, self._entries, self._stager) if self._with_names else shard
+
+    def _id(self, digest: str, is_cut_off: bool, stated: tuple[float, float] | None) -> str:
         # Release 0.1.0 padded truncated files and stored their features. A shard with such a file
         # gets a new id, so that those features are never reused.
         optional = if_set("revision", decode.REVISION, 1) | if_set("cut_off", is_cut_off, False)
         optional |= if_set("value_range", stated)
-        return make_id(digest, preparation, optional) if optional else make_id(digest, preparation)
+        parts = digest, self.draft.preparation
+        return make_id(*parts, optional) if optional else make_id(*parts)
 
-    shards = [
-        Shard(identity(content, is_cut_off), start, min(size, len(entries) - start), content)
-        for start, (content, is_cut_off) in zip(range(0, len(entries), size), contents, strict=True)
-    ]
-    if with_names:
-        shards = [_with_names(shard, entries, stager) for shard in shards]
-    splits = split_folders(entry.member.name for entry in entries)
-    note = f"The folders {', '.join(splits)} look like splits, and were scored together."
-    images = ImageSet(
-        id=identity(set_digest, bool(headers.cut_off)),
-        label=label,
-        kind="s3" if is_remote(entries) else "files",
-        shards=tuple(shards),
-        preparation=preparation,
-        left_out=found.left_out,
-        drawn_from=len(found.entries) if len(entries) < len(found.entries) else None,
-        value_range=stated,
-        mixed_sizes=spec.mixed_sizes,
-        notes=(note,) if splits else (),
-    )
-    # These two steps mark the wrong scores that release 0.1.0 may have stored for the same files.
-    reason = headers.fault_in_first_release()
-    if reason and (headers.cut_off or stated != depth.FULL_RANGE):
-        former_id = make_id(set_digest, preparation)  # the set's id in release 0.1.0
-        supersede(stager.store, former_id, "refused", reason)
-    if spec.column and found.left_out and entries[0].holder.options == ReadOptions():
-        _supersede_if_column_ignored(spec, images, stager)
-    if not stated:
-        depth.check_uses_range(label, headers.deep_peak or 0)
-    return images
+
+Listed = ImageSet | ListedFiles
+"""A set whose size is known, though its files may not have been read yet."""
+
+
+def draft_of(listed: Listed) -> ImageSet:
+    """Return as much of a set as is known without reading its files."""
+    return listed.draft if isinstance(listed, ListedFiles) else listed
+
+
+def planned(listed: Listed) -> ImageSet:
+    """Return a set with its ids, hashing its files if it has any."""
+    return listed.planned() if isinstance(listed, ListedFiles) else listed
+
+
+def _set_digest(shards: Iterable[HashedShard]) -> str:
+    whole = hashlib.sha256()
+    for shard in shards:
+        whole.update(shard.hashes)
+    return whole.hexdigest()
 
 
 def _with_names(shard: Shard, entries: Sequence[Entry], stager: InputStager) -> Shard:
@@ -154,58 +207,10 @@ def _supersede_if_column_ignored(spec: FileSpec, images: ImageSet, stager: Input
         return
     everything = FileSpec(source=spec.source, column=EVERY_COLUMN)
     with suppress(BadInput), stager.nested(stager.allowed) as nested:
-        found = nested.lifetime.enter_context(closing(_index(everything, nested)))
+        found = nested.lifetime.enter_context(closing(index_source(everything, nested)))
         if len(found.entries) > (images.drawn_from or images.count):
-            entries = _subsample(found, spec)
-            set_digest, _ = hash_shards(found, entries, DEFAULT_SHARD_SIZE, HeaderChecks(), nested)
+            entries = subsample(found, spec)
+            hashed = hash_shards(found, entries, DEFAULT_SHARD_SIZE, HeaderChecks(), nested)
             reason = "Every image of each sample was scored, such as its mask."
-            supersede(store, make_id(set_digest, images.preparation), "misread", reason)
+            supersede(store, make_id(_set_digest(hashed), images.preparation), "misread", reason)
     documents.write(store, keys.inspected(images.id), "Its other columns have been looked at.")
-
-
-def _index(spec: FileSpec, stager: InputStager) -> ImageIndex:
-    options = read_options(spec)
-    if (location := location_of(spec)) is not None:
-        return index_images(location, options, stager.scratch, stager.allowed)
-    if _is_paths(values := spec.source):
-        return index_images([os.fspath(each) for each in values], options, stager.scratch)
-    if is_live(values):
-        raise BadInput(
-            f"A {type(values).__name__} is not a set of images that can be uploaded or stored. "
-            "Give paths or one array, or pass it to fidfleet.score, which reads it in place."
-        )
-    try:
-        is_list = isinstance(values, list | tuple)
-        array = np.stack([*map(_as_array, values)]) if is_list else _as_array(values)
-    except (ValueError, TypeError, RuntimeError):
-        array = np.empty(0, object)
-    if array.dtype == object:
-        raise BadInput(
-            f"A {type(spec.source).__name__} is not a set of images. "
-            "Give a path, or one array or tensor of images of equal size."
-        )
-    return index_array("array", array, options)
-
-
-def _as_array(values: Any) -> np.ndarray:
-    if hasattr(values, "detach"):  # detects a tensor without importing torch
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() else values
-    return np.asarray(values)
-
-
-def _subsample(found: ImageIndex, spec: FileSpec) -> Sequence[Entry]:
-    total = len(found.entries)
-    if total < 2:
-        others = f" ({found.left_out:,} other files were left out)" if found.left_out else ""
-        raise BadInput(
-            f"{found.label} has {'one image' if total else 'no images'}{others}, and a score "
-            "needs at least two. Check the path."
-        )
-    if spec.count is None:
-        return found.entries
-    if spec.count > total:
-        raise BadInput(
-            f"{found.label} has {total:,} images, fewer than the {spec.count:,} asked for."
-        )
-    return [found.entries[i] for i in streams.subsample(spec.seed, total, spec.count)]

@@ -1,18 +1,34 @@
 """Hashes a set's images shard by shard. A shard's digest is the key for reading it later."""
 
-import hashlib
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from itertools import groupby
 
 from fidfleet.plan.stager import InputStager
-from fidfleet_storage.blobs.bundles import Files
 from fidfleet_storage.digest import images_digest, make_id
-from fidfleet_storage.errors import BadInput
 from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.sets import Listing, RemotePart
+from fidfleet_workers.runtime.cpus import usable_cpus
 from fidfleet_workers.sources.header_checks import HeaderChecks
 from fidfleet_workers.sources.index import Entry, ImageIndex
+from fidfleet_workers.sources.local_shard import LocalShard
+
+
+@dataclass(frozen=True)
+class HashedShard:
+    """The outcome of hashing one shard.
+
+    Attributes:
+        content: Its digest.
+        hashes: The hashes of its images, joined.
+        is_cut_off: Whether it has a truncated file.
+    """
+
+    content: str
+    hashes: bytes
+    is_cut_off: bool
 
 
 def hash_shards(
@@ -21,7 +37,9 @@ def hash_shards(
     size: int,
     headers: HeaderChecks,
     stager: InputStager,
-) -> tuple[str, list[tuple[str, bool]]]:
+    hold: bool = False,
+    skip: int = 0,
+) -> Generator[HashedShard]:
     """Hash a set's images, and register each shard so that its images can be read later.
 
     Local files are hashed by their bytes. Objects on S3 are hashed by their URL and ETag, unread.
@@ -32,51 +50,37 @@ def hash_shards(
         size: The number of images in a shard.
         headers: Accumulates the results of checking each local file.
         stager: Is told how to read each local shard.
-
-    Returns:
-        The digest of the whole set, and for each shard its digest and whether it has a truncated
-        file.
+        hold: Keep each shard's files in memory until the next is asked for, so that computing it
+            reads nothing again. The next shard is read in the meantime.
+        skip: The number of shards that have been hashed already.
     """
-    remote, whole, contents = is_remote(entries), hashlib.sha256(), []
-    with stager.progress.stage(f"Reading {found.label}", len(entries)):
-        for start in range(0, len(entries), size):
-            part, cut_off = entries[start : start + size], headers.cut_off
-            hashes = list(map(_remote_hash, part)) if remote else _hashes(found, part, headers)
-            content = images_digest(hashes)
-            if remote:
-                _store_listing(stager, content, part)
-            else:
-                stager.local[content] = partial(_read_again, found, part, content)
-            contents.append((content, headers.cut_off > cut_off))
-            whole.update(b"".join(hashes))
-            stager.progress.advance_to(start + len(part))
-    return whole.hexdigest(), contents
+    remote, threads = is_remote(entries), usable_cpus()
+
+    def hash_one(start: int) -> tuple[HashedShard, LocalShard | None]:
+        part, cut_off, local = entries[start : start + size], headers.cut_off, None
+        if remote:
+            hashes = list(map(_remote_hash, part))
+            _store_listing(stager, images_digest(hashes), part)
+        else:
+            local = LocalShard(found, part, threads)
+            hashes = local.hash(reader, headers, hold)
+        hashed = HashedShard(images_digest(hashes), b"".join(hashes), headers.cut_off > cut_off)
+        return hashed, local
+
+    starts = range(skip * size, len(entries), size)
+    shards = prefetch_map(hash_one, starts, 1) if hold else (hash_one(each) for each in starts)
+    with closing(found.another_reader()) as reader, closing(shards):
+        for hashed, local in shards:
+            if local:
+                stager.local[hashed.content] = local
+            yield hashed
+            if local:
+                local.release()
 
 
 def is_remote(entries: Sequence[Entry]) -> bool:
     """Whether all the images are on S3, where workers can read them directly."""
     return all(entry.holder.remote for entry in entries)
-
-
-def _hashes(found: ImageIndex, entries: Sequence[Entry], headers: HeaderChecks) -> list[bytes]:
-    hashes = []
-    for file in found.read(entries):
-        hashes.append(hashlib.sha256(file.data).digest())
-        headers.check(file)
-    return hashes
-
-
-def _read_again(found: ImageIndex, entries: Sequence[Entry], content: str) -> Files:
-    """Yield a shard's files, and then raise `BadInput` if they have changed since hashing."""
-    hashes = []
-    for file in found.read(entries):
-        hashes.append(hashlib.sha256(file.data).digest())
-        yield file.name, [file.data]
-    if images_digest(hashes) != content:
-        raise BadInput(
-            f"Images in {found.label} changed while it was being scored. "
-            "Run the command again once they are complete."
-        )
 
 
 def _remote_hash(entry: Entry) -> bytes:

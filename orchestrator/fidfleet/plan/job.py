@@ -7,11 +7,11 @@ from fidfleet.config.specs import FileSpec, GeneratorSpec, MeasureSpec, ScoreSpe
 from fidfleet.metrics.feature_set import PerSample
 from fidfleet.metrics.metric import Metric
 from fidfleet.metrics.registry import find_metrics, revisions_of
-from fidfleet.plan.files import plan_files
+from fidfleet.plan.files import Listed, ListedFiles, draft_of, planned
 from fidfleet.plan.generated import plan_generator, with_checkpoint
 from fidfleet.plan.precision import settle_precision
 from fidfleet.plan.prompt_order import check_prompt_order
-from fidfleet.plan.reference import plan_reference
+from fidfleet.plan.reference import list_reference
 from fidfleet.plan.requirements import check_count, check_forecast_of, check_reference
 from fidfleet.plan.stager import InputStager
 from fidfleet.results.features import output_record
@@ -29,18 +29,20 @@ def plan_job(spec: ScoreSpec, stager: InputStager) -> Job:
     `stager` collects the local files that the job will need.
     """
     planner = JobPlanner(spec, stager)
-    return planner.job_for(plan_samples(spec.samples, planner.metrics, stager))
+    samples = list_samples(spec.samples, planner.metrics, stager)
+    planner.draft(samples)
+    return planner.job_for(planned(samples))
 
 
-def plan_samples(
+def list_samples(
     spec: FileSpec | GeneratorSpec, metrics: Sequence[Metric], stager: InputStager
-) -> ImageSet:
-    """Plan the set to be scored, with its names if one of the `metrics` reads them."""
+) -> Listed:
+    """List the set to be scored, with its names if one of the `metrics` reads them."""
     shard_size = stager.workspace.settings.shard_size
     if isinstance(spec, GeneratorSpec):
         template = plan_generator(spec, shard_size, stager)
         return with_checkpoint(template, spec.model.checkpoint, stager)
-    return plan_files(spec, shard_size, stager, any(metric.needs_names for metric in metrics))
+    return ListedFiles(spec, shard_size, stager, any(metric.needs_names for metric in metrics))
 
 
 class JobPlanner:
@@ -50,6 +52,10 @@ class JobPlanner:
         self._spec, self._stager = spec, stager
         self.metrics = find_metrics(spec.measure.metrics, spec.forecast)
         self.protocols = pin_protocols(spec.measure, stager)
+
+    def draft(self, samples: Listed) -> Job:
+        """Check the request before any image is read. The job that this returns has no real ids."""
+        return self._assemble(draft_of(samples), self._spec.forecast, is_draft=True)
 
     def job_for(self, samples: ImageSet) -> Job:
         """Return the job that scores a planned set of samples as the request asks."""
@@ -64,23 +70,29 @@ class JobPlanner:
         job = self._assemble(samples, full if samples.count < full else None)
         return settle_precision(job, self._stager.store)
 
-    def _assemble(self, samples: ImageSet, forecast: int | None) -> Job:
-        check_forecast_of(samples, self.protocols, forecast)  # the reference may take long to hash
-        check_prompt_order(samples, forecast, self._stager)
-        metrics, outputs = find_metrics(self._spec.measure.metrics, forecast), self._spec.outputs
-        sets, kept = (samples, self.reference), (outputs.thumbnails, bool(outputs.save_samples))
-        return assemble_job(self.protocols, metrics, *sets, *kept, forecast=forecast)
-
     def pin_float32(self) -> None:
         """Make the jobs that are planned from now on exact, where the request has "auto"."""
         self.protocols = tuple(each.as_computed(used_tf32=False) for each in self.protocols)
 
+    def _assemble(self, samples: ImageSet, forecast: int | None, is_draft: bool = False) -> Job:
+        check_forecast_of(samples, self.protocols, forecast)  # the reference may take long to hash
+        check_prompt_order(samples, forecast, self._stager)
+        metrics, outputs = find_metrics(self._spec.measure.metrics, forecast), self._spec.outputs
+        reference = draft_of(self.listed_reference) if is_draft else self.reference
+        kept = outputs.thumbnails, bool(outputs.save_samples)
+        return assemble_job(self.protocols, metrics, samples, reference, *kept, forecast=forecast)
+
     @cached_property
-    def reference(self) -> ImageSet:
-        """Planned after the samples, since training may overwrite a checkpoint in the meantime."""
+    def listed_reference(self) -> Listed:
+        """Listed after the samples, since training may overwrite a checkpoint in the meantime."""
         spec, protocol = self._spec, self.protocols[0]
         needs_images = any(metric.needs_reference_images for metric in self.metrics)
-        return plan_reference(spec.reference, spec.measure, protocol, self._stager, needs_images)
+        return list_reference(spec.reference, spec.measure, protocol, self._stager, needs_images)
+
+    @cached_property
+    def reference(self) -> ImageSet:
+        """The reference with its ids."""
+        return planned(self.listed_reference)
 
 
 def pin_protocols(measure: MeasureSpec, stager: InputStager) -> tuple[PinnedProtocol, ...]:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from fidfleet.config.specs import FileSpec, MeasureSpec
 from fidfleet.config.validation import as_option
-from fidfleet.plan.files import location_of, plan_files
+from fidfleet.plan.file_sources import location_of
+from fidfleet.plan.files import Listed, ListedFiles
 from fidfleet.plan.stager import InputStager
 from fidfleet_storage.digest import make_id
 from fidfleet_storage.errors import BadInput
@@ -21,25 +22,25 @@ from fidfleet_workers.sources.statistics import StatisticsFile, read_statistics_
 log = logging.getLogger(__name__)
 
 
-def plan_reference(
+def list_reference(
     spec: FileSpec,
     measure: MeasureSpec,
     protocol: PinnedProtocol,
     stager: InputStager,
     needs_images: bool = True,
-) -> ImageSet:
-    """Look the reference up by name, or import it as statistics, or else plan it as images.
+) -> Listed:
+    """Look the reference up by name, or import it as statistics, or else list its images.
 
     Args:
         spec: What the user gave as the reference.
         measure: Says whether the user named the protocol, which a statistics file may omit.
         protocol: The protocol that any statistics must have been computed with.
         stager: Collects the reference's local files.
-        needs_images: For a file with both statistics and images, whether to plan the images too.
+        needs_images: For a file with both statistics and images, whether to list the images too.
     """
     shard_size, location = stager.workspace.settings.shard_size, location_of(spec)
     if location is None:
-        return plan_files(spec, shard_size, stager)
+        return ListedFiles(spec, shard_size, stager)
     if named := find_reference(stager.workspace.store, location):
         _check_unchanged(spec, f"{location} is a named reference", has_images=False)
         if os.path.exists(location):
@@ -49,7 +50,7 @@ def plan_reference(
         return replace(named, mixed_sizes=named.mixed_sizes or spec.mixed_sizes)
     stored = read_statistics_file(location)
     if stored is None:
-        return plan_files(spec, shard_size, stager)
+        return ListedFiles(spec, shard_size, stager)
     _check_unchanged(spec, f"{location} holds finished statistics", stored.has_images)
     if stored.protocol_id not in (None, protocol.id):
         raise BadInput(
@@ -64,8 +65,7 @@ def plan_reference(
         )
     statistics = _import_statistics(location, stored, protocol, stager)
     if stored.has_images and needs_images:
-        images = plan_files(spec, shard_size, stager)
-        return replace(images, id=make_id(statistics.id), statistics=statistics)
+        return ListedFiles(spec, shard_size, stager, statistics=statistics)
     return ImageSet(make_id(statistics.id), printable(location), "files", (), statistics=statistics)
 
 

@@ -133,7 +133,7 @@ class InputStager:
         """Copy a set from S3 into the store, so that its owner may change or delete it."""
 
         def files(shard: Shard) -> Files:
-            return ((file.name, [file.data]) for file in self.inputs.images_on_s3(images, shard))
+            return ((file.name, file.pieces) for file in self.inputs.images_on_s3(images, shard))
 
         if images.kind == "s3":
             self._upload({str(shard.content): partial(files, shard) for shard in images.shards})

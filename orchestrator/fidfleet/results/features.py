@@ -9,8 +9,9 @@ import numpy as np
 from fidfleet.metrics.feature_set import FeatureSet, Layer, PerSample
 from fidfleet.metrics.frechet import Factored
 from fidfleet.metrics.metric import MetricInputs
+from fidfleet.results.row_spool import RowSpool
 from fidfleet_storage.errors import BadInput, Damaged, Missing, WorkerUnusable
-from fidfleet_storage.moments import Gaussian, Moments, total_moments
+from fidfleet_storage.moments import Gaussian, PackedMoments, total_moments
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.protocol import PinnedProtocol
 from fidfleet_storage.records.result import Provenance
@@ -23,7 +24,7 @@ from fidfleet_workers.shard.sample_output import SampleOutput
 from fidfleet_workers.shard.samples import list_samples
 from fidfleet_workers.sources.inputs import Inputs
 
-_PREFETCH = 2
+_PREFETCH = 3
 _KINDS: dict[Layer, OutputKind] = {"features": "partial", "spatial": "spatial"}  # as stored
 
 
@@ -49,6 +50,8 @@ class StoredFeatures(FeatureSet):
     Attributes:
         planned: If set, the outputs that the job computed. Reading any other raises `BadInput`.
         provenances: By layer, the provenance of each shard. Filled in when a Gaussian is read.
+        keeps_rows: Whether merging the moments also keeps the features on this machine, for the
+            metrics that go on to read them.
         used_tf32: Whether anything that has been read so far was computed in TF32.
     """
 
@@ -61,6 +64,8 @@ class StoredFeatures(FeatureSet):
         self.classes = images.generator.balanced_classes if images.generator else None
         self.provenances: dict[Layer, list[Provenance]] = {"features": []}
         self.planned: Sequence[Output] | None = None
+        self.keeps_rows = not is_reference
+        self._spool: RowSpool | None = None
         self.used_tf32 = bool(images.statistics and images.statistics.protocol.precision == "tf32")
 
     def stream(self, output: Output) -> Iterator[StoredOutput]:
@@ -81,6 +86,8 @@ class StoredFeatures(FeatureSet):
                 yield stored
 
     def blocks(self, of: PerSample = "features") -> Iterator[np.ndarray]:
+        if of == "features" and self._spool and self._spool.count == self.count:
+            return self._spool.blocks()
         return (stored.rows for stored in self.stream(output_record(of, self.protocol)))
 
     @cached_property
@@ -99,12 +106,16 @@ class StoredFeatures(FeatureSet):
                 return read_statistics(self.inputs.store, self.images.statistics.id, _KINDS[layer])
             except (Missing, Damaged) as error:
                 raise BadInput(f"{error} Import the statistics of {self.label} again.") from error
-        self.provenances[layer] = []
+        self.provenances[layer], spool = [], None
+        if layer == "features" and self.keeps_rows:
+            spool = self._spool = RowSpool(self.inputs.cache.writable_root)
 
-        def pieces() -> Iterator[Moments | np.ndarray]:
+        def pieces() -> Iterator[PackedMoments | np.ndarray]:
             for stored in self.stream(output_record(layer, self.protocol)):
                 self.provenances[layer].append(stored.provenance)
-                yield stored.moments if stored.has_scatter else stored.rows
+                if spool:
+                    spool.add(stored.rows)
+                yield stored.packed if stored.has_scatter else stored.rows
 
         return total_moments(pieces()).gaussian()
 

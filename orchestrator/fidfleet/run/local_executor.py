@@ -1,8 +1,9 @@
 """Runs a job in the calling process."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fidfleet.dispatch import policy
@@ -31,16 +32,18 @@ class LocalExecutor:
     Attributes:
         stager: Holds the job's inputs.
         computed: The ids of any shards that the caller has just computed, for the result's counts.
-        runner: One whose models stay loaded after the job. By default the job has its own.
+        runner: One that may have the models loaded already. By default the job has its own.
+        keeps_models: Whether they stay loaded in that `runner` for later jobs.
     """
 
     stager: InputStager
     computed: Set[str] = frozenset()
     runner: "ShardRunner | None" = None
+    keeps_models: bool = False
 
     def check(self, job: Job) -> None:
         with self._runner() as runner:
-            _load_models(job, runner)
+            load_models(job, runner)
 
     def start(self, job: Job, pending: list[str]) -> None:
         self.run(job, pending)
@@ -52,6 +55,8 @@ class LocalExecutor:
             if pending:
                 self._compute(job, [work[shard] for shard in pending])
                 computed.update(pending)
+            if self.runner and not self.keeps_models:
+                self.runner.close()  # the reduce may need the device's memory
             counts = ShardCounts(len(computed), len(work) - len(computed))
             outcome = reduce_job(job, counts, inputs, device)
             if isinstance(outcome, Result):
@@ -86,17 +91,18 @@ class LocalExecutor:
         declared, stager = sample_outputs_of(job), self.stager
         total = sum(each.shard.count for each in pending)
         with self._runner() as runner, stager.progress.stage("Scoring", total):
+            compute = partial(compute_shards, job.protocols, declared, lambda: runner, stager)
             if not (samples and job.samples.generator):
-                compute_shards(samples + reference, job.protocols, declared, runner, stager)
+                compute(samples + reference)
                 return
             # Sampling is the expensive part, so every other step that can fail runs before it,
             # from the quickest to the slowest.
-            _load_models(job, runner)
-            compute_shards(reference, job.protocols, declared, runner, stager)
+            load_models(job, runner)
+            compute(reference)
             if not job.is_for_board:
                 check_whole_reference(job.reference, job.protocols[0], stager)
             done = sum(each.shard.count for each in reference)
-            compute_shards(samples, job.protocols, declared, runner, stager, done)
+            compute(samples, done)
 
 
 def open_runner(stager: InputStager) -> "closing[ShardRunner]":
@@ -108,32 +114,37 @@ def open_runner(stager: InputStager) -> "closing[ShardRunner]":
 
 
 def compute_shards(
-    pending: Sequence[ShardWork],
     protocols: Sequence[PinnedProtocol],
     declared: Sequence[SampleOutput],
-    runner: "ShardRunner",
+    runner: Callable[[], "ShardRunner"],
     stager: InputStager,
+    shards: Iterable[ShardWork],
     done: int = 0,
-) -> None:
-    """Compute some shards, storing each in the background while the next one runs.
+) -> set[str]:
+    """Compute what the store lacks of some shards, storing each while the next one runs.
 
-    `done` is the number of images that the progress bar shows already.
+    `runner` is called only if something is missing. `done` is the number of images that the
+    progress bar shows already. Returns the ids of the shards that were computed.
     """
-    writer, batch_size = BackgroundWriter(), stager.workspace.settings.batch_size
+    writer, batch_size, computed = BackgroundWriter(), stager.workspace.settings.batch_size, set()
 
     def show(images: int) -> None:
         stager.progress.advance_to(done + images)
 
     try:
-        for each in pending:
-            # Another process may have finished the shard since this job began.
+        for each in shards:
+            if each.shard.id in computed:  # a set may have the same images twice
+                writer.wait()
             if outputs := missing_outputs(stager.store, each):
                 work = replace(each, outputs=outputs)
-                computed = runner.compute(work, protocols, batch_size, show, declared)
-                writer.write(stager.store, computed.objects())
+                result = runner().compute(work, protocols, batch_size, show, declared)
+                writer.write(stager.store, result.objects())
+                computed.add(each.shard.id)
             done += each.shard.count
+            show(0)
     finally:
         writer.wait()  # also after Ctrl-C, so that a finished shard is kept
+    return computed
 
 
 def check_whole_reference(images: ImageSet, protocol: PinnedProtocol, stager: InputStager) -> None:
@@ -142,7 +153,7 @@ def check_whole_reference(images: ImageSet, protocol: PinnedProtocol, stager: In
         merge_and_check(StoredFeatures(stager.inputs, images, protocol, is_reference=True))
 
 
-def _load_models(job: Job, runner: "ShardRunner") -> None:
+def load_models(job: Job, runner: "ShardRunner") -> None:
     """Load the feature networks and any generator, so that a bad one fails early."""
     runner.prepare(job.protocols)
     if job.samples.generator:

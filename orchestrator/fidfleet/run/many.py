@@ -62,7 +62,9 @@ class JobRunner:
     def _run_here(
         self, job: Job, pending: list[str], stager: InputStager
     ) -> Result | FidfleetError:
-        executor = LocalExecutor(stager, runner=self._runner if pending else None)
+        executor = LocalExecutor(
+            stager, runner=self._runner if pending else None, keeps_models=True
+        )
         if pending and not self._has_reference:  # a failure here is not one job's, and is raised
             executor.compute_reference(job, pending)
             self._has_reference = True

@@ -100,6 +100,7 @@ def _reduce(job: Job, shards: ShardCounts, inputs: Inputs, device: str | None) -
         samples = StoredFeatures(inputs, job.samples, protocol)
         reference = StoredFeatures(inputs, job.reference, protocol, is_reference=True)
         samples.planned, reference.planned = job.sample_outputs, job.reference_outputs
+        reference.keeps_rows = any(metric.needs_reference_images for metric in metrics)
         merge_and_check(samples)
         if not job.is_for_board:
             merge_and_check(reference)

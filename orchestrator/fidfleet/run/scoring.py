@@ -6,6 +6,7 @@ from fidfleet.plan.stager import open_stager
 from fidfleet.run import saving
 from fidfleet.run.jobs import run_job, start_job
 from fidfleet.run.labelling import label_of
+from fidfleet.run.streaming import score_streaming
 from fidfleet_storage.errors import BadInput
 from fidfleet_storage.records.result import Result
 
@@ -15,8 +16,11 @@ def score_spec(spec: ScoreSpec) -> Result:
     if destination := spec.outputs.save_samples:
         saving.check_destination(destination)
     with open_stager(spec.run, spec.outputs.progress) as stager:
-        job = plan_job(spec, stager)
-        result = run_job(job, stager, spec.outputs.recompute, label=label_of(spec))
+        if spec.run.broker or spec.outputs.recompute:
+            job = plan_job(spec, stager)
+            result = run_job(job, stager, spec.outputs.recompute, label=label_of(spec))
+        else:
+            job, result = score_streaming(spec, stager)
         if destination:
             saving.save_samples(stager.inputs, job, destination)
         return result

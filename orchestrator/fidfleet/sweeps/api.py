@@ -4,7 +4,7 @@ from typing import Any
 
 from fidfleet.config.options import check_keywords, with_keywords
 from fidfleet.config.sweeps import SWEEP
-from fidfleet.plan.files import is_live
+from fidfleet.plan.file_sources import is_live
 from fidfleet.sweeps.result import Sweep
 from fidfleet.sweeps.sweeping import run_sweep
 from fidfleet_storage.errors import BadInput

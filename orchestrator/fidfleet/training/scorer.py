@@ -10,7 +10,7 @@ from fidfleet.config import option_sets as sets
 from fidfleet.config.options import check_keywords, with_keywords
 from fidfleet.config.specs import FileSpec, ScoreSpec
 from fidfleet.config.training import TRAINING
-from fidfleet.plan.files import read_options
+from fidfleet.plan.file_sources import read_options
 from fidfleet.run.live.ranks import Ranks
 from fidfleet.run.live.scoring import GivenReference, check_agreement
 from fidfleet.run.live.session import Session

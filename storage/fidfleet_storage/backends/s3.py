@@ -4,6 +4,7 @@ If there are no credentials, a public bucket can still be read.
 """
 
 import os
+import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from botocore import UNSIGNED
 from botocore import exceptions as boto
 from botocore.config import Config
 
+from fidfleet_storage.backends.s3_reads import CONNECTIONS, DirectReads
 from fidfleet_storage.backends.s3_uploads import md5, upload
 from fidfleet_storage.backends.write_id import current_write
 from fidfleet_storage.errors import BadInput, Missing, Unavailable, WorkerUnusable, describe
@@ -22,10 +24,11 @@ from fidfleet_storage.records.objects import StoredObject
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
+_TIMEOUTS = 5, 60  # seconds to connect, and between two reads
 _CONFIG = Config(
-    connect_timeout=5,
-    read_timeout=60,
-    max_pool_connections=32,
+    connect_timeout=_TIMEOUTS[0],
+    read_timeout=_TIMEOUTS[1],
+    max_pool_connections=CONNECTIONS,
     retries={"mode": "standard", "total_max_attempts": 3},
     # We send Content-MD5, which every S3 server checks, and verify our own hash on reading.
     request_checksum_calculation="when_required",
@@ -62,6 +65,8 @@ class S3Store:
             self._is_anonymous = session.get_credentials() is None
             signing = Config(signature_version=UNSIGNED) if self._is_anonymous else Config()
             self._client: S3Client = session.client("s3", config=_CONFIG.merge(signing))
+        self._direct, self._last = DirectReads(session, _TIMEOUTS), threading.local()
+        self._client.meta.events.register("before-send.s3.GetObject", self._note_request)
 
     def create(self, key: str, data: bytes) -> bool:
         write = current_write()
@@ -141,12 +146,23 @@ class S3Store:
             reply = self._client.get_object(**self._address(key), IfMatch=etag, Range=span)
             return reply["Body"].read()
 
+    def read_small(self, key: str, etag: str, size: int) -> bytes:
+        """Like `read_range` of a whole object, but quicker where there are many."""
+        data = self._direct.get(self._prefix + key, etag, size)
+        if data is None:
+            data = self.read_range(key, etag, 0, size)
+            self._direct.learn(self._prefix + key, self._last.request)
+        return data
+
     def replace(self, key: str, data: bytes, content_type: str = "binary/octet-stream") -> None:
         """Write an object, overwriting any that exists. A published site gives its type."""
         with self._writing(key):
             self._client.put_object(
                 **self._address(key), Body=data, ContentMD5=md5(data), ContentType=content_type
             )
+
+    def _note_request(self, request: object, **event: object) -> None:
+        self._last.request = request
 
     def _write_id(self, key: str) -> str | None:
         """Return the id of the write that made an object, if there is one."""

@@ -19,7 +19,7 @@ from fidfleet_storage.records.sets import Attachment
 
 CHUNK_BYTES = 16 << 20
 
-Files = Iterable[tuple[str, Iterable[bytes]]]
+Files = Iterable[tuple[str, Iterable[bytes | memoryview]]]
 """Each file's name, and its bytes in pieces. Read each file to its end before the next."""
 
 
@@ -62,8 +62,11 @@ def write_bundle(store: Store, digest: str, files: Files) -> None:
         store.delete(keys.incomplete(digest))
 
 
-def read_bundle(store: Store, digest: str) -> Files:
-    """Stream a bundle's files. Raise `Missing` or `Damaged` if any part is."""
+def read_bundle(store: Store, digest: str, ahead: int = 2) -> Files:
+    """Stream a bundle's files, fetching `ahead` chunks at once.
+
+    Raises `Missing` or `Damaged` if any part is.
+    """
     with _marking_incomplete(store, digest, Damaged):
         manifest = documents.read(store, keys.manifest(digest), Manifest)
 
@@ -71,7 +74,7 @@ def read_bundle(store: Store, digest: str) -> Files:
         with _marking_incomplete(store, digest, Damaged, Missing):
             return read_chunk(store, chunk)
 
-    chunks = prefetch_map(download, manifest.chunks, 2)
+    chunks = prefetch_map(download, manifest.chunks, ahead)
     buffer = memoryview(b"")
 
     def pieces(size: int) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ from fidfleet_storage.digest import canonical
 from fidfleet_storage.errors import Missing
 from fidfleet_storage.formats import documents, hdf5, keys
 from fidfleet_storage.formats.layout import list_keys
-from fidfleet_storage.moments import Moments
+from fidfleet_storage.moments import Moments, PackedMoments, total_moments
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Output, OutputKind
 
@@ -85,17 +85,16 @@ class StoredOutput:
         """Whether a partial holds its scatter. Those that lack the attribute all do."""
         return bool(self.file.attrs.get("has_scatter", True))
 
-    @cached_property
+    @property
+    def packed(self) -> PackedMoments:
+        """The moments of a partial that `has_scatter`."""
+        mean, triangle = np.asarray(self.file["mean"]), np.asarray(self.file["scatter"])
+        return PackedMoments(int(self.file.attrs["count"]), mean, triangle)
+
+    @property
     def moments(self) -> Moments:
         """A partial's moments, from the stored triangle of its scatter or else from its rows."""
-        if not self.has_scatter:
-            return Moments.of(self.rows)
-        mean, triangle = np.asarray(self.file["mean"]), np.asarray(self.file["scatter"])
-        scatter = np.empty((len(mean), len(mean)))
-        for i in range(len(mean)):
-            start = i * (i + 1) // 2
-            scatter[i, : i + 1] = scatter[: i + 1, i] = triangle[start : start + i + 1]
-        return Moments(int(self.file.attrs["count"]), mean, scatter)
+        return total_moments([self.packed if self.has_scatter else self.rows])
 
 
 def read_output(

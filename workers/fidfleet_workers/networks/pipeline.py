@@ -12,6 +12,7 @@ from fidfleet_workers.runtime.torch_settings import full_precision
 
 K = TypeVar("K")
 
+_GPU_BATCH = 125  # divides the default shard size evenly
 _GPU_BATCH_PIXELS = 1 << 28  # a batch of very large images ends early at this many pixels
 _CPU_TOTAL_PIXELS = 1 << 26  # the limit for the batches of all the cores together
 _CPU_BATCH_PIXELS = 8 * 299**2
@@ -22,10 +23,12 @@ def network_batch_size(device: torch.device, requested: int | None, side: int) -
 
     `requested` is the user's choice, if any. On a CPU it is capped: a small batch stays in the
     cache, and since each core holds its own batch, a size meant for a GPU would exhaust memory.
+    There it is 2 by default, or more for a network with a far smaller input than Inception's.
     """
     if device.type != "cpu":
-        return requested or 125  # divides the default shard size evenly
-    return min(requested or 2, max(1, _CPU_BATCH_PIXELS // side**2))
+        return requested or _GPU_BATCH
+    usual = min(max(2, 299**2 // side**2), _GPU_BATCH)
+    return min(requested or usual, max(1, _CPU_BATCH_PIXELS // side**2))
 
 
 def run_batches(

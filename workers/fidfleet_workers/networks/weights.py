@@ -39,7 +39,7 @@ def find_weights(pinned: PinnedProtocol, inputs: Inputs) -> Path | None:
 
 def _fetch(pinned: PinnedProtocol, digest: str, inputs: Inputs, path: Path) -> None:
     standard = protocol_of(pinned).weights if pinned.standard_weights else None
-    pieces: Iterable[bytes]
+    pieces: Iterable[bytes | memoryview]
     if own := next((file for file in inputs.weights_files if hash_file(file) == digest), None):
         origin, pieces = str(own), read_pieces(own)
     elif standard is None or inputs.has(digest):

@@ -20,6 +20,7 @@ from fidfleet_workers.generators.user_code import CodePolicy
 from fidfleet_workers.networks.pipeline import network_batch_size
 from fidfleet_workers.networks.protocols import protocol_of
 from fidfleet_workers.runtime import devices
+from fidfleet_workers.runtime.cpus import usable_cpus
 from fidfleet_workers.runtime.torch_settings import TorchSettings
 from fidfleet_workers.shard.earlier_samples import find_earlier
 from fidfleet_workers.shard.extraction import (
@@ -224,7 +225,7 @@ class ShardRunner:
                 sampling = Sampling(record, self._models.generator(record), self.device)
             runs = sampling.batches(shard.indices, sizes[1])
         else:
-            runs = self._decode(work, threads, stats)
+            runs = self._decode(work, stats)
         samples = list_samples(images, [work.whole or shard], self._inputs) if declared else None
         samples = samples and samples[_rows(work)]
         done = 0
@@ -246,12 +247,12 @@ class ShardRunner:
         provenance = provenance_of(self.device, stats, sampling)
         return ShardResult.of(images.label, shard, extracted, provenance)
 
-    def _decode(self, work: ShardWork, threads: int, total: DecodeStats) -> ImageBatches:
+    def _decode(self, work: ShardWork, total: DecodeStats) -> ImageBatches:
         """Decode and prepare a shard's files, adding what the decoder notices to `total`."""
         images = work.images
         rows = _rows(work)
         files = islice(self._inputs.images(images, work.whole or work.shard), rows.start, rows.stop)
-        with closing(decode(files, images.preparation, threads, images.value_range)) as runs:
+        with closing(decode(files, images.preparation, usable_cpus(), images.value_range)) as runs:
             for run in runs:
                 for stats in run.stats:
                     total += stats

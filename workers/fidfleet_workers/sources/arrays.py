@@ -1,14 +1,16 @@
-"""Reads arrays of images: infers the layout and value range, and encodes each row as a PPM file."""
+"""Reads arrays of images: infers the layout and value range, and makes each row 8-bit RGB."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
 
 from fidfleet_storage.errors import BadInput, unknown
 from fidfleet_workers.sources import limits
-from fidfleet_workers.sources.container import Contents, Member, NoImages, ReadOptions
+from fidfleet_workers.sources.container import Contents, Deferred, Member, NoImages, ReadOptions
 from fidfleet_workers.sources.value_range import (
     check_mostly_inside,
     infer_range,
@@ -55,7 +57,6 @@ class Array:
         limits.check_bytes(label, rows.shape[0] * row_bytes, limits.MAX_UNPACKED_BYTES)
         limits.check_bytes(f"A chunk of {label}", chunk_rows * row_bytes, limits.MAX_BLOCK_BYTES)
         self._block_rows = max(1, _BLOCK_BYTES // (chunk_rows * row_bytes)) * chunk_rows
-        self._ppm_header = f"P6 {width} {height} 255\n".encode()
 
     def scan(self) -> Contents:
         """List the rows, and infer the value range, or check a range stated for floats."""
@@ -66,15 +67,16 @@ class Array:
         members = [Member(f"[{i}]", i, 0) for i in range(self._rows.shape[0])]
         return Contents(members, 0, replace(self._options, layout=self._layout))
 
-    def read(self, members: Sequence[Member]) -> Iterator[bytes]:
-        """Yield each member's row as an 8-bit RGB PPM file. Members must be in row order."""
-        start, block = 0, np.empty(0)
-        for member in members:
-            if not start <= member.position < start + len(block):
-                start = member.position
-                block_end = (start // self._block_rows + 1) * self._block_rows
-                block = self._rows[start : min(members[-1].position + 1, block_end)]
-            yield self._ppm_header + self._to_rgb(block[member.position - start], member).tobytes()
+    def read(self, members: Sequence[Member]) -> Iterator[Deferred]:
+        """Yield each member's row, to be converted to 8-bit RGB. Members must be in row order."""
+        for _, group in groupby(members, lambda member: member.position // self._block_rows):
+            wanted = list(group)
+            first = wanted[0].position
+            block = self._rows[first : wanted[-1].position + 1]
+            if len(block) > len(wanted):  # a view of one row would keep all the others in memory
+                block = block[[member.position - first for member in wanted]]
+            for member, row in zip(wanted, block, strict=True):
+                yield Deferred(row.nbytes, partial(self._to_rgb, row, member))
 
     def _to_rgb(self, image: np.ndarray, member: Member) -> np.ndarray:
         if self._layout == "NHW":
@@ -91,7 +93,7 @@ class Array:
                     f"{image.max()}, outside the stated {low:g} to {high:g}. Leave the range out."
                 )
             image = to_pixels(image, low, high)
-        return np.broadcast_to(image, (*image.shape[:2], 3))
+        return np.ascontiguousarray(image if image.shape[2] == 3 else image.repeat(3, axis=2))
 
     def _infer_range(self) -> tuple[float, float]:
         """Infer the value range from the whole array, so that every shard is scaled alike."""

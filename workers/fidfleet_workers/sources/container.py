@@ -1,18 +1,58 @@
 """The interface shared by containers: files that hold many images, such as archives and arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
 
 from fidfleet_storage.errors import BadInput, FidfleetError, describe
 
 
 class ImageFile(NamedTuple):
-    """The name and encoded bytes of one image. An array's row is encoded as an uncompressed PPM."""
+    """The name and bytes of one image.
+
+    An array's row is hashed and uploaded as an uncompressed PPM file. Until then `data` is only
+    that file's header, and `pixels` is the row itself, as contiguous (H, W, 3) uint8.
+    """
 
     name: str
     data: bytes
+    pixels: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, name: str, content: "Content") -> Self:
+        """Wrap what a container has yielded, reading it first if it was deferred."""
+        found = content.read() if isinstance(content, Deferred) else content
+        if isinstance(found, bytes):
+            return cls(name, found)
+        return cls(name, b"P6 %d %d 255\n" % (found.shape[1], found.shape[0]), found)
+
+    @property
+    def pieces(self) -> list[bytes | memoryview]:
+        """The bytes of the whole file, without copying them."""
+        return [self.data] if self.pixels is None else [self.data, self.pixels.data.cast("B")]
+
+    @property
+    def size(self) -> int:
+        """The length of the whole file in bytes."""
+        return len(self.data) + (0 if self.pixels is None else self.pixels.size)
+
+
+class Deferred(NamedTuple):
+    """An image whose reading any thread may finish.
+
+    Attributes:
+        size: The bytes that it holds in memory until then.
+        read: Returns the file's bytes, or an array's row.
+    """
+
+    size: int
+    read: Callable[[], bytes | np.ndarray]
+
+
+Content = bytes | Deferred
 
 
 class Member(NamedTuple):
@@ -95,8 +135,8 @@ class Container(Protocol):
     def scan(self) -> Contents:
         """List the images, always in the same order."""
 
-    def read(self, members: Sequence[Member]) -> Iterator[bytes]:
-        """Yield the bytes of each member's image file."""
+    def read(self, members: Sequence[Member]) -> Iterator[Content]:
+        """Yield each member's image, for `ImageFile.of`."""
 
 
 @contextmanager
@@ -110,7 +150,12 @@ def reading(name: str) -> Iterator[None]:
     except (FidfleetError, MemoryError):
         raise
     except Exception as error:
-        raise BadInput(
-            f"Cannot read {name} ({describe(error)}). It may be cut off or damaged, "
-            "or not what its name says. Replace or remove it."
-        ) from error
+        raise unreadable(name, error) from error
+
+
+def unreadable(name: str, error: Exception) -> BadInput:
+    """Build the error for a file that could not be opened or parsed."""
+    return BadInput(
+        f"Cannot read {name} ({describe(error)}). It may be cut off or damaged, "
+        "or not what its name says. Replace or remove it."
+    )

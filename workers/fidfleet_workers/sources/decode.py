@@ -1,9 +1,10 @@
 """Decodes image files to pixels, in threads that prefetch while the network runs."""
 
 import io
+import threading
 import warnings
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -18,6 +19,7 @@ from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.sets import Preparation
 from fidfleet_workers.sources import depth, limits
 from fidfleet_workers.sources.container import ImageFile, reading
+from fidfleet_workers.sources.fast_decode import PlainImage, plain_image
 from fidfleet_workers.sources.preparation import prepare
 
 REVISION = 1
@@ -25,8 +27,9 @@ REVISION = 1
 
 # Only these formats are allowed, because some of Pillow's other decoders run external programs.
 _FORMATS = ("JPEG", "PNG", "PPM", "WEBP", "BMP", "TIFF", "GIF", "JPEG2000", "AVIF", "TGA")
-_TASK_BYTES = 12 << 20
+_TASK_BYTES = 3 << 20  # small enough that all the threads share the first batch of a shard
 _TASK_IMAGES = 64
+_TASKS_PER_THREAD = 3
 _PREFETCH_BYTES = 512 << 20  # the memory budget for prefetched tasks
 _PILLOW_SETTINGS = (
     (pillow_files, "LOAD_TRUNCATED_IMAGES", False),
@@ -34,6 +37,11 @@ _PILLOW_SETTINGS = (
     (PngImagePlugin, "MAX_TEXT_CHUNK", limits.MAX_METADATA_BYTES),
     (PngImagePlugin, "MAX_TEXT_MEMORY", limits.MAX_METADATA_BYTES),
 )
+_settings_lock = threading.Lock()
+_callers_settings: list[list[object]] = []  # one entry for each block that is running
+
+
+_Opened = PlainImage | pillow_files.ImageFile
 
 
 @dataclass
@@ -75,7 +83,7 @@ class DecodedBatch:
 class _Task:
     """The opened files that one thread decodes in one call."""
 
-    files: list[tuple[ImageFile, pillow_files.ImageFile]] = field(default_factory=list)
+    files: list[tuple[ImageFile, _Opened]] = field(default_factory=list)
     size: int = 0  # total bytes of the files, their metadata and their decoded pixels
 
 
@@ -96,9 +104,9 @@ def decode(
         value_range: The stated range of the files that have more than 8 bits for each value.
     """
     work = partial(_decode_task, preparation=preparation, value_range=value_range)
+    tasks, ahead = _group_into_tasks(files), _TASKS_PER_THREAD * threads
     with pillow_settings():
-        tasks = _group_into_tasks(files)
-        for batches in prefetch_map(work, tasks, threads, lambda task: task.size / _PREFETCH_BYTES):
+        for batches in prefetch_map(work, tasks, ahead, _memory_share, threads):
             yield from batches
 
 
@@ -106,13 +114,22 @@ def decode(
 def pillow_settings() -> Iterator[None]:
     """Apply fidfleet's values for Pillow's global settings, and restore the caller's on exit.
 
-    Training scripts often change these settings for the whole process.
+    Training scripts often change these settings for the whole process. If several threads are
+    inside the block, the last to leave restores them.
     """
-    with ExitStack() as restore:
+    with _settings_lock:
+        first = _callers_settings[:1] or [[getattr(m, name) for m, name, _ in _PILLOW_SETTINGS]]
+        _callers_settings.extend(first)
         for module, name, value in _PILLOW_SETTINGS:
-            restore.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, value)
+    try:
         yield
+    finally:
+        with _settings_lock:
+            values = _callers_settings.pop()
+            if not _callers_settings:
+                for (module, name, _), before in zip(_PILLOW_SETTINGS, values, strict=True):
+                    setattr(module, name, before)
 
 
 def open_image(file: ImageFile) -> pillow_files.ImageFile:
@@ -154,10 +171,11 @@ def to_rgb(
 def _group_into_tasks(files: Iterable[ImageFile]) -> Iterator[_Task]:
     task = _Task()
     for file in files:
-        image = open_image(file)
-        metadata = sum(len(each) for each in image.info.values() if isinstance(each, str | bytes))
+        image: _Opened = plain_image(file) or open_image(file)
+        if not isinstance(image, PlainImage):
+            task.size += sum(len(v) for v in image.info.values() if isinstance(v, str | bytes))
         task.files.append((file, image))
-        task.size += len(file.data) + metadata + 4 * image.width * image.height
+        task.size += len(file.data) + 4 * image.width * image.height
         if task.size >= _TASK_BYTES or len(task.files) == _TASK_IMAGES:
             yield task
             task = _Task()
@@ -165,18 +183,39 @@ def _group_into_tasks(files: Iterable[ImageFile]) -> Iterator[_Task]:
         yield task
 
 
+def _memory_share(task: _Task) -> float:
+    return task.size / _PREFETCH_BYTES
+
+
 def _decode_task(
     task: _Task, preparation: Preparation | None, value_range: tuple[float, float] | None
 ) -> list[DecodedBatch]:
     decoded = []
     while task.files:  # popping frees each file's memory as soon as it is decoded
-        file, image = task.files.pop(0)
-        rgb, stats = to_rgb(file, image, value_range)
-        with reading(file.name):
-            decoded.append((np.asarray(prepare(rgb, preparation) if preparation else rgb), stats))
-        image.close()
+        decoded.append(_decode_one(*task.files.pop(0), preparation, value_range))
     groups = (zip(*group, strict=True) for _, group in groupby(decoded, lambda each: each[0].shape))
     return [DecodedBatch(np.stack(pixels), stats) for pixels, stats in groups]
+
+
+def _decode_one(
+    file: ImageFile,
+    image: _Opened,
+    preparation: Preparation | None,
+    value_range: tuple[float, float] | None,
+) -> tuple[np.ndarray, DecodeStats]:
+    if isinstance(image, PlainImage) and (pixels := image.decode(file)) is not None:
+        stats = DecodeStats()
+        if pixels.ndim == 2:
+            pixels = np.stack([pixels] * 3, axis=2)
+        elif pixels.shape[2] == 4:
+            pixels, stats.transparent = pixels[..., :3], int(pixels[..., 3].min() < 255)
+        if preparation:
+            pixels = np.asarray(prepare(Image.fromarray(pixels), preparation))
+        return pixels, stats
+    with closing(open_image(file) if isinstance(image, PlainImage) else image) as opened:
+        rgb, stats = to_rgb(file, opened, value_range)
+        with reading(file.name):
+            return np.asarray(prepare(rgb, preparation) if preparation else rgb), stats
 
 
 def is_transparent(image: Image.Image) -> bool:

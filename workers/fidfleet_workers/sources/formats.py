@@ -15,6 +15,7 @@ from fidfleet_workers.sources import limits, names
 from fidfleet_workers.sources.archives import Tar, Zip
 from fidfleet_workers.sources.arrays import Array
 from fidfleet_workers.sources.container import Container, ReadOptions
+from fidfleet_workers.sources.entry_crc import EntryCrc
 from fidfleet_workers.sources.hdf5_files import open_hdf5
 from fidfleet_workers.sources.numpy_files import NpyRows, find_npz_images, read_header, seek_entry
 from fidfleet_workers.sources.tables import open_arrow, open_parquet
@@ -28,10 +29,13 @@ _DECOMPRESSORS: dict[str, Callable[..., IO[bytes] | gzip.GzipFile]] = {
 _MIN_FREE_DISK_BYTES = 256 << 20
 
 
-def open_container(name: str, label: str, file: BinaryIO, options: ReadOptions) -> Container:
+def open_container(
+    name: str, label: str, file: BinaryIO, options: ReadOptions, crc: EntryCrc | None = None
+) -> Container:
     """Open a container that needs no unpacking, or that `unpack` has already unpacked.
 
     The extension of `name` selects the format. `label` names the file in error messages.
+    `crc` is told what is read from an npz.
     """
     match names.container_format(name):
         case "zip":
@@ -45,8 +49,11 @@ def open_container(name: str, label: str, file: BinaryIO, options: ReadOptions) 
         case "arrow":
             return open_arrow(label, file, options)
         case "npz":
-            seek_entry(file, find_npz_images(label, zipfile.ZipFile(file), options.column))
-    return Array(label, NpyRows(label, file), options)
+            entry = find_npz_images(label, zipfile.ZipFile(file), options.column)
+            seek_entry(file, entry)
+            if crc:
+                crc.expect(entry, file.tell())
+    return Array(label, NpyRows(label, file, crc), options)
 
 
 def unpack(
@@ -76,10 +83,6 @@ def unpack(
             compressed = entry.compress_type != zipfile.ZIP_STORED
             if compressed or (remote and read_header(archive.open(entry)).fortran_order):
                 return _save_copy(label, archive.open(entry), scratch, ".npy")
-            if not remote:
-                stream = archive.open(entry)
-                while stream.read(1 << 22):  # zipfile compares the CRC when it reaches the end
-                    pass
         case "npy" if remote and read_header(file).fortran_order:
             file.seek(0)
             return _save_copy(label, file, scratch, ".npy")

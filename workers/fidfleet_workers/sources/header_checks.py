@@ -4,7 +4,8 @@ Only the files whose header or end marker looks suspicious are decoded.
 """
 
 import re
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources import depth
@@ -18,7 +19,7 @@ _ALWAYS_8_BITS = re.compile(rb"P6\s+\d+\s+\d+\s+255\s|RIFF|GIF8|BM")  # array ro
 
 @dataclass
 class HeaderChecks:
-    """Accumulates the results of the checks over the files of one set.
+    """Accumulates the results of the checks over the files of one set, from any thread.
 
     Attributes:
         cut_off: The number of truncated files.
@@ -28,6 +29,7 @@ class HeaderChecks:
 
     cut_off: int = 0
     deep_peak: int | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def check(self, file: ImageFile) -> None:
         """Check one file and update the totals. A damaged file does not raise an error here."""
@@ -43,7 +45,8 @@ class HeaderChecks:
             try:
                 self._decode(file, only_high_bit_depth=complete)
             except BadInput:  # the error is reported when the file's shard decodes it
-                self.cut_off += not complete
+                with self._lock:
+                    self.cut_off += not complete
 
     def fault_in_first_release(self) -> str | None:
         """Describe how release 0.1.0 would have mis-scored the files seen so far, if at all."""
@@ -55,8 +58,12 @@ class HeaderChecks:
 
     def _decode(self, file: ImageFile, only_high_bit_depth: bool) -> None:
         with pillow_settings(), open_image(file) as image:
-            if is_high_bit_depth := depth.is_high_bit_depth(image):
-                self.deep_peak = self.deep_peak or 0
-            if is_high_bit_depth or not only_high_bit_depth:
-                peak = to_rgb(file, image, None)[1].deep_peak
-                self.deep_peak = max(self.deep_peak or 0, peak) if peak else self.deep_peak
+            if depth.is_high_bit_depth(image):
+                self._raise_peak(0)  # which marks the set, even if the file then fails to decode
+                self._raise_peak(to_rgb(file, image, None)[1].deep_peak or 0)
+            elif not only_high_bit_depth:
+                to_rgb(file, image, None)
+
+    def _raise_peak(self, value: int) -> None:
+        with self._lock:
+            self.deep_peak = max(self.deep_peak or 0, value)

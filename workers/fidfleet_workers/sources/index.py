@@ -1,6 +1,5 @@
 """Builds an ordered index of a set's images, whether they are in folders, containers or on S3."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -15,14 +14,16 @@ from fidfleet_workers.sources.allowlist import AllowedSources
 from fidfleet_workers.sources.arrays import Array, Rows
 from fidfleet_workers.sources.container import (
     Container,
+    Content,
     Contents,
-    ImageFile,
     Member,
     NoImages,
     ReadOptions,
     reading,
     refuse_option,
 )
+from fidfleet_workers.sources.entry_crc import EntryCrc
+from fidfleet_workers.sources.folders import ImageFolder
 from fidfleet_workers.sources.formats import open_container, unpack
 from fidfleet_workers.sources.locations import (
     File,
@@ -32,7 +33,6 @@ from fidfleet_workers.sources.locations import (
     open_file,
     size_of,
 )
-from fidfleet_workers.sources.selection import select_images
 from fidfleet_workers.sources.splits import check_one_split
 from fidfleet_workers.sources.unread_formats import refuse_known_formats
 
@@ -49,12 +49,14 @@ class OpenableContainer:
         open: Opens it, and registers any open file with the given stack for closing.
         options: The options to read it with, including any that its scan inferred.
         remote: Its S3 object, if workers can read it from S3 directly.
+        verify: Checks any checksum that covers the whole container.
     """
 
     name: str
     open: Callable[[ExitStack], Container]
     options: ReadOptions
     remote: "RemoteFile | None" = None
+    verify: Callable[[], None] | None = None
 
     @property
     def is_array(self) -> bool:
@@ -82,13 +84,24 @@ class ImageIndex:
         self._files = ExitStack()
         self._current: tuple[OpenableContainer, Container] | None = None
 
-    def read(self, entries: Sequence[Entry]) -> Iterator[ImageFile]:
-        """Yield the image file of each entry, named relative to the set."""
+    def read(self, entries: Sequence[Entry]) -> Iterator[tuple[str, Content]]:
+        """Yield each entry's name relative to the set, and its content for `ImageFile.of`."""
         for holder, group in groupby(entries, lambda entry: entry.holder):
             members = [entry.member for entry in group]
             with reading(names.join(self.label, holder.name)):
-                for member, data in zip(members, self._open(holder).read(members), strict=True):
-                    yield ImageFile(names.join(holder.name, member.name), data)
+                for member, content in zip(members, self._open(holder).read(members), strict=True):
+                    yield names.join(holder.name, member.name), content
+
+    def verify(self) -> None:
+        """Raise `BadInput` if a container fails its checksum. It is quickest after a whole read."""
+        for holder in dict.fromkeys(entry.holder for entry in self.entries):
+            if holder.verify:
+                with reading(names.join(self.label, holder.name)):
+                    holder.verify()
+
+    def another_reader(self) -> "ImageIndex":
+        """Return the same index with open files of its own, for another thread."""
+        return ImageIndex(self.label, self.entries, self.left_out)
 
     def close(self) -> None:
         """Close the container that is currently open, if any."""
@@ -164,7 +177,7 @@ class _IndexBuilder:
 
     def add_folder(self, found: ResolvedLocation) -> None:
         """Add a folder's image files or, if it has none, the images in its containers."""
-        folder = _ImageFolder(self.label, found.files, self.options)
+        folder = ImageFolder(self.label, found.files, self.options)
         images = folder.scan()
         self.excluded += images.excluded
         others = found.files.keys() - set(images.excluded) - {m.name for m in images.members}
@@ -223,12 +236,14 @@ class _IndexBuilder:
             source, is_remote = stack.enter_context(open_file(file)), not isinstance(file, Path)
             if unpacked := unpack(label, source, self.options, self.scratch, is_remote):
                 file, format_name = unpacked, unpacked.name
-            contents = _open_container(file, format_name, label, self.options, stack).scan()
+            crc = EntryCrc() if isinstance(file, Path) else None
+            contents = _open_container(file, format_name, label, self.options, crc, stack).scan()
         if names.container_format(label) == "npy":
             refuse_option(label, "column", self.options.column, "is one array")
-        reopen = partial(_open_container, file, format_name, label, contents.options)
+        reopen = partial(_open_container, file, format_name, label, contents.options, crc)
         remote = None if isinstance(file, Path) else file
-        return OpenableContainer(name, reopen, contents.options, remote), contents
+        verify = partial(_verify, file, crc) if crc and crc.is_expected else None
+        return OpenableContainer(name, reopen, contents.options, remote, verify), contents
 
     def _check_not_previews(self, containers: Mapping[str, File], images: Sequence[File]) -> None:
         """Refuse a folder whose containers hold more images than it has image files.
@@ -249,35 +264,12 @@ class _IndexBuilder:
                 )
 
 
-@dataclass(frozen=True)
-class _ImageFolder:
-    """A container whose members are the individual image files of a folder or an S3 prefix."""
-
-    label: str
-    files: Mapping[str, File]
-    options: ReadOptions
-
-    def scan(self) -> Contents:
-        """List the image files, sorted by name.
-
-        Local files are listed with size 0 and checked in `read`, which saves a system call each.
-        """
-        sizes = {n: 0 if isinstance(file, Path) else file.size for n, file in self.files.items()}
-        members = [Member(name, 0, size) for name, size in sizes.items()]
-        return select_images(self.label, members, self.options, is_tar=False)
-
-    def read(self, members: Sequence[Member]) -> Iterator[bytes]:
-        """Yield the bytes of each file, refusing one that is over the size limit."""
-        for member in members:
-            name = names.join(self.label, member.name)
-            with reading(name), open_file(self.files[member.name]) as file:
-                limits.check_bytes(name, file.seek(0, os.SEEK_END), limits.MAX_IMAGE_BYTES)
-                file.seek(0)
-                data = file.read()
-            yield data
-
-
 def _open_container(
-    file: File, name: str, label: str, options: ReadOptions, stack: ExitStack
+    file: File, name: str, label: str, options: ReadOptions, crc: EntryCrc | None, stack: ExitStack
 ) -> Container:
-    return open_container(name, label, stack.enter_context(open_file(file)), options)
+    return open_container(name, label, stack.enter_context(open_file(file)), options, crc)
+
+
+def _verify(file: File, crc: EntryCrc) -> None:
+    with open_file(file) as opened:
+        crc.verify(opened)

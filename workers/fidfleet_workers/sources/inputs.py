@@ -14,6 +14,9 @@ from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.sets import Attachment, Generator, ImageSet, Listing, Shard
 from fidfleet_workers.sources import names
 from fidfleet_workers.sources.container import ImageFile
+from fidfleet_workers.sources.local_shard import LocalShard
+
+_CHUNKS_AHEAD = 8  # one connection to S3 is far slower than a GPU
 
 LocalBundles = Mapping[str, Callable[[], Files]]
 """By digest, the bundles that can be read from this machine's own disk."""
@@ -41,18 +44,18 @@ class Inputs:
         """Return whether the bundle `digest` is available, on this machine or in the store."""
         return digest in self.local or self.store.exists(keys.manifest(digest))
 
-    def files(self, digest: str, label: str) -> Files:
-        """Stream the files of the bundle `digest`. `label` names it in error messages."""
+    def files(self, digest: str, label: str, ahead: int = 2) -> Files:
+        """Stream the files of the bundle `digest`, as `read_bundle` does. `label` names it."""
         if digest in self.local:
             yield from self.local[digest]()
             return
 
-        def guarded(pieces: Iterator[bytes]) -> Iterator[bytes]:
+        def guarded(pieces: Iterator[bytes | memoryview]) -> Iterator[bytes | memoryview]:
             with _reporting_bad_upload(label):
                 yield from pieces
 
         with _reporting_bad_upload(label):
-            bundle = read_bundle(self.store, digest)
+            bundle = read_bundle(self.store, digest, ahead)
         yield from ((name, guarded(iter(pieces))) for name, pieces in bundle)
 
     def attachment(self, wanted: Attachment) -> AbstractContextManager[Path]:
@@ -70,10 +73,14 @@ class Inputs:
     def images(self, images: ImageSet, shard: Shard) -> Iterator[ImageFile]:
         """Yield the undecoded images of one shard of a set that is not generated."""
         assert shard.content is not None
+        full_name = names.namer(images.label)
+        if isinstance(local := self.local.get(shard.content), LocalShard):
+            for name, data, pixels in local.images():
+                yield ImageFile(full_name(name), data, pixels)
         # A set on S3 may have a bundle too, because a leaderboard keeps its own copy.
-        if images.kind != "s3" or self.has(shard.content):
-            for name, pieces in self.files(shard.content, images.label):
-                yield ImageFile(names.in_set(images.label, name), b"".join(pieces))
+        elif images.kind != "s3" or self.has(shard.content):
+            for name, pieces in self.files(shard.content, images.label, _CHUNKS_AHEAD):
+                yield ImageFile(full_name(name), b"".join(pieces))
         else:
             yield from self.images_on_s3(images, shard)
 

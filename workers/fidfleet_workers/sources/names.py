@@ -3,7 +3,7 @@
 import glob
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from fnmatch import fnmatchcase, translate
 from functools import lru_cache
@@ -85,16 +85,20 @@ def join(outer: str, inner: str) -> str:
     return printable(outer + inner if is_row else f"{outer.rstrip('/')}/{inner}")
 
 
-def in_set(label: str, name: str) -> str:
-    """Return the full name of an image, from its `name` relative to the set.
+def namer(label: str) -> Callable[[str], str]:
+    """Return a function that gives an image's full name, from its name relative to the set.
 
     `label` is the set's location as the user gave it, which may be a pattern.
     """
     folder, pattern = split_pattern(label)
-    if "://" in name:
-        return name
-    is_match = pattern and matches_glob(name.partition("[")[0], pattern)
-    return join(folder if is_match else label, name)
+
+    def full_name(name: str) -> str:
+        if "://" in name:
+            return name
+        is_match = pattern and matches_glob(name.partition("[")[0], pattern)
+        return join(folder if is_match else label, name)
+
+    return full_name
 
 
 def split_pattern(location: str) -> tuple[str, str]:

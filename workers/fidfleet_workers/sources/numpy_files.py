@@ -10,6 +10,7 @@ import numpy as np
 
 from fidfleet_storage.errors import BadInput
 from fidfleet_workers.sources.arrays import choose_array
+from fidfleet_workers.sources.entry_crc import EntryCrc
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # a zip entry's name length and extra field length
 
@@ -33,7 +34,7 @@ def read_header(file: IO[bytes]) -> NpyHeader:
 class NpyRows:
     """Reads slices of the npy array whose header starts at the file's current position."""
 
-    def __init__(self, label: str, file: BinaryIO) -> None:
+    def __init__(self, label: str, file: BinaryIO, crc: EntryCrc | None = None) -> None:
         header = read_header(file)
         if header.dtype.hasobject:
             raise BadInput(
@@ -43,22 +44,30 @@ class NpyRows:
             )
         self.shape, self.dtype = header.shape, header.dtype
         self._order: Literal["C", "F"] = "F" if header.fortran_order else "C"
-        self._file, self._start = file, file.tell()
+        self._file, self._start, self._crc = file, file.tell(), crc
+        if crc and crc.is_expected:
+            crc.read_up_to(file, self._start)
         if file.seek(0, 2) < self._start + math.prod(self.shape) * self.dtype.itemsize:
             raise EOFError("the file is shorter than its array")
 
     def __getitem__(self, rows: slice, /) -> np.ndarray:
         start, stop, _ = rows.indices(self.shape[0])
         count, width = stop - start, math.prod(self.shape[1:])
+        values = np.empty(count * width, self.dtype)
         if self._order == "F":
-            data = b"".join(self._read(i * self.shape[0] + start, count) for i in range(width))
+            for i, column in enumerate(values.reshape(width, count)):
+                self._read(i * self.shape[0] + start, column)
         else:
-            data = self._read(start * width, count * width)
-        return np.frombuffer(data, self.dtype).reshape((count, *self.shape[1:]), order=self._order)
+            self._read(start * width, values)
+        return values.reshape((count, *self.shape[1:]), order=self._order)
 
-    def _read(self, first: int, count: int) -> bytes:
-        self._file.seek(self._start + first * self.dtype.itemsize)
-        return self._file.read(count * self.dtype.itemsize)
+    def _read(self, first: int, into: np.ndarray) -> None:
+        offset, raw = self._start + first * self.dtype.itemsize, into.view(np.uint8).data
+        self._file.seek(offset)
+        if self._file.readinto(raw) < len(raw):  # type: ignore[attr-defined]
+            raise EOFError("the file is shorter than its array")
+        if self._crc:
+            self._crc.add(offset, raw)
 
 
 def npz_headers(archive: zipfile.ZipFile) -> dict[str, NpyHeader]:

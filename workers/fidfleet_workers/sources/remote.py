@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import BinaryIO
 
 from fidfleet_storage.backends.retrying import RetryPolicy
 from fidfleet_storage.backends.s3 import S3Store
+from fidfleet_storage.backends.s3_reads import CONNECTIONS
 from fidfleet_storage.errors import BadInput, Missing
 from fidfleet_storage.prefetch import prefetch_map
 from fidfleet_storage.records.sets import Listing, RemotePart
@@ -19,11 +20,10 @@ from fidfleet_workers.sources import names
 from fidfleet_workers.sources.archives import Zip
 from fidfleet_workers.sources.container import Container, ImageFile, Member, ReadOptions, reading
 from fidfleet_workers.sources.formats import open_container
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
+from fidfleet_workers.sources.range_reader import RangeReader
 
 _RETRY = RetryPolicy(seconds=30)
+_PREFETCH_BYTES = 256 << 20
 
 
 @cache
@@ -55,13 +55,15 @@ class RemoteFile:
             return b""
         bucket, key = split_url(self.url)
         try:
+            if stop - start == self.size:
+                return _RETRY(lambda: bucket.read_small(key, self.etag, self.size))
             return _RETRY(lambda: bucket.read_range(key, self.etag, start, stop))
         except Missing:
             raise BadInput(f"{self.url} has been deleted. Submit the job again.") from None
 
     def open(self) -> BinaryIO:
         """Open the object as a buffered, seekable binary file."""
-        return io.BufferedReader(_RangeReader(self), buffer_size=4 << 20)
+        return io.BufferedReader(RangeReader(self.read, self.size))
 
 
 def find(url: str) -> tuple[RemoteFile | None, dict[str, RemoteFile]]:
@@ -92,7 +94,9 @@ def read_listing(listing: Listing) -> Iterator[ImageFile]:
             for part in parts:
                 yield from _read_members(part)
         else:
-            yield from prefetch_map(_read_whole, parts, 16)
+            yield from prefetch_map(
+                _read_whole, parts, CONNECTIONS, lambda p: p.size / _PREFETCH_BYTES
+            )
 
 
 def _read_whole(part: RemotePart) -> ImageFile:
@@ -108,42 +112,11 @@ def _read_members(part: RemotePart) -> Iterator[ImageFile]:
             container = _open_zip(remote)
         else:
             container = open_container(part.url, part.url, file, options)
-        for member, data in zip(members, container.read(members), strict=True):
-            yield ImageFile(names.join(part.url, member.name), data)
+        for member, content in zip(members, container.read(members), strict=True):
+            yield ImageFile.of(names.join(part.url, member.name), content)
 
 
 @lru_cache(2)  # one zip for the samples, and one for the reference
 def _open_zip(remote: RemoteFile) -> Container:
     """Open a remote zip, cached across shards because its directory grows with the whole set."""
     return Zip(remote.url, remote.open(), ReadOptions())
-
-
-class _RangeReader(io.RawIOBase):
-    """A seekable raw stream that reads an S3 object with range requests."""
-
-    def __init__(self, remote: RemoteFile) -> None:
-        self._remote, self._position = remote, 0
-
-    def readable(self) -> bool:
-        """Report that the stream can be read."""
-        return True
-
-    def seekable(self) -> bool:
-        """Report that the stream supports `seek`."""
-        return True
-
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        """Move the position as `io.IOBase.seek` does, without making a request."""
-        position = offset + (0, self._position, self._remote.size)[whence]
-        if position < 0:
-            raise OSError("negative seek position")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: "WriteableBuffer", /) -> int:
-        """Fill `buffer` from the current position, and return the number of bytes read."""
-        view: Any = memoryview(buffer).cast("B")
-        data = self._remote.read(self._position, min(self._position + len(view), self._remote.size))
-        view[: len(data)] = data
-        self._position += len(data)
-        return len(data)

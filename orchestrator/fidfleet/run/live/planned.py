@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from fidfleet.plan.files import Listed, planned
 from fidfleet.run.live.session import Session
 from fidfleet.run.local_executor import compute_shards
 from fidfleet_storage.digest import sha256
@@ -17,17 +18,17 @@ class PlannedSet:
 
     Args:
         session: This rank's session.
-        plan: Plans the set on this rank.
+        plan: Lists the set on this rank.
         source: What the user gave on this rank.
 
     Attributes:
         images: The planned set.
     """
 
-    def __init__(self, session: Session, plan: Callable[[], ImageSet], source: object) -> None:
-        self._session, self._plan = session, plan
+    def __init__(self, session: Session, plan: Callable[[], Listed], source: object) -> None:
+        self._session, self._list = session, plan
         ranks = session.ranks
-        self.images = ranks.first(plan)
+        self.images = ranks.first(self._plan)
         given = ranks.each(lambda: sha256(ascii(source).encode())) if ranks.count > 1 else [""]
         self._names_the_same = given[ranks.rank] == given[0]
         self._helpers = self._find_helpers() if len(set(given)) > 1 else None
@@ -49,12 +50,15 @@ class PlannedSet:
         def compute_mine() -> None:
             with session.stager.progress.stage(images.label, sum(w.shard.count for w in mine)):
                 compute_shards(
-                    mine, wanted.protocols, wanted.declared, session.runner, session.stager
+                    wanted.protocols, wanted.declared, lambda: session.runner, session.stager, mine
                 )
 
         ranks.each(compute_mine)
         session.collect(shares, wanted, session.stager.store)
         session.computed.update(pending)
+
+    def _plan(self) -> ImageSet:
+        return planned(self._list())
 
     def _find_helpers(self) -> list[int]:
         """Have the other ranks hash the set, and return those that can read it, with rank 0."""

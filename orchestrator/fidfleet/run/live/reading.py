@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from fidfleet.config.specs import FileSpec
-from fidfleet.plan.files import read_options
+from fidfleet.plan.file_sources import read_options
 from fidfleet.run.live.session import Session
 from fidfleet.run.live.streamed import ImageStream
 from fidfleet_storage.errors import BadInput

@@ -9,10 +9,10 @@ from typing import Any
 from fidfleet.config.option_sets import SCORE
 from fidfleet.config.specs import FileSpec, GeneratorSpec, ScoreSpec
 from fidfleet.config.training import TrainingSpec
-from fidfleet.plan.files import is_array, is_live
-from fidfleet.plan.job import plan_samples
+from fidfleet.plan.file_sources import is_array, is_live
+from fidfleet.plan.job import list_samples
 from fidfleet.plan.prompt_order import check_prompt_order
-from fidfleet.plan.reference import plan_reference
+from fidfleet.plan.reference import list_reference
 from fidfleet.plan.requirements import check_count, check_forecast_of, check_reference
 from fidfleet.run import saving
 from fidfleet.run.live.generated import generate, plan_live_generator
@@ -49,7 +49,7 @@ def score_live(given: Mapping[str, Any], training: TrainingSpec) -> Result:
         elif isinstance(samples, FileSpec) and _is_streamed(session, samples):
             planned, make = None, partial(read_set, session, samples, False)
         else:
-            plan = partial(plan_samples, samples, session.metrics, session.stager)
+            plan = partial(list_samples, samples, session.metrics, session.stager)
             shared = PlannedSet(
                 session, plan, samples.source if isinstance(samples, FileSpec) else samples.model
             )
@@ -87,7 +87,7 @@ class GivenReference:
         else:
             measure, protocol = session.spec.measure, session.protocols[0]
             needs_images = any(metric.needs_reference_images for metric in session.metrics)
-            plan = partial(plan_reference, spec, measure, protocol, session.stager, needs_images)
+            plan = partial(list_reference, spec, measure, protocol, session.stager, needs_images)
             self._planned = PlannedSet(session, plan, spec.source)
             self.images = self._planned.images
             ranks.first(lambda: check_stored_reference(self.images, session.stager))

@@ -1,0 +1,209 @@
+"""How fast images reach the network, beside an earlier commit of this repository.
+
+    python benchmarks/feed.py --against COMMIT [PART...]
+
+The parts are decode, whole, lock and s3, which take about ten minutes together. The network is a
+trivial stand-in. Each figure is the best of three, with the two commits taking turns.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tarfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import harness
+
+PACKAGES = "orchestrator", "workers", "storage"
+PARTS = "decode", "whole", "lock", "s3"
+PILLOW_LOOP = """
+import sys, pathlib, numpy, PIL.Image
+for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
+    numpy.asarray(PIL.Image.open(path).convert("RGB"))
+"""
+# These run under either commit, and so use only what both have.
+READ_AND_DECODE = """
+import json, sys, time
+from fidfleet.config.option_sets import SCORE
+from fidfleet.plan.job import plan_job
+from fidfleet.plan.stager import open_stager
+from fidfleet_workers.sources.decode import decode
+
+spec = SCORE.parse(dict(samples=sys.argv[1], reference=sys.argv[2], protocol="tiny"))
+with open_stager(spec.run, False) as stager:
+    start = time.process_time()
+    images = plan_job(spec, stager).samples
+    planned, wall = time.process_time(), time.perf_counter()
+    for shard in images.shards:
+        for batch in decode(stager.inputs.images(images, shard), None, 2):
+            pass
+    end = time.process_time()
+    seconds = end - planned, end - start, time.perf_counter() - wall
+    print(json.dumps([images.count / each for each in seconds]))
+"""
+RELAY = """
+import sys, relay
+server = relay.Relay(int(sys.argv[1]))
+server.delay = 0.02
+print(server.url, flush=True)
+sys.stdin.read()
+"""
+
+
+class Commits:
+    """Runs Python under the earlier commit and under this checkout, each time with a new store."""
+
+    def __init__(self, against: str, folder: Path) -> None:
+        self.folder, self._stores = folder, 0
+        (earlier := folder / "earlier").mkdir()
+        archive = subprocess.run(["git", "archive", against], cwd=harness.ROOT, capture_output=True)
+        subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
+        self.roots = earlier, harness.ROOT
+        self.reference = harness.made_up_folder(32, "png", 16, folder / "reference")
+
+    def run(self, root: Path, *command: object) -> tuple[str, float]:
+        """Return the output and the CPU seconds."""
+        self._stores += 1
+        path = os.pathsep.join([*(str(root / each) for each in PACKAGES), os.environ["PYTHONPATH"]])
+        settings = {"PYTHONPATH": path, "FIDFLEET_STORE": str(self.folder / f"{self._stores}")}
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        output = subprocess.check_output(
+            list(map(str, command)), env=os.environ | settings, text=True
+        )
+        return output, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+    def rates(self, source: object) -> np.ndarray:
+        """For each commit, images for each CPU second without and with planning, and a second."""
+        command = sys.executable, "-c", READ_AND_DECODE, source, self.reference
+        runs = [[json.loads(self.run(r, *command)[0]) for r in self.roots] for _ in range(3)]
+        return np.max(runs, axis=0)
+
+    def score(self, source: Path) -> list[object]:
+        options = "--reference", self.reference, "--protocol", "tiny", "--json"
+        return [*harness.FIDFLEET, "score", source, *options]
+
+
+def files(folder: Path, size: int, suffix: str, count: int) -> Path:
+    """Files that all differ, since a shard that repeats another is computed only once."""
+    path = folder / f"{size}-{suffix}-{count}"
+    if not path.exists():
+        pixels = _pixels(folder, size)
+
+        def write(index: int) -> None:
+            image = np.roll(pixels[index % 16], (index // 16, index // 16 // size), (0, 1))
+            Image.fromarray(image).save(path / f"{index:06d}.{suffix}", quality=92)
+
+        path.mkdir()
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(write, range(min(count, 997))))
+        for index in range(997, count):  # a prime, so no two shards have the same order
+            os.link(path / f"{index % 997:06d}.{suffix}", path / f"{index:06d}.{suffix}")
+    return path
+
+
+def array(folder: Path, count: int) -> Path:
+    if not (path := folder / f"{count}.npz").exists():
+        np.savez(path, _pixels(folder, 256)[np.random.RandomState(0).randint(16, size=count)])
+    return path
+
+
+def _pixels(folder: Path, size: int) -> np.ndarray:
+    if not (path := folder / f"sixteen-{size}").exists():
+        harness.made_up_folder(size, "png", 16, path)
+    return np.stack([Image.open(each) for each in sorted(path.iterdir())])
+
+
+def inputs(folder: Path, count: int) -> dict[str, Path]:
+    kinds = {"PNG": "png", "JPEG": "jpg"}
+    found = {name: files(folder, 256, suffix, count) for name, suffix in kinds.items()}
+    return found | {"npz": array(folder, count)}
+
+
+def decoding(commits: Commits) -> None:
+    rows = [["Input", "Earlier", "Now", "Ratio", "With hashing: earlier", "Now", "Ratio"]]
+    for name, source in inputs(commits.folder, 3000).items():
+        (a, a_all, _), (b, b_all, _) = commits.rates(source)
+        rows.append([name, round(a), round(b), b / a, round(a_all), round(b_all), b_all / a_all])
+    harness.table("Reading and decoding 256-pixel images, for each CPU second", rows)
+
+
+def whole(commits: Commits) -> None:
+    rows = [["PNG files", "Pillow loop", "Earlier", "Now", "Now ÷ Pillow"]]
+    for size, count in ((256, 2000), (256, 10_000), (32, 50_000)):
+        source = files(commits.folder, size, "png", count)
+        runs = [(harness.ROOT, sys.executable, "-c", PILLOW_LOOP, source)]
+        runs += [(root, *commits.score(source)) for root in commits.roots]
+        best = np.min([[commits.run(*each)[1] for each in runs] for _ in range(3)], axis=0)
+        rows.append([f"{count:,} of {size} px", *best, best[2] / best[0]])
+    harness.table("CPU seconds of a whole `fidfleet score`", rows)
+
+
+def lock(commits: Commits) -> None:
+    """Sample who holds the lock with py-spy, in a small and a large job, and take the slope."""
+    rate, log, counts = 500, commits.folder / "samples.txt", (1000, 11_000)
+
+    def seconds(root: Path, source: Path) -> float:
+        spy = Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"
+        commits.run(root, *spy, "-r", rate, "-f", "raw", "-o", log, "--", *commits.score(source))
+        stacks = [line for line in log.read_text().splitlines() if "<frozen importlib" not in line]
+        return sum(int(line.rpartition(" ")[2]) for line in stacks) / rate
+
+    small, large = (inputs(commits.folder, count) for count in counts)
+    rows = [["Input", "Earlier", "Now"]]
+    for name in small:
+        spent = [seconds(root, large[name]) - seconds(root, small[name]) for root in commits.roots]
+        rows.append([name, *(f"{1e3 * each / (counts[1] - counts[0]):.3f}" for each in spent)])
+    harness.table("Milliseconds under Python's lock for each 256-pixel image", rows)
+
+
+@contextmanager
+def slow_s3(folder: Path) -> Iterator[tuple[object, str]]:
+    """Yield a store for uploads and the bucket's URL. New processes wait 20 ms for each request."""
+    from fidfleet_storage.backends.s3 import S3Store
+
+    with harness.local_servers(folder) as (_, s3):
+        os.environ.update(s3.environment)
+        store, command = S3Store(f"s3://{s3.bucket}"), [sys.executable, "-c", RELAY, str(s3.port)]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as relay:
+            os.environ["AWS_ENDPOINT_URL"] = relay.stdout.readline().decode().strip()
+            yield store, store.url
+
+
+def on_s3(commits: Commits) -> None:
+    folder, rows = commits.folder, [["Input", "Earlier", "Now", "Ratio", "Our CPU, ms an image"]]
+    with tarfile.open(folder / "set.tar", "w", dereference=True) as archive:
+        archive.add(files(folder, 256, "jpg", 3000), "set")
+    with slow_s3(folder) as (store, url):
+        with ThreadPoolExecutor(8) as pool:
+            paths = files(folder, 32, "png", 4000).iterdir()
+            list(pool.map(lambda p: store.replace(f"small/{p.name}", p.read_bytes()), paths))
+        for path in (folder / "set.tar", array(folder, 3000)):
+            store.create(path.name, path.read_bytes())
+        kinds = {"32 px PNG files": "small", "A tar of JPEG": "set.tar", "An npz": "3000.npz"}
+        for name, key in kinds.items():
+            (_, _, a), (cpu, _, b) = commits.rates(f"{url}/{key}")
+            rows.append([name, round(a), round(b), b / a, 1e3 / cpu])
+    harness.table("Images a second from S3, with 20 ms added to each request", rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=PARTS)
+    parser.add_argument("--against", required=True, help="a commit of release 0.5.0 or later")
+    arguments = parser.parse_args()
+    with harness.workspace() as folder:
+        commits = Commits(arguments.against, folder)
+        for part in arguments.parts:
+            started = time.monotonic()
+            dict(zip(PARTS, (decoding, whole, lock, on_s3), strict=True))[part](commits)
+            print(f"({time.monotonic() - started:.0f} s)")
