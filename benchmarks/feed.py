@@ -149,14 +149,16 @@ def whole(commits: Commits) -> None:
 
 
 def lock(commits: Commits) -> None:
-    """Sample who holds the lock with py-spy, in a small and a large job, and take the slope."""
-    rate, log, counts = 500, commits.folder / "samples.txt", (1000, 11_000)
+    """Time a small and a large job, and take the slope. It needs Linux and a C compiler."""
+    timer, log, counts = commits.folder / "timer.so", commits.folder / "seconds", (1000, 11_000)
+    source = Path(__file__).with_name("lock_time.c")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", timer, source], check=True)
 
     def seconds(root: Path, source: Path) -> float:
-        spy = Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"
-        commits.run(root, *spy, "-r", rate, "-f", "raw", "-o", log, "--", *commits.score(source))
-        stacks = [line for line in log.read_text().splitlines() if "<frozen importlib" not in line]
-        return sum(int(line.rpartition(" ")[2]) for line in stacks) / rate
+        commits.run(
+            root, "env", f"LD_PRELOAD={timer}", f"LOCK_TIME_FILE={log}", *commits.score(source)
+        )
+        return float(log.read_text())
 
     small, large = (inputs(commits.folder, count) for count in counts)
     rows = [["Input", "Earlier", "Now"]]

@@ -1,5 +1,7 @@
 """The `fidfleet` command: its subcommands, and how errors end it."""
 
+import atexit
+import gc
 import logging
 import sys
 from typing import Annotated
@@ -60,6 +62,7 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     for package in ("fidfleet", "fidfleet_workers"):
         logging.getLogger(package).setLevel(logging.INFO)
+    atexit.register(gc.freeze)  # spares the last collection, which walks all of torch
     try:
         app(prog_name="fidfleet")
     except FidfleetError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import groupby
 from typing import TypeVar
 
 import torch
@@ -69,7 +70,10 @@ def run_batches(
 
     def on_gpu() -> Generator[tuple[int, Mapping[K, torch.Tensor]]]:
         for batch in _batches(groups, batch_size, _GPU_BATCH_PIXELS):
-            yield sum(map(len, batch)), step(batch)
+            # Each group would cost its own dozen kernel launches, to resize it.
+            by_size = (list(run) for _, run in groupby(batch, lambda group: group.shape[1:]))
+            merged = [torch.cat(run) if len(run) > 1 else run[0] for run in by_size]
+            yield sum(map(len, batch)), step(merged)
 
     joined: dict[K, torch.Tensor] = {}
     done = 0

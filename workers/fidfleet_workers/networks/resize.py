@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import interpolate
 
 from fidfleet_workers.networks.protocols import Resize
-from fidfleet_workers.runtime.devices import by_channel_if_large, to_cpu_if_mps, to_device
+from fidfleet_workers.runtime.devices import shrink_in_pieces, to_cpu_if_mps, to_device
 
 _PILLOW_BITS = 22  # Pillow's filters for 8-bit images are fixed-point numbers
 
@@ -17,7 +17,7 @@ def resize(images: torch.Tensor, method: Resize, size: int) -> torch.Tensor:
     """Resize (N, 3, H, W) uint8 images to (N, 3, size, size) float32, still in 0..255."""
     runs_on_any_device = method in ("tensorflow", "bilinear")
     source = images if runs_on_any_device else to_cpu_if_mps(images)
-    return by_channel_if_large(partial(_METHODS[method], size=size), source).to(images.device)
+    return shrink_in_pieces(partial(_METHODS[method], size=size), source).to(images.device)
 
 
 def _torch(images: torch.Tensor, size: int, mode: str, antialias: bool) -> torch.Tensor:

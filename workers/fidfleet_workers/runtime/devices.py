@@ -11,7 +11,7 @@ import torch
 from fidfleet_storage.errors import WorkerUnusable, describe
 from fidfleet_workers.runtime.cpus import usable_cpus
 
-_LARGE_PIXELS = 1 << 24
+_LARGE_PIXELS, _CACHED_PIXELS = 1 << 24, 1 << 19
 
 
 def open_device(name: str | None) -> torch.device:
@@ -120,16 +120,20 @@ def to_cpu_if_mps(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu() if tensor.device.type == "mps" else tensor
 
 
-def by_channel_if_large(
+def shrink_in_pieces(
     shrink: Callable[[torch.Tensor], torch.Tensor], images: torch.Tensor
 ) -> torch.Tensor:
-    """Apply the resize function `shrink` to (N, C, H, W) images, by channel if they are large.
+    """Apply the resize function `shrink` to (N, C, H, W) images, in pieces that limit its memory.
 
     A float copy of a very large image takes a gigabyte, and a copy of one channel a third of that.
+    On a CPU, the copy of a few images at a time stays in the cache.
     """
-    if images.shape[2] * images.shape[3] < _LARGE_PIXELS:
-        return shrink(images)
-    return torch.cat([shrink(channel) for channel in images.split(1, dim=1)], dim=1)
+    pixels = images.shape[2] * images.shape[3]
+    if pixels >= _LARGE_PIXELS:
+        return torch.cat([shrink(channel) for channel in images.split(1, dim=1)], dim=1)
+    if images.is_cpu and len(images) > (few := max(2, _CACHED_PIXELS // pixels)):
+        return torch.cat([shrink(some) for some in images.split(few)])
+    return shrink(images)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -141,10 +145,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def limit_torch_threads() -> Iterator[int]:
-    """Limit torch's threads to `usable_cpus` inside the block, and yield the number of threads."""
+def limit_torch_threads(limit: int | None = None) -> Iterator[int]:
+    """Limit torch's threads inside the block, by default to `usable_cpus`. Yield their number."""
     before = torch.get_num_threads()
-    threads = min(before, usable_cpus())
+    threads = min(before, limit or usable_cpus())
     torch.set_num_threads(threads)
     try:
         yield threads

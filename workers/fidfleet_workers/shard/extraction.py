@@ -26,6 +26,7 @@ from fidfleet_workers.sources.decode import DecodeStats
 from fidfleet_workers.sources.preparation import prepare_all
 
 _NETWORK_OUTPUTS = {"partial": "features", "spatial": "spatial"}
+_WORTH_BLAS_THREADS = 512  # features. For fewer, its threads spin for longer than they work
 
 
 @dataclass(frozen=True)
@@ -196,9 +197,9 @@ def _check_finite(features: torch.Tensor, label: str, start: int) -> None:
 
 
 def _moments(features: torch.Tensor) -> Moments:
-    if features.device.type != "cuda":
+    if not features.is_cuda and features.shape[1] >= _WORTH_BLAS_THREADS:
         return Moments.of(features.cpu().numpy())
-    centred = features.double()
+    centred = devices.to_cpu_if_mps(features).double()
     mean = centred.mean(dim=0)
     centred -= mean
     return Moments(len(centred), devices.to_host(mean), devices.to_host(centred.T @ centred))

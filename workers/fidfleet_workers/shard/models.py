@@ -87,7 +87,8 @@ class Models:
         """Unload the feature extractors."""
         if self._extractors:
             self._extractors = {}
-            self._reclaim()
+            if self._device.type != "cpu":  # where the memory is scarce enough to be worth the time
+                self._reclaim()
 
     def free_all(self) -> None:
         """Unload every model, with one garbage collection, which is slow in a large process."""

@@ -240,12 +240,14 @@ class ShardRunner:
                 yield prepared(run, images.preparation)
 
         on_progress(0)
-        with closing(runs):
+        # With files this thread only copies, and torch's idle threads would spin on the cores that
+        # decode.
+        with closing(runs), devices.limit_torch_threads(threads if record else 1):
             extracted = extraction.run(
                 generated() if record else runs, shard.count, samples, advance
             )
-        provenance = provenance_of(self.device, stats, sampling)
-        return ShardResult.of(images.label, shard, extracted, provenance)
+            provenance = provenance_of(self.device, stats, sampling)
+            return ShardResult.of(images.label, shard, extracted, provenance)
 
     def _decode(self, work: ShardWork, total: DecodeStats) -> ImageBatches:
         """Decode and prepare a shard's files, adding what the decoder notices to `total`."""
@@ -254,8 +256,7 @@ class ShardRunner:
         files = islice(self._inputs.images(images, work.whole or work.shard), rows.start, rows.stop)
         with closing(decode(files, images.preparation, usable_cpus(), images.value_range)) as runs:
             for run in runs:
-                for stats in run.stats:
-                    total += stats
+                total += run.stats
                 pixels = devices.to_device(torch.from_numpy(run.pixels), self.device)
                 yield pixels.permute(0, 3, 1, 2)
 

@@ -3,14 +3,16 @@
 import io
 import threading
 import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import groupby
+from functools import partial, reduce
+from itertools import chain, groupby
+from operator import iadd
 from typing import Self
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from PIL import ImageFile as pillow_files
 
@@ -30,6 +32,8 @@ _FORMATS = ("JPEG", "PNG", "PPM", "WEBP", "BMP", "TIFF", "GIF", "JPEG2000", "AVI
 _TASK_BYTES = 3 << 20  # small enough that all the threads share the first batch of a shard
 _TASK_IMAGES = 64
 _TASKS_PER_THREAD = 3
+_LIGHT_PIXELS = 48 * 48
+_WORTH_A_VIEW_BYTES = 32 << 10
 _PREFETCH_BYTES = 512 << 20  # the memory budget for prefetched tasks
 _PILLOW_SETTINGS = (
     (pillow_files, "LOAD_TRUNCATED_IMAGES", False),
@@ -76,7 +80,7 @@ class DecodedBatch:
     """Consecutive decoded images that have the same size."""
 
     pixels: np.ndarray  # (N, H, W, 3) uint8
-    stats: tuple[DecodeStats, ...]  # one for each image
+    stats: DecodeStats  # of them all
 
 
 @dataclass
@@ -106,8 +110,12 @@ def decode(
     work = partial(_decode_task, preparation=preparation, value_range=value_range)
     tasks, ahead = _group_into_tasks(files), _TASKS_PER_THREAD * threads
     with pillow_settings():
-        for batches in prefetch_map(work, tasks, ahead, _memory_share, threads):
-            yield from batches
+        for task in tasks:
+            if preparation or not _is_light(task):
+                for done in prefetch_map(work, chain([task], tasks), ahead, _memory_share, threads):
+                    yield from done
+            else:
+                yield from work(task)
 
 
 @contextmanager
@@ -183,6 +191,15 @@ def _group_into_tasks(files: Iterable[ImageFile]) -> Iterator[_Task]:
         yield task
 
 
+def _is_light(task: _Task) -> bool:
+    """Whether there is so little to decode that threads would only contend for Python's lock."""
+    return all(
+        isinstance(image, PlainImage)
+        and (image.pixels is not None or image.width * image.height <= _LIGHT_PIXELS)
+        for _, image in task.files
+    )
+
+
 def _memory_share(task: _Task) -> float:
     return task.size / _PREFETCH_BYTES
 
@@ -190,11 +207,42 @@ def _memory_share(task: _Task) -> float:
 def _decode_task(
     task: _Task, preparation: Preparation | None, value_range: tuple[float, float] | None
 ) -> list[DecodedBatch]:
+    if not preparation and (batch := _decode_in_place(task)):
+        return [batch]
     decoded = []
     while task.files:  # popping frees each file's memory as soon as it is decoded
         decoded.append(_decode_one(*task.files.pop(0), preparation, value_range))
     groups = (zip(*group, strict=True) for _, group in groupby(decoded, lambda each: each[0].shape))
-    return [DecodedBatch(np.stack(pixels), stats) for pixels, stats in groups]
+    return [DecodedBatch(_stacked(pixels), reduce(iadd, stats)) for pixels, stats in groups]
+
+
+def _decode_in_place(task: _Task) -> DecodedBatch | None:
+    """Decode the usual task, of intact RGB files that have one size, straight into its batch."""
+    plain = [
+        i for _, i in task.files if isinstance(i, PlainImage) and i.decoder and i.channels == 3
+    ]
+    if len(plain) < len(task.files) or len({image[:2] for image in plain}) > 1:
+        return None
+    pixels = np.empty((len(plain), *plain[0][:3]), np.uint8)
+    for (file, _), image, out in zip(task.files, plain, pixels, strict=True):
+        if image.decode(file.data, out) is None:
+            return None
+    return DecodedBatch(pixels, DecodeStats())
+
+
+def _stacked(images: Sequence[np.ndarray]) -> np.ndarray:
+    """Stack images of one shape, without copying them if they are neighbours in one array."""
+    first = images[0]
+    if first.base is not None and first.flags.writeable and first.nbytes >= _WORTH_A_VIEW_BYTES:
+        start, step = first.ctypes.data, first.nbytes
+        if all(
+            each.base is first.base
+            and each.flags.c_contiguous
+            and each.ctypes.data == start + i * step
+            for i, each in enumerate(images)
+        ):
+            return as_strided(first, (len(images), *first.shape), (step, *first.strides))
+    return np.array(images)
 
 
 def _decode_one(
@@ -203,11 +251,11 @@ def _decode_one(
     preparation: Preparation | None,
     value_range: tuple[float, float] | None,
 ) -> tuple[np.ndarray, DecodeStats]:
-    if isinstance(image, PlainImage) and (pixels := image.decode(file)) is not None:
+    if isinstance(image, PlainImage) and (pixels := image.decode(file.data)) is not None:
         stats = DecodeStats()
-        if pixels.ndim == 2:
-            pixels = np.stack([pixels] * 3, axis=2)
-        elif pixels.shape[2] == 4:
+        if image.channels == 1:
+            pixels = np.concatenate([pixels] * 3, axis=2)
+        elif image.channels == 4:
             pixels, stats.transparent = pixels[..., :3], int(pixels[..., 3].min() < 255)
         if preparation:
             pixels = np.asarray(prepare(Image.fromarray(pixels), preparation))

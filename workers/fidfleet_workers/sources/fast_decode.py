@@ -8,7 +8,6 @@ import re
 import struct
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -27,7 +26,7 @@ crc32: Callable[..., int] = imagecodecs.deflate_crc32 if imagecodecs else zlib.c
 
 _PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"\0\0\0\0IEND\xaeB`\x82"
 _PNG_HEADER, _PNG_CHUNK, _PNG_FIRST_CHUNK = struct.Struct(">16xIIBB"), struct.Struct(">I4s"), 33
-_PNG_COLOURS = 0, 2, 6  # grey, RGB and RGBA
+_PNG_CHANNELS = {0: 1, 2: 3, 6: 4}  # by the type of colour
 # Neither decoder applies these. Pillow refuses one with a wrong checksum, so that is checked too.
 _PNG_METADATA = b"bKGD", b"cHRM", b"gAMA", b"pHYs", b"sRGB", b"tEXt", b"tIME"
 
@@ -35,7 +34,8 @@ _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _JPEG_SEGMENT, _JPEG_FRAME = struct.Struct(">HH"), struct.Struct(">4xBHHB")
 _JPEG_FRAMES, _JPEG_SCAN = (0xFFC0, 0xFFC2), 0xFFDA  # baseline and progressive
 _JPEG_TABLES = 0xFFC4, 0xFFDB, 0xFFDD, 0xFFE0, 0xFFFE  # with restarts, JFIF and comments
-_HAS_SAME_JPEG = features.check_feature("libjpeg_turbo")  # the other libjpeg gives other pixels
+# Pillow can be built with the original libjpeg, which gives other pixels.
+_HAS_SAME_JPEG = imagecodecs and features.check_feature("libjpeg_turbo")
 
 _PPM_HEADER = re.compile(rb"P6 ([1-9]\d{0,8}) ([1-9]\d{0,8}) 255\n")
 
@@ -44,43 +44,55 @@ class PlainImage(NamedTuple):
     """An image that needs no Pillow.
 
     Attributes:
-        decoder: Given the file, returns (H, W), (H, W, 3) or (H, W, 4) uint8.
+        channels: 1 for grey, 3 for RGB or 4 for RGBA.
+        decoder: The function of imagecodecs that decodes it, unless it is not compressed.
+        pixels: In that case, its (H, W, 3) pixels.
     """
 
-    width: int
     height: int
-    decoder: Callable[[ImageFile], Any]
+    width: int
+    channels: int
+    decoder: Any = None
+    pixels: np.ndarray | None = None
 
-    def decode(self, file: ImageFile) -> np.ndarray | None:
-        """Return the pixels, or None if the file is damaged, which Pillow then reports."""
+    def decode(self, data: bytes, out: np.ndarray | None = None) -> np.ndarray | None:
+        """Return the (H, W, channels) uint8 pixels, using `out` for any that are decoded.
+
+        Returns None if the file is damaged, which is for Pillow to report.
+        """
+        if self.pixels is not None:
+            return self.pixels
+        out = np.empty(self[:3], np.uint8) if out is None else out
         try:
-            pixels: np.ndarray = self.decoder(file)
+            self.decoder(data, out=out[..., 0] if self.channels == 1 else out)
         except (RuntimeError, ValueError):
             return None
-        return pixels if pixels.shape[:2] == (self.height, self.width) else None
+        return out
 
 
 def plain_image(file: ImageFile) -> PlainImage | None:
     """Read a file's header. Return None if it must be opened with Pillow."""
-    data, found = file.data, None
-    if file.pixels is not None:
-        return PlainImage(file.pixels.shape[1], file.pixels.shape[0], _from_array)
-    with suppress(struct.error):
-        if imagecodecs and data.startswith(_PNG_START) and data.endswith(_PNG_END):
-            found = _plain_png(data)
-        elif imagecodecs and data.startswith(_JPEG_START) and data.endswith(_JPEG_END):
-            found = _plain_jpeg(data) if _HAS_SAME_JPEG else None
+    _, data, pixels = file
+    found = None
+    try:
+        if pixels is not None:
+            found = PlainImage(len(pixels), pixels.shape[1], 3, None, pixels)
+        elif data.startswith(_PNG_START):
+            found = _plain_png(data) if imagecodecs and data.endswith(_PNG_END) else None
+        elif data.startswith(_JPEG_START):
+            found = _plain_jpeg(data) if _HAS_SAME_JPEG and data.endswith(_JPEG_END) else None
         elif header := _PPM_HEADER.match(data):
-            width, height = int(header[1]), int(header[2])
-            if len(data) == header.end() + 3 * width * height:
-                pixels = np.frombuffer(data, np.uint8, offset=header.end())
-                found = PlainImage(width, height, lambda _: pixels.reshape(height, width, 3))
+            shape = int(header[2]), int(header[1]), 3
+            pixels = np.frombuffer(data, np.uint8, offset=header.end()).reshape(shape)
+            found = PlainImage(*shape, None, pixels)
+    except (struct.error, ValueError):  # it is cut off, or has more than its header says
+        return None
     return found if found and 0 < found.width * found.height <= limits.MAX_PIXELS else None
 
 
 def _plain_png(data: bytes) -> PlainImage | None:
     width, height, bits, colour = _PNG_HEADER.unpack_from(data)
-    if bits != 8 or colour not in _PNG_COLOURS:
+    if bits != 8 or colour not in _PNG_CHANNELS:
         return None
     position, end = _PNG_FIRST_CHUNK, len(data) - len(_PNG_END)
     while position < end:
@@ -88,7 +100,8 @@ def _plain_png(data: bytes) -> PlainImage | None:
         start, position = position + 4, position + length + 12
         if kind != b"IDAT" and not (kind in _PNG_METADATA and _is_harmless(data[start:position])):
             return None
-    return PlainImage(width, height, _from_png) if position == end else None
+    found = PlainImage(height, width, _PNG_CHANNELS[colour], imagecodecs.spng_decode)
+    return found if position == end else None
 
 
 def _is_harmless(chunk: bytes) -> bool:
@@ -107,19 +120,7 @@ def _plain_jpeg(data: bytes) -> PlainImage | None:
             bits, height, width, channels = _JPEG_FRAME.unpack_from(data, position)
             if bits != 8 or channels not in (1, 3):
                 return None
-            found = PlainImage(width, height, _from_jpeg)
+            found = PlainImage(height, width, channels, imagecodecs.jpeg8_decode)
         elif marker not in _JPEG_TABLES:
             return None
         position += 2 + length
-
-
-def _from_array(file: ImageFile) -> Any:
-    return file.pixels
-
-
-def _from_png(file: ImageFile) -> Any:
-    return imagecodecs.spng_decode(file.data)
-
-
-def _from_jpeg(file: ImageFile) -> Any:
-    return imagecodecs.jpeg8_decode(file.data)

@@ -35,15 +35,19 @@ class ImageFolder:
 
     def _read_file(self, name: str) -> bytes:
         source = self.files[name]
+        if not isinstance(source, Path):
+            return source.read(0, source.size)
         try:
-            with (
-                open(source, "rb", buffering=0)
-                if isinstance(source, Path)
-                else source.open() as file
-            ):
-                if (size := file.seek(0, os.SEEK_END)) > limits.MAX_IMAGE_BYTES:
+            # Each system call hands Python's lock over, and `open` would make twice as many.
+            descriptor = os.open(source, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+            try:
+                if (size := os.fstat(descriptor).st_size) > limits.MAX_IMAGE_BYTES:
                     limits.check_bytes(names.join(self.label, name), size, limits.MAX_IMAGE_BYTES)
-                file.seek(0)
-                return file.read()
+                data = os.read(descriptor, size)
+                while len(data) < size and (more := os.read(descriptor, size - len(data))):
+                    data += more
+            finally:
+                os.close(descriptor)
         except OSError as error:
             raise unreadable(names.join(self.label, name), error) from error
+        return data

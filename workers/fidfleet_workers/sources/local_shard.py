@@ -2,9 +2,10 @@
 
 import hashlib
 import threading
+import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, repeat
+from itertools import repeat
 from typing import TypeVar
 
 from fidfleet_storage.blobs.bundles import Files
@@ -22,6 +23,7 @@ MAX_HELD_BYTES = 512 << 20
 
 _TASK_BYTES, _TASK_IMAGES = 4 << 20, 32
 _PREFETCH_BYTES = 128 << 20
+_WORTH_THREADS_SECONDS = 60e-6  # for each image. Below this, threads only contend for Python's lock
 
 
 class LocalShard:
@@ -35,31 +37,31 @@ class LocalShard:
 
     def __init__(self, index: ImageIndex, entries: Sequence[Entry], threads: int) -> None:
         self._index, self._entries, self._threads = index, entries, threads
-        self._sizes, self._checksums = array("Q"), array("I")
+        self._sizes: Sequence[int] = ()
+        self._checksums: Sequence[object] = ()
+        self._checksum: Callable[[ImageFile], object] = _crc
         self._held: list[ImageFile | None] = []
 
     def hash(self, reader: ImageIndex, headers: HeaderChecks, hold: bool) -> list[bytes]:
         """Read the images through `reader`, check their headers, and return each one's SHA-256.
 
-        With `hold`, they stay in memory until `images` yields them or `release` is called.
+        With `hold`, they stay in memory until `images` yields them or `release` is called. Without
+        it they are sure to be read again, so a CRC is noted, which is ten times quicker to check.
         """
         room, lock = MAX_HELD_BYTES * hold, threading.Lock()
 
         def hash_one(file: ImageFile) -> tuple[bytes, int, int, ImageFile | None]:
             nonlocal room
-            digest, size = hashlib.sha256(), file.size
-            for piece in file.pieces:
-                digest.update(piece)
             headers.check(file)
             with lock:
-                room -= size
+                room -= (size := file.size)
                 held = file if room >= 0 else None
-            return digest.digest(), size, _checksum(file), held
+            return _sha256(file), 0 if hold else _crc(file), size, held
 
         found = self._in_threads(hash_one, reader.read(self._entries), repeat(0))
-        digests, sizes, checksums, held = zip(*found, strict=True)
-        self._sizes, self._checksums = array("Q", sizes), array("I", checksums)
-        self._held = list(held) if hold else []
+        digests, crcs, sizes, held = zip(*found, strict=True)
+        self._checksum, self._checksums = (_sha256, digests) if hold else (_crc, array("I", crcs))
+        self._sizes, self._held = array("Q", sizes), list(held) if hold else []
         return list(digests)
 
     def release(self) -> None:
@@ -72,7 +74,7 @@ class LocalShard:
         rows = [row for row, file in enumerate(held) if file is None]
         contents = self._index.read([self._entries[row] for row in rows])
         sizes = (self._sizes[row] for row in rows)
-        again = self._in_threads(lambda file: (file, _checksum(file)), contents, sizes)
+        again = self._in_threads(lambda file: (file, self._checksum(file)), contents, sizes)
         for row, file in enumerate(held):
             held[row] = None
             if file is None:
@@ -96,7 +98,8 @@ class LocalShard:
     ) -> Iterator[T]:
         """Finish reading each image and apply `function` to it, in order.
 
-        `sizes` are the bytes that each result will take, as far as they are known.
+        `sizes` are the bytes that each result will take, as far as they are known. Threads are
+        used from when that turns out to be slow, because of the files' size or of their disk.
         """
 
         def tasks() -> Iterator[tuple[list[tuple[str, Content]], int]]:
@@ -112,10 +115,24 @@ class LocalShard:
         def run(task: tuple[list[tuple[str, Content]], int]) -> list[T]:
             return [function(ImageFile.of(name, content)) for name, content in task[0]]
 
-        done = prefetch_map(run, tasks(), self._threads, lambda task: task[1] / _PREFETCH_BYTES)
-        return chain.from_iterable(done)
+        left = tasks()
+        for task in left:
+            started = time.perf_counter()
+            results = run(task)
+            is_slow = time.perf_counter() - started > _WORTH_THREADS_SECONDS * len(results)
+            yield from results
+            if is_slow:
+                break
+        for results in prefetch_map(run, left, self._threads, lambda t: t[1] / _PREFETCH_BYTES):
+            yield from results
 
 
-def _checksum(file: ImageFile) -> int:
-    """A CRC, which notices a change as surely as is needed here, at a tenth of SHA-256's cost."""
+def _sha256(file: ImageFile) -> bytes:
+    digest = hashlib.sha256(file.data)
+    if file.pixels is not None:
+        digest.update(file.pixels.data)
+    return digest.digest()
+
+
+def _crc(file: ImageFile) -> int:
     return crc32(file.pieces[-1])

@@ -74,7 +74,7 @@ def sort_key(name: str) -> tuple[str, str]:
 
 def printable(name: str) -> str:
     """Make a name safe to store and display, by replacing any bytes that are not valid UTF-8."""
-    return name.encode(errors="replace").decode()
+    return name if name.isascii() else name.encode(errors="replace").decode()
 
 
 def join(outer: str, inner: str) -> str:
