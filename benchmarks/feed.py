@@ -94,33 +94,17 @@ class Commits:
 
 
 def files(folder: Path, size: int, suffix: str, count: int) -> Path:
-    """Files that all differ, since a shard that repeats another is computed only once."""
     path = folder / f"{size}-{suffix}-{count}"
-    if not path.exists():
-        pixels = _pixels(folder, size)
-
-        def write(index: int) -> None:
-            image = np.roll(pixels[index % 16], (index // 16, index // 16 // size), (0, 1))
-            Image.fromarray(image).save(path / f"{index:06d}.{suffix}", quality=92)
-
-        path.mkdir()
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(write, range(min(count, 997))))
-        for index in range(997, count):  # a prime, so no two shards have the same order
-            os.link(path / f"{index % 997:06d}.{suffix}", path / f"{index:06d}.{suffix}")
-    return path
+    return (
+        path if path.exists() else harness.made_up_folder(size, suffix, count, path, distinct=251)
+    )
 
 
 def array(folder: Path, count: int) -> Path:
     if not (path := folder / f"{count}.npz").exists():
-        np.savez(path, _pixels(folder, 256)[np.random.RandomState(0).randint(16, size=count)])
+        pixels = np.stack([Image.open(each) for each in files(folder, 256, "png", 16).iterdir()])
+        np.savez(path, pixels[np.random.RandomState(0).randint(16, size=count)])
     return path
-
-
-def _pixels(folder: Path, size: int) -> np.ndarray:
-    if not (path := folder / f"sixteen-{size}").exists():
-        harness.made_up_folder(size, "png", 16, path)
-    return np.stack([Image.open(each) for each in sorted(path.iterdir())])
 
 
 def inputs(folder: Path, count: int) -> dict[str, Path]:

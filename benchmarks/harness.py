@@ -7,6 +7,7 @@ import tempfile
 import time
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,18 +84,26 @@ def cifar_folder(split: str, count: int, folder: Path) -> Path:
     return folder
 
 
-def made_up_folder(size: int, suffix: str, count: int, folder: Path) -> Path:
-    """Smooth shapes with grain, which compress about as photographs do. Sixteen are distinct."""
-    folder.mkdir()
-    random = np.random.RandomState(size)
-    for index in range(count):
-        path = folder / f"{index:06d}.{suffix}"
-        if index >= 16:
-            os.link(folder / f"{index % 16:06d}.{suffix}", path)
-            continue
+def made_up_folder(
+    size: int, suffix: str, count: int, folder: Path, distinct: int = 16, seed: int = 0
+) -> Path:
+    """Smooth shapes with grain, which compress about as photographs do. The rest are links.
+
+    A shard that repeats another is computed only once, so a large set needs a prime `distinct`.
+    """
+
+    def write(index: int) -> None:
+        random = np.random.RandomState([size, seed, index])
         shapes = Image.fromarray(random.randint(0, 256, (12, 12, 3), np.uint8)).resize((size, size))
         grainy = np.asarray(shapes) + random.normal(0, 3, (size, size, 3))
-        Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(path, quality=92)
+        Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(paths[index], quality=92)
+
+    folder.mkdir()
+    paths = [folder / f"{index:06d}.{suffix}" for index in range(count)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, range(min(count, distinct))))
+    for index in range(distinct, count):
+        os.link(paths[index % distinct], paths[index])
     return folder
 
 

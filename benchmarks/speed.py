@@ -3,12 +3,13 @@
     python benchmarks/speed.py [--peak GFLOPS] [PART...]
 
 The parts are commands, fleet, distance, extraction and gpu. On two cores all of them take about
-45 minutes. The gpu part needs only a checkout with torch, torchvision, SciPy, h5py, Pillow,
-safetensors, filelock and threadpoolctl, and is skipped without a GPU.
+45 minutes. The gpu part is skipped without a GPU. Apart from its whole commands, it needs only
+the packages that gpu.py does.
 """
 
 import argparse
 import contextlib
+import importlib.util
 import io
 import json
 import shutil
@@ -23,7 +24,8 @@ import harness
 from harness import FIDFLEET, GFLOP_PER_IMAGE, KINDS_OF_FILE, run, table, timed
 
 import peers
-from tools import Ours, installed_peers
+from fidfleet.admin.gpu_check.rig import Rig, write_seeded_inception
+from tools import installed_peers
 
 PARTS = ("commands", "fleet", "distance", "extraction", "gpu")
 
@@ -42,12 +44,13 @@ def score_command(folder: Path, store: object, protocol: str = "tensorflow") -> 
     ]
 
 
-def commands(folder: Path, count: int, peak: float, skipped: list[str]) -> harness.Run:
+def commands(folder: Path, device: str, peak: float, skipped: list[str]) -> harness.Run:
     """Each peer's run is followed by one of ours under its protocol. Returns the last of ours."""
     checkpoints = folder / "torch" / "hub" / "checkpoints"
     checkpoints.mkdir(parents=True)
     shutil.copy(folder / "weights.pth", checkpoints / "pt_inception-2015-12-05-6726825d.pth")
-    cpu_only = {"TORCH_HOME": str(folder / "torch"), "CUDA_VISIBLE_DEVICES": ""}
+    settings = {"TORCH_HOME": str(folder / "torch"), "FIDFLEET_DEVICE": device}
+    counts = [len(list((folder / name).iterdir())) for name in ("samples", "reference")]
     rows = [
         [
             "Peer",
@@ -63,20 +66,21 @@ def commands(folder: Path, count: int, peak: float, skipped: list[str]) -> harne
     ]
     for peer in (peer for peer in installed_peers() if peer.name not in skipped):
         theirs = run(
-            peer.command(folder / "samples", folder / "reference", folder / "weights.pth"), cpu_only
+            peer.command(folder / "samples", folder / "reference", folder / "weights.pth", device),
+            settings,
         )
         command = score_command(folder, folder / peer.name, peer.protocol)
-        ours = run(command, cpu_only)
+        ours = run(command, settings)
         fid = json.loads(ours.output)["metrics"]["fid"]["value"]
         shares = [
-            f"{2 * count / each.seconds * GFLOP_PER_IMAGE / peak:.0%}" for each in (theirs, ours)
+            f"{sum(counts) / each.seconds * GFLOP_PER_IMAGE / peak:.0%}" for each in (theirs, ours)
         ]
         memory = [round(each.megabytes) for each in (theirs, ours)]
         difference = f"{abs(fid / float(theirs.output.split()[-1]) - 1):.0e}"
         ratio = theirs.seconds / ours.seconds
         rows.append([peer.name, theirs.seconds, ours.seconds, ratio, *memory, *shares, difference])
         table(
-            f"Whole commands on {count:,} + {count:,} CIFAR images; peak {peak:.0f} GFLOP/s", rows
+            f"Whole commands on {counts[0]:,} + {counts[1]:,} files; peak {peak:.0f} GFLOP/s", rows
         )
     small = ("The same job again", run(command)), ("--help", run([*FIDFLEET, "--help"]))
     table("Start-up", [["Command", "Seconds"], *([name, each.seconds] for name, each in small)])
@@ -150,7 +154,8 @@ def extraction(
             return len(list(images.iterdir())) / timed(lambda: extract(images, batch_size))
 
     smallest, weights = next(iter(folders.values())), folder / "weights.pth"
-    tools = {f"fidfleet, {name}": (Ours(weights, device, *way), None) for name, way in ways.items()}
+    rigs = {name: Rig(folder, "tensorflow", weights, device, *way) for name, way in ways.items()}
+    tools = {f"fidfleet, {n}": (lambda f, _, r=rig: r.features(f), None) for n, rig in rigs.items()}
     for extract, _ in tools.values():
         rate(extract, smallest, None)
     for peer in installed_peers():
@@ -175,9 +180,22 @@ def extraction(
     table(f"Images a second on {device}", [["Tool", *folders], *rows])
 
 
-def multiply_rate() -> float:
-    matrix = torch.randn(3072, 3072)
-    return 2 * 3072**3 / min(timed(lambda: matrix @ matrix) for _ in range(8)) / 1e9
+def on_gpu(folder: Path, device: str, count: int, skipped: list[str]) -> None:
+    folder.mkdir()
+    weights = write_seeded_inception(folder / "weights.pth")
+    with contextlib.closing(Rig(folder, "tensorflow", weights, device, "auto")) as rig:
+        seconds = timed(lambda: rig.dcgan_features(count))
+    print(f"{count:,} dcgan samples, from loading to the last stored partial: {seconds:.1f} s")
+    extraction(folder, device, [128, 256], {"auto": ("auto", False), "graphs": ("auto", True)})
+    if importlib.util.find_spec("typer"):  # which a bare checkout may lack
+        for name, files in (("samples", count), ("reference", count // 10)):
+            harness.made_up_folder(256, "png", files, folder / name, distinct=997, seed=files)
+        commands(folder, device, multiply_rate(device), skipped)
+
+
+def multiply_rate(device: str = "cpu") -> float:
+    matrix = torch.randn(3072, 3072, device=device)
+    return 2 * 3072**3 / min(timed(lambda: (matrix @ matrix)[0, 0].item()) for _ in range(8)) / 1e9
 
 
 def main() -> None:
@@ -198,7 +216,7 @@ def main() -> None:
             harness.cifar_folder("train", options.count, folder / "reference")
         alone = None
         if "commands" in options.parts:
-            alone = commands(folder, options.count, options.peak or multiply_rate(), options.skip)
+            alone = commands(folder, "cpu", options.peak or multiply_rate(), options.skip)
         if "fleet" in options.parts:
             fleet(folder, alone)
         if "distance" in options.parts:
@@ -206,12 +224,8 @@ def main() -> None:
         if "extraction" in options.parts:
             extraction(folder, "cpu", [4, 8, 16], {"float32": ("float32", False)})
         if "gpu" in options.parts and torch.cuda.is_available():
-            import gpu
-
             print(torch.cuda.get_device_name())
-            peers.write_seeded(folder / "weights.pth")
-            gpu.generation(folder)
-            extraction(folder, "cuda", [128, 256], gpu.WAYS)
+            on_gpu(folder / "gpu", "cuda", 50_000, options.skip)
 
 
 if __name__ == "__main__":

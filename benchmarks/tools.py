@@ -20,16 +20,7 @@ from PIL import Image
 import harness  # noqa: F401
 
 import peers
-from fidfleet_storage.backends.local import LocalStore
-from fidfleet_storage.blobs.attachments import attach_file
-from fidfleet_storage.blobs.cache import Cache
-from fidfleet_storage.records.job import ShardWork
-from fidfleet_storage.records.sets import ImageSet, Output, Shard
-from fidfleet_workers.generators.user_code import CodePolicy
-from fidfleet_workers.networks.protocols import find_protocol
 from fidfleet_workers.runtime.cpus import usable_cpus
-from fidfleet_workers.shard.runner import ShardRunner
-from fidfleet_workers.sources.inputs import Inputs
 
 Extract = Callable[[Path, int | None], object]
 """Takes a folder and a batch size, and leaves the features on the host."""
@@ -43,43 +34,15 @@ class Peer:
     batch_size: int  # its default
     extractor: Callable[[Path, str], Extract]
 
-    def command(self, a: Path, b: Path, weights: Path) -> list[object]:
-        """On the CPU. The FID is the last word that it prints."""
+    def command(self, a: Path, b: Path, weights: Path, device: str) -> list[object]:
+        """The FID is the last word that it prints."""
         if self.name == "pytorch-fid":  # finds the weights under TORCH_HOME
-            return [sys.executable, "-m", "pytorch_fid", a, b, "--device", "cpu"]
+            return [sys.executable, "-m", "pytorch_fid", a, b, "--device", device]
         if self.name == "torch-fidelity":
             inputs = ["--input1", a, "--input2", b, "--feature-extractor-weights-path", weights]
-            return [sys.executable, "-m", "torch_fidelity.fidelity", "--fid", *inputs]
-        return [sys.executable, __file__, self.name, a, b, weights]
-
-
-class Ours:
-    """The product's own path from files to a shard's outputs, without the planner."""
-
-    def __init__(
-        self, weights: Path, device: str, precision: str, cuda_graphs: bool = False
-    ) -> None:
-        attached = attach_file(weights)
-        self.local = {attached.record.sha256: attached.files}
-        inputs = Inputs(
-            LocalStore(weights.parent / "store"),
-            Cache(weights.parent / "cache", 1 << 40),
-            self.local,
-        )
-        self.pinned = find_protocol("tensorflow").pin(attached.record.sha256, precision)
-        self.runner = ShardRunner(device, inputs, CodePolicy(), cuda_graphs)
-        self.outputs = Output("partial", self.pinned.id), Output("thumbnails")
-
-    def __call__(self, folder: Path, batch_size: int | None) -> np.ndarray:
-        files, parts = sorted(folder.iterdir()), []
-        for start in range(0, len(files), 1000):
-            part = files[start : start + 1000]
-            self.local["images"] = lambda: ((f.name, [f.read_bytes()]) for f in part)  # noqa: B023
-            shard = Shard("shard", start, len(part), "images")
-            work = ShardWork(ImageSet("set", folder.name, "files", (shard,)), shard, self.outputs)
-            computed = self.runner.compute(work, [self.pinned], batch_size, lambda done: None)
-            parts.append(computed.arrays[self.outputs[0]])
-        return np.concatenate(parts)
+            where = ["--cpu"] if device == "cpu" else ["--gpu", "0"]
+            return [sys.executable, "-m", "torch_fidelity.fidelity", "--fid", *inputs, *where]
+        return [sys.executable, __file__, self.name, a, b, weights, device]
 
 
 def _pytorch_fid(weights: Path, device: str) -> Extract:
@@ -174,13 +137,13 @@ def installed_peers() -> list[Peer]:
     return [peer for peer in _PEERS if peer.module in found]
 
 
-def _score_as_a_library(name: str, a: str, b: str, weights: str) -> float:
+def _score_as_a_library(name: str, a: str, b: str, weights: str, device: str) -> float:
     if name == "clean-fid":
         from cleanfid.fid import compute_fid
 
-        network = _clean_fid_network(Path(weights), "cpu")
-        return compute_fid(a, b, device=torch.device("cpu"), custom_feat_extractor=network)
-    tool = _Torchmetrics(Path(weights), "cpu")
+        network = _clean_fid_network(Path(weights), device)
+        return compute_fid(a, b, device=torch.device(device), custom_feat_extractor=network)
+    tool = _Torchmetrics(Path(weights), device)
     tool(Path(a), 64, real=False)
     tool(Path(b), 64, real=True)
     return tool.metric.compute().item()

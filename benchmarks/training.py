@@ -14,7 +14,7 @@ import harness
 from harness import run, table, timed
 
 import fidfleet
-import peers
+from fidfleet.admin.gpu_check.rig import write_seeded_inception
 from fidfleet_workers.generators.dcgan import DCGAN
 
 IMAGES = 512  # in the reference, and in each evaluation
@@ -50,7 +50,7 @@ def speed(folder: Path) -> None:
     from fidfleet.integrations.torchmetrics import FrechetInceptionDistance
 
     os.environ.update(FIDFLEET_CACHE=str(folder / "cache"), XDG_DATA_HOME=str(folder))
-    weights = str(peers.write_seeded(folder / "weights.pth"))
+    weights = str(write_seeded_inception(folder / "weights.pth"))
 
     def metric(kind: type) -> Callable[[], object]:
         arguments = dict(feature_extractor_weights_path=weights, reset_real_features=False)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import fidfleet
-import peers
 import small_gan
+from fidfleet.admin.gpu_check.rig import write_seeded_inception
 from fidfleet.metrics.builtin.precision_recall import overlap
 from fidfleet.metrics.copy_search import find_copies
 from fidfleet_workers.generators.dcgan import DCGAN
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
-    return peers.write_seeded(tmp_path_factory.mktemp("weights") / "seeded.pth")
+    return write_seeded_inception(tmp_path_factory.mktemp("weights") / "seeded.pth")
 
 
 def on_both(**request):

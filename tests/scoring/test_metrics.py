@@ -9,13 +9,16 @@ import pytest
 import scipy.linalg
 import scipy.special
 import scipy.stats
+import torch
 import torch_fidelity
 from PIL import Image
 from sklearn.datasets import load_digits
+from torch_fidelity.metric_kid import kid_features_to_metric
 
 import fidfleet
 from fidfleet import BadInput
 from fidfleet.metrics import neighbours
+from fidfleet.metrics.builtin import kid
 from fidfleet.results.finished import find_job
 from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.records.sets import Output
@@ -132,6 +135,17 @@ def test_the_neighbour_metrics_match_prdc_across_blocks(monkeypatch):
         expected = prdc.compute_prdc(tiny_features(REFERENCE), tiny_features(samples), k)
         assert [found[name] for name in names] == pytest.approx([expected[name] for name in names])
         assert all(0 < found[name] != 1 for name in names)
+
+
+@pytest.mark.parametrize("counts", [(1000, 1000), (2300, 1100), (12_000, 9000)])
+def test_kid_matches_torch_fidelity_whether_or_not_its_subsets_overlap(counts, monkeypatch):
+    monkeypatch.setattr(kid, "_SUBSETS", 10)
+    random = np.random.RandomState(0)
+    rows = [random.rand(count, 16).astype(np.float32) ** (1 + i) for i, count in enumerate(counts)]
+    found = kid.KID.evaluate(fidfleet.MetricInputs(*map(fidfleet.InMemoryFeatures, rows)))
+    peer = kid_features_to_metric(*(torch.tensor(each).double() for each in rows), kid_subsets=10)
+    ours = found.value, found.details.get("deviation", 0)
+    assert ours == pytest.approx(tuple(peer.values()), abs=2e-7)
 
 
 def test_a_collapsed_generator_loses_recall_and_keeps_precision():

@@ -202,3 +202,24 @@ def test_a_public_bucket_is_read_without_credentials(public, bucket, real, shown
     assert f"Cannot write to {store}, because no AWS credentials were found" in done.stderr
     with pytest.raises(WorkerUnusable, match=r"is not public.*AWS_PROFILE"):
         open_store(bucket).keys("")
+
+
+def test_small_objects_skip_boto3_once_it_has_shown_the_way(bucket, relay, monkeypatch):
+    store, calls = open_store(bucket), []
+    names = ["a.png", "b c+d%20&=?#.png", "é/~x.png", "f.png"]
+    for name in names:
+        store.replace(name, name.encode())
+    read_range = store.read_range
+    monkeypatch.setattr(store, "read_range", lambda *a: calls.append(a[0]) or read_range(*a))
+
+    def read(found):
+        return store.read_small(found.key, found.etag, found.size).decode()
+
+    listed = [store.stat(name) for name in names]
+    assert (list(map(read, listed)), calls) == (names, ["a.png"])
+    store.replace("f.png", b"other")
+    with pytest.raises(BadInput, match="changed after the job was submitted"):
+        read(listed[-1])
+    relay.mode = "dropping"
+    with pytest.raises(Unavailable):
+        read(listed[0])

@@ -14,6 +14,7 @@ TINY = fidfleet.Protocol("tiny", "standins:load_tiny", 64, None, "bilinear", SIZ
 TINY_OTHER = replace(TINY, resize="tensorflow")
 WIDE = replace(TINY, network="standins:load_wide", features=2048)
 SLEEPY = replace(TINY, network="standins:load_sleepy")
+_SIMULATION = []
 
 
 def projection(features):
@@ -25,6 +26,11 @@ def load_tiny(weights, device, dtype, features=64):
 
     if os.environ.get("STANDIN_SEGFAULTS"):  # as a broken driver does
         os.kill(os.getpid(), signal.SIGKILL)
+    if os.environ.get("STANDIN_TF32") and not _SIMULATION:  # for the rest of this process
+        from simulated_tf32 import simulated_tf32
+
+        _SIMULATION.append(simulated_tf32())
+        _SIMULATION[0].__enter__()
     matrix = torch.from_numpy(projection(features)).to(device, dtype)
     return lambda images: torch.tanh(images.flatten(1) @ matrix)
 

@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fidfleet
-import peers
 import standins
+from fidfleet.admin.gpu_check.rig import write_seeded_inception
 from fidfleet.config.option_sets import RUN, SCORE
 from fidfleet.plan.job import plan_job
 from fidfleet.plan.stager import open_stager
@@ -70,7 +70,7 @@ class Watcher(TorchDispatchMode):
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
-    return peers.write_seeded(tmp_path_factory.mktemp("weights") / "seeded.pth")
+    return write_seeded_inception(tmp_path_factory.mktemp("weights") / "seeded.pth")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""fidfleet doctor, gc and weights."""
+"""fidfleet doctor, gpu-check, gc and weights."""
 
 from typing import Annotated
 
@@ -23,6 +23,35 @@ def doctor(measure: o.Network, run: o.StoreBrokerAndDevice, as_json: o.Json = Fa
     rows = (("ok" if each.ok else "FAILED", each.check, each.message) for each in findings)
     print_output(as_json, {"ok": healthy, "checks": findings}, rows)
     raise Exit(0 if healthy else 1)
+
+
+def gpu_check(
+    measure: o.Network,
+    run: o.StoreAndDevice,
+    count: Annotated[
+        int | None,
+        Option(metavar="N", min=2, max=50_000, help="Images for each timing. Default: up to 5000."),
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Compare a GPU's numbers with the CPU's, and time each precision.
+
+    It takes under five minutes. If the protocol's weights cannot be had, it uses random ones.
+
+    Examples:
+      fidfleet gpu-check
+      fidfleet gpu-check --device cuda:1 --protocol dinov2
+    """
+    from fidfleet.admin.gpu_check.check import check_device, device_to_check
+    from fidfleet.admin.weights import weights_if_available
+    from fidfleet.plan.stager import open_stager
+
+    device = device_to_check(run.device)
+    with open_stager(run, check_broker=False) as stager:
+        is_available, weights = weights_if_available(measure, stager)
+        report = check_device(device, measure.protocol[0], weights, not is_available, count)
+    print_output(as_json, report, line=str(report))
+    raise Exit(0 if report.ok else 1)
 
 
 def gc(

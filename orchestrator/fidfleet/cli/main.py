@@ -32,7 +32,7 @@ app = command_group(
         *(score.score, sweep.sweep, score.metrics, analysis.compare, analysis.report),
         *(listing.list_, jobs.status, jobs.wait, jobs.cancel, jobs.retry),
         *(services.worker, services.orchestrator, services.monitor),
-        *(admin.doctor, admin.gc),
+        *(admin.doctor, admin.gpu_check, admin.gc),
     ],
 )
 app.add_typer(reference.app, name="reference")

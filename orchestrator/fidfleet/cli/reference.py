@@ -19,12 +19,14 @@ from fidfleet_storage.records.sets import ImageSet
 Name = Annotated[str, Argument(help="What --reference will call it.")]
 _FILES = options_of(FileSpec, "Images")
 
+Features = Annotated[MeasureSpec, MEASURE.without("metrics")]
+
 
 def add(
     name: Name,
     images: Annotated[str, Argument(help="A folder, archive, array file or S3 URL.")],
     files: Annotated[Mapping[str, Any], _FILES.without("source").unparsed()],
-    measure: Annotated[MeasureSpec, MEASURE.without("metrics")],
+    measure: Features,
     run: Annotated[RunSpec, RUN.without("queue", "priority", "time_limit")],
     as_json: o.Json = False,
 ) -> None:
@@ -45,7 +47,7 @@ def add(
 def import_(
     name: Name,
     file: Annotated[str, Argument(help="An npz with mu and sigma, such as an ADM batch.")],
-    measure: o.Network,
+    measure: Features,
     run: o.Store,
     as_json: o.Json = False,
 ) -> None:
@@ -73,7 +75,7 @@ def import_(
 def export(
     name: Name,
     out: Annotated[Path, Option(metavar="FILE.npz", help="Where to write mu and sigma.")],
-    measure: o.Network,
+    measure: Features,
     run: o.StoreBrokerAndDevice,
     as_json: o.Json = False,
 ) -> None:

@@ -14,7 +14,7 @@ def overlap(inputs: MetricInputs) -> dict[str, float]:
     """Compute all four metrics, by name, in one pass over the pairs of feature vectors."""
     import torch
 
-    from fidfleet.metrics.neighbours import nearest_within, squared_distances
+    from fidfleet.metrics.neighbours import indices, nearest_within, squared_distances
     from fidfleet_workers.runtime.devices import limit_torch_threads, open_device
 
     device = open_device(inputs.device)
@@ -26,12 +26,16 @@ def overlap(inputs: MetricInputs) -> dict[str, float]:
         precise = torch.zeros_like(fake_radii, dtype=torch.bool)
         recalled, covered = torch.zeros(2, len(real), dtype=torch.bool, device=device)
         memberships = torch.zeros((), dtype=torch.int64, device=device)
-        for i, j, block in squared_distances(fake, real):
-            precise[i] |= (block <= real_radii[j, _PRECISION_K - 1]).any(dim=1)
-            recalled[j] |= (block <= fake_radii[i, None]).any(dim=0)
-            inside = block < real_radii[j, -1]  # density and coverage exclude the ball's boundary
-            covered[j] |= inside.any(dim=0)
-            memberships += inside.count_nonzero()
+        for i, j, block, minima in squared_distances(real, fake):
+            # A ball can hold something only if it reaches the nearest vector in the block.
+            near = indices(minima <= real_radii[i, -1])
+            reached, radii = block[near], real_radii[i][near]
+            precise[j] |= (reached <= radii[:, _PRECISION_K - 1, None]).any(dim=0)
+            # Density and coverage exclude the ball's boundary.
+            memberships += (reached < radii[:, -1, None]).count_nonzero()
+            covered[i] |= minima < real_radii[i, -1]
+            near = indices(block.amin(dim=0) <= fake_radii[j])
+            recalled[i] |= (block.index_select(1, near) <= fake_radii[j][near]).any(dim=1)
     return {
         "precision": int(precise.sum()) / len(fake),
         "recall": int(recalled.sum()) / len(real),
