@@ -25,6 +25,11 @@ def weights(tmp_path_factory):
     return write_seeded_inception(tmp_path_factory.mktemp("weights") / "seeded.pth")
 
 
+@pytest.fixture(autouse=True)
+def exact_unless_asked(monkeypatch, isolated):
+    monkeypatch.setenv("FIDFLEET_PRECISION", "float32")
+
+
 def on_both(**request):
     return [fidfleet.score(**request, device=device, store=device) for device in ("cuda", "cpu")]
 
@@ -62,6 +67,25 @@ def test_inception_agrees_whatever_tf32_setting_the_caller_has(
         assert gpu.metrics[name].value == pytest.approx(cpu.metrics[name].value, rel=1e-5)
         second = [each.other_protocols[0].metrics[name].value for each in (gpu, cpu)]
         assert second[0] == pytest.approx(second[1], rel=1e-5)
+
+
+@pytest.mark.parametrize("graphs", ["false", "true"])
+def test_auto_uses_any_tensor_cores_and_stays_close(weights, monkeypatch, graphs):
+    monkeypatch.setenv("FIDFLEET_CUDA_GRAPHS", graphs)
+    request = dict(samples=pictures(130), reference=pictures(20, 1) // 2, precision="auto")
+    gpu, cpu = on_both(**request, protocol="tensorflow", weights=weights)
+    has_tf32 = torch.cuda.get_device_capability() >= (8, 0)
+    assert (gpu.protocol.precision, cpu.protocol.precision) == (
+        "tf32" if has_tf32 else "float32",
+        "float32",
+    )
+    assert gpu.fid == pytest.approx(cpu.fid, rel=1e-2)
+    assert (gpu.fid != pytest.approx(cpu.fid, rel=1e-6)) or not has_tf32
+
+
+def test_the_gpu_check_passes(shown, weights):
+    report = shown(f"gpu-check --device cuda --protocol tensorflow --weights {weights} --count 250")
+    assert (report["ok"], len(report["timings"])) == (True, 5)
 
 
 def test_dcgan_agrees_and_float16_is_another_protocol(weights):
@@ -205,6 +229,8 @@ def test_dinov2_agrees():
     request = dict(protocol="dinov2", weights="small/model.safetensors")
     gpu, cpu = on_both(samples=pictures(30), reference=pictures(20, 1) // 2, **request)
     assert gpu.fid == pytest.approx(cpu.fid, rel=1e-4)
+    request |= dict(reference=pictures(20, 1) // 2, precision="auto", device="cuda")
+    assert fidfleet.score(pictures(30), **request).fid == pytest.approx(cpu.fid, rel=1e-2)
 
 
 def test_the_drop_in_gives_torchmetrics_number(weights):

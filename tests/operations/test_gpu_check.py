@@ -41,7 +41,8 @@ def test_the_gpu_check_runs_in_a_bare_checkout():
     script = ROOT / "benchmarks/gpu.py"
     code = (
         f"import runpy, sys; sys.modules.update(dict.fromkeys({absent.split()}));"
-        f"sys.path.insert(0, {str(script.parent)!r}); runpy.run_path({str(script)!r}, run_name='__main__')"
+        f"sys.path.insert(0, {str(script.parent)!r});"
+        f"runpy.run_path({str(script)!r}, run_name='__main__')"
     )
     options = "--device", "cpu", "--protocol", "tiny", "--count", "9"
     done = subprocess.run([sys.executable, "-c", code, *options], capture_output=True, text=True)

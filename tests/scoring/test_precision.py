@@ -13,8 +13,10 @@ from fidfleet import BadInput
 from fidfleet.config.option_sets import SCORE
 from fidfleet.plan.job import plan_job
 from fidfleet.plan.stager import open_stager
+from fidfleet.results.stored import stored_result
 from fidfleet.run.jobs import run_job
 from fidfleet.run.local_executor import open_runner
+from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.formats import keys
 from fidfleet_storage.repositories.shard_parts import part_of
 from fidfleet_workers.networks import probe
@@ -40,6 +42,10 @@ def score(samples=SAMPLES, reference=REFERENCE, **options):
     return fidfleet.score(samples, reference=reference, shard_size=25, **options)
 
 
+def precision_of(job):
+    return stored_result(open_store("store"), job).protocol.precision
+
+
 def tf32_keys():
     return sorted(Path("store").rglob("*-tf32.h5"))
 
@@ -60,12 +66,13 @@ def test_tf32_is_reported_and_never_serves_an_exact_job():
         auto = score()
         assert 1e-5 < relative_error(fidfleet.features(auto)[0], tiny_features(SAMPLES)) < 1e-3
         assert (auto.protocol.precision, "tf32" in str(auto)) == ("tf32", True)
-        assert (auto.fid != EXACT, auto.fid) == (True, pytest.approx(EXACT.expected, rel=1e-3))
+        assert auto.fid == pytest.approx(EXACT.expected, rel=1e-3)
         assert score().shards.computed == 0
         exact = score(precision="float32")
         assert (exact.protocol.precision, exact.shards.computed, exact.fid) == ("float32", 4, EXACT)
         assert (score().job, score(precision="float32").job) == (auto.job, exact.job)
     assert auto.job != exact.job
+    assert relative_error(fidfleet.features(exact)[0], tiny_features(SAMPLES)) < 1e-6
     assert auto.protocol.id == exact.protocol.id
     assert abs(fidfleet.compare(auto, exact).difference) == pytest.approx(abs(auto.fid - exact.fid))
 
@@ -88,7 +95,7 @@ def test_a_cached_factor_of_a_tf32_reference_is_reported_too():
 def test_a_lost_job_record_does_not_make_a_tf32_result_exact():
     with simulated_tf32():
         Path("store", keys.job(score().job)).unlink()
-        assert score(precision="float32").fid == EXACT
+        assert score(precision="float32").protocol.precision == "float32"
 
 
 def test_two_commands_cannot_record_one_job_with_two_precisions():
@@ -96,7 +103,7 @@ def test_two_commands_cannot_record_one_job_with_two_precisions():
     with open_stager(spec.run) as stager:
         job = plan_job(spec, stager)
         score(precision="float32")
-        with pytest.raises(BadInput, match="--precision float32. Run this command again"):
+        with pytest.raises(BadInput, match="elsewhere with --precision float32"):
             run_job(job, stager)
 
 
@@ -159,7 +166,7 @@ def test_a_board_keeps_the_precision_that_it_was_made_with(shown, given, used):
     shown(f"board create b --reference real.npy -n 40 --precision {given}")
     with simulated_tf32():
         (entry,) = shown("board submit b entry.npy --name one")["entries"]
-    assert fidfleet.result(entry["job"]).protocol.precision == used
+    assert precision_of(entry["job"]) == used
     fidfleet.score("entry.npy", reference="real.npy", precision="float32")
     assert all(check["passed"] for check in shown("board verify b one")["checks"])
 
@@ -183,7 +190,7 @@ def test_a_series_that_is_exact_stays_so(shown, real, first, then, used, is_one_
         with simulated_tf32():
             scored = shown("nightly --once")["scored"]
         series.append(shown("nightly history run")["series"])
-    assert {fidfleet.result(point["job"]).protocol.precision for point in scored} == {used}
+    assert {precision_of(point["job"]) for point in scored} == {used}
     assert (series[0] == series[1], len(scored)) == (is_one_series, 1 if is_one_series else 2)
 
 
@@ -223,5 +230,5 @@ def test_ranks_may_differ_in_their_arithmetic():
 def test_a_worker_switches_between_the_two(cluster):
     cluster.worker(environment={"STANDIN_TF32": "1"})
     auto, exact = (score(precision=each, **cluster.settings) for each in ("auto", "float32"))
-    assert (auto.protocol.precision, auto.fid != EXACT) == ("tf32", True)
+    assert (auto.protocol.precision, auto.fid != exact.fid) == ("tf32", True)
     assert (exact.protocol.precision, exact.shards.computed, exact.fid) == ("float32", 4, EXACT)

@@ -88,6 +88,8 @@ def faked(device, watcher):
         mock.patch.object(torch.cuda, "device", lambda _: contextlib.nullcontext()),
         mock.patch.object(torch.cuda, "get_device_name", str),
         mock.patch.object(torch.cuda, "empty_cache"),
+        mock.patch.object(torch.cuda, "get_device_capability", lambda device: (9, 0)),
+        mock.patch("fidfleet_workers.networks.probe.error", lambda rounded, exact: 0.0),
         mock.patch.object(sampling.Sampling, "_check_values", read("check", lambda self: None)),
         mock.patch(
             "fidfleet_workers.shard.extraction._first_not_finite",
@@ -129,7 +131,7 @@ def waits_in_the_batch_loop(log):
 ALL_RESIZES = "tensorflow,pytorch-fid,clean-fid,torchmetrics"
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("precision", ["auto", "float32", "float16"])
 def test_a_shard_of_files_stays_on_its_gpu_and_never_waits(weights, tmp_path, precision):
     mixed = write_folder(tmp_path / "set", [*pictures(6), *pictures(4, 1, 40, 50)])
     protocol = ALL_RESIZES if precision == "float32" else "tensorflow"
@@ -177,6 +179,22 @@ def test_a_scorer_follows_its_images_to_their_gpu_and_never_waits(monkeypatch):
         scorer._session.close()
     assert {str(rows.device) for part in extracted for rows in part.rows.values()} == {"cuda:1"}
     assert (len(extracted), watcher.log) == (2, [])
+
+
+def test_on_a_gpu_all_but_two_convolutions_use_tf32_and_the_callers_setting_stays(weights):
+    modes, convolve = [], torch.nn.functional.conv2d
+
+    def noting(*arguments):
+        modes.append(torch.backends.cudnn.conv.fp32_precision)
+        return convolve(*arguments)
+
+    request = dict(samples=pictures(4), protocol="tensorflow", weights=weights)
+    with mock.patch.object(torch.nn.functional, "conv2d", noting):
+        run_shard("cuda:1", **request)
+        assert modes[-94:] == ["ieee"] * 2 + ["tf32"] * 92
+        run_shard("cuda:1", **request, precision="float32")
+        assert modes[-94:] == ["ieee"] * 94
+    assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32) == (True, False)
 
 
 def test_these_tests_notice_a_copy_to_the_host():
