@@ -3,18 +3,16 @@
     python benchmarks/feed.py --against COMMIT [PART...]
 
 The parts are decode, whole, lock and s3, which take about ten minutes together. The network is a
-trivial stand-in. Each figure is the best of three, with the two commits taking turns.
+trivial stand-in. The commits take turns, and all figures but the lock's are the best of three.
 """
 
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
 import tarfile
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,7 +22,8 @@ from PIL import Image
 
 import harness
 
-PACKAGES = "orchestrator", "workers", "storage"
+from commits import Commits
+
 PARTS = "decode", "whole", "lock", "s3"
 PILLOW_LOOP = """
 import sys, pathlib, numpy, PIL.Image
@@ -44,7 +43,7 @@ with open_stager(spec.run, False) as stager:
     start = time.process_time()
     images = plan_job(spec, stager).samples
     planned, wall = time.process_time(), time.perf_counter()
-    for shard in images.shards:
+    for shard in () if sys.argv[3:] else images.shards:
         for batch in decode(stager.inputs.images(images, shard), None, 2):
             pass
     end = time.process_time()
@@ -60,32 +59,15 @@ sys.stdin.read()
 """
 
 
-class Commits:
-    """Runs Python under the earlier commit and under this checkout, each time with a new store."""
-
+class Feeds(Commits):
     def __init__(self, against: str, folder: Path) -> None:
-        self.folder, self._stores = folder, 0
-        (earlier := folder / "earlier").mkdir()
-        archive = subprocess.run(["git", "archive", against], cwd=harness.ROOT, capture_output=True)
-        subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
-        self.roots = earlier, harness.ROOT
+        super().__init__(against, folder)
         self.reference = harness.made_up_folder(32, "png", 16, folder / "reference")
-
-    def run(self, root: Path, *command: object) -> tuple[str, float]:
-        """Return the output and the CPU seconds."""
-        self._stores += 1
-        path = os.pathsep.join([*(str(root / each) for each in PACKAGES), os.environ["PYTHONPATH"]])
-        settings = {"PYTHONPATH": path, "FIDFLEET_STORE": str(self.folder / f"{self._stores}")}
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        output = subprocess.check_output(
-            list(map(str, command)), env=os.environ | settings, text=True
-        )
-        return output, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
     def rates(self, source: object) -> np.ndarray:
         """For each commit, images for each CPU second without and with planning, and a second."""
         command = sys.executable, "-c", READ_AND_DECODE, source, self.reference
-        runs = [[json.loads(self.run(r, *command)[0]) for r in self.roots] for _ in range(3)]
+        runs = [[json.loads(self.run(r, *command).output) for r in self.roots] for _ in range(3)]
         return np.max(runs, axis=0)
 
     def score(self, source: Path) -> list[object]:
@@ -113,7 +95,7 @@ def inputs(folder: Path, count: int) -> dict[str, Path]:
     return found | {"npz": array(folder, count)}
 
 
-def decoding(commits: Commits) -> None:
+def decoding(commits: Feeds) -> None:
     rows = [["Input", "Earlier", "Now", "Ratio", "With hashing: earlier", "Now", "Ratio"]]
     for name, source in inputs(commits.folder, 3000).items():
         (a, a_all, _), (b, b_all, _) = commits.rates(source)
@@ -121,34 +103,43 @@ def decoding(commits: Commits) -> None:
     harness.table("Reading and decoding 256-pixel images, for each CPU second", rows)
 
 
-def whole(commits: Commits) -> None:
+def whole(commits: Feeds) -> None:
     rows = [["PNG files", "Pillow loop", "Earlier", "Now", "Now ÷ Pillow"]]
     for size, count in ((256, 2000), (256, 10_000), (32, 50_000)):
         source = files(commits.folder, size, "png", count)
         runs = [(harness.ROOT, sys.executable, "-c", PILLOW_LOOP, source)]
         runs += [(root, *commits.score(source)) for root in commits.roots]
-        best = np.min([[commits.run(*each)[1] for each in runs] for _ in range(3)], axis=0)
+        best = np.min([[commits.run(*each).cpu for each in runs] for _ in range(3)], axis=0)
         rows.append([f"{count:,} of {size} px", *best, best[2] / best[0]])
     harness.table("CPU seconds of a whole `fidfleet score`", rows)
 
 
-def lock(commits: Commits) -> None:
+def lock(commits: Feeds) -> None:
     """Time a small and a large job, and take the slope. It needs Linux and a C compiler."""
     timer, log, counts = commits.folder / "timer.so", commits.folder / "seconds", (1000, 11_000)
     source = Path(__file__).with_name("lock_time.c")
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", timer, source], check=True)
 
-    def seconds(root: Path, source: Path) -> float:
-        commits.run(
-            root, "env", f"LD_PRELOAD={timer}", f"LOCK_TIME_FILE={log}", *commits.score(source)
-        )
+    def seconds(root: Path, command: list[object]) -> float:
+        commits.run(root, "env", f"LD_PRELOAD={timer}", f"LOCK_TIME_FILE={log}", *command)
         return float(log.read_text())
 
+    def stage(source: Path) -> list[object]:
+        return [sys.executable, "-c", READ_AND_DECODE, source, commits.reference]
+
+    def planning(source: Path) -> list[object]:
+        return [*stage(source), "only plan"]
+
+    def slope(root: Path, command: Callable[[Path], list[object]], name: str) -> float:
+        spent = seconds(root, command(large[name])) - seconds(root, command(small[name]))
+        return 1e3 * spent / (counts[1] - counts[0])
+
     small, large = (inputs(commits.folder, count) for count in counts)
-    rows = [["Input", "Earlier", "Now"]]
+    rows = [["Input", "Reading and decoding: earlier", "Now", "A whole score: earlier", "Now"]]
     for name in small:
-        spent = [seconds(root, large[name]) - seconds(root, small[name]) for root in commits.roots]
-        rows.append([name, *(f"{1e3 * each / (counts[1] - counts[0]):.3f}" for each in spent)])
+        found = [slope(root, stage, name) - slope(root, planning, name) for root in commits.roots]
+        found += [slope(root, commits.score, name) for root in commits.roots]
+        rows.append([name, *(f"{each:.3f}" for each in found)])
     harness.table("Milliseconds under Python's lock for each 256-pixel image", rows)
 
 
@@ -165,7 +156,7 @@ def slow_s3(folder: Path) -> Iterator[tuple[object, str]]:
             yield store, store.url
 
 
-def on_s3(commits: Commits) -> None:
+def on_s3(commits: Feeds) -> None:
     folder, rows = commits.folder, [["Input", "Earlier", "Now", "Ratio", "Our CPU, ms an image"]]
     with tarfile.open(folder / "set.tar", "w", dereference=True) as archive:
         archive.add(files(folder, 256, "jpg", 3000), "set")
@@ -188,8 +179,6 @@ if __name__ == "__main__":
     parser.add_argument("--against", required=True, help="a commit of release 0.5.0 or later")
     arguments = parser.parse_args()
     with harness.workspace() as folder:
-        commits = Commits(arguments.against, folder)
+        commits = Feeds(arguments.against, folder)
         for part in arguments.parts:
-            started = time.monotonic()
             dict(zip(PARTS, (decoding, whole, lock, on_s3), strict=True))[part](commits)
-            print(f"({time.monotonic() - started:.0f} s)")

@@ -97,7 +97,7 @@ def full_width(store: Store) -> None:
         "Sum 1,000 rows on the CPU": lambda: Moments.of(features),
         "Encode": lambda: encode_partial(key, features, moments, provenance),
         "Upload": lambda: store.create(keys.output(str(next(names)), output), data),
-        "Download, verify and unpack": lambda: read_output(store, "0", output).moments,
+        "Download, verify and unpack": lambda: read_output(store, "0", output).packed,
         "Merge": lambda: moments.merge(moments),
     }
     rows = (

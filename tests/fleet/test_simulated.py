@@ -257,3 +257,14 @@ def test_a_job_says_that_its_only_worker_has_another_format(play):
         assert "another storage format. They have release 9.0" in problem
 
     play(scenario)
+
+
+def test_an_exact_job_does_not_take_a_shard_of_tf32_for_its_own(play):
+    def scenario(fleet):
+        start(fleet, 1)
+        fleet.submit(1, SHARD, precision="auto", priority=1)
+        exact = fleet.submit(2, SHARD)
+        finish(fleet)
+        assert fleet.workspace.store.keys(keys.events(Round(exact.id, 1))) == []
+
+    play(scenario)

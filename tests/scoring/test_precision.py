@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -157,6 +158,8 @@ def test_recompute_and_compaction_reach_tf32_features(shown):
     assert score(metrics="kid").fid == pytest.approx(first.fid)
     again = fidfleet.features(score(recompute=True))[0]
     assert relative_error(again, tiny_features(SAMPLES)) < 1e-6
+    shown("gc --older-than 0 --delete")
+    assert tf32_keys() == []
 
 
 @pytest.mark.parametrize(("given", "used"), [("auto", "tf32"), ("float32", "float32")])
@@ -232,3 +235,20 @@ def test_a_worker_switches_between_the_two(cluster):
     auto, exact = (score(precision=each, **cluster.settings) for each in ("auto", "float32"))
     assert (auto.protocol.precision, auto.fid != exact.fid) == ("tf32", True)
     assert (exact.protocol.precision, exact.shards.computed, exact.fid) == ("float32", 4, EXACT)
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_an_exact_job_without_features_does_not_make_it_compute_twice(is_live):
+    def again(**options):
+        reference = iter([REFERENCE]) if is_live else REFERENCE
+        return score(
+            reference=reference, **({"keep_features": False} if is_live else {}), **options
+        )
+
+    exact = again(precision="float32")
+    for stale in ("shards", "factors"):
+        shutil.rmtree(f"store/v1/{stale}", ignore_errors=True)
+    with simulated_tf32():
+        auto = again()
+    assert (auto.protocol.precision, auto.job != exact.job) == ("tf32", True)
+    assert all("tf32" in each.name for each in Path("store/v1/shards").rglob("partial-*"))

@@ -12,6 +12,7 @@ import pytest
 
 import fidfleet
 from fidfleet import BadInput
+from fidfleet.plan import files
 from fidfleet.results import row_spool
 from fidfleet_storage.backends.local import LocalStore
 from fidfleet_workers.shard.runner import ShardRunner
@@ -111,3 +112,33 @@ def test_the_reduce_reads_each_partial_once(monkeypatch, disk):
     assert (len(+reads), max(reads.values()) == 1) == (7, disk != "full")
     other = fidfleet.score(SAMPLES, reference=REFERENCE, metrics="kid", store="other")
     assert result.metrics["kid"].value == pytest.approx(other.metrics["kid"].value, rel=1e-4)
+
+
+def test_a_slow_job_is_checked_and_recorded_after_its_first_shard(tmp_path, monkeypatch, events):
+    monkeypatch.setattr(files, "_LONG_SECONDS", 0)
+    monkeypatch.setattr(files, "_NEGLIGIBLE_SHARE", 1e9)
+    folder = write_folder(tmp_path / "set", SAMPLES)
+    dark = write_folder(tmp_path / "dark", REFERENCE[..., 0].astype(np.uint16))
+    with pytest.raises(BadInput, match="nearly black"):
+        fidfleet.score(folder, reference=dark, shard_size=8)
+    assert events.count("shard") == 1
+    assert assert_scores_as(folder, SAMPLES).shards.reused == 1
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_a_job_that_stops_before_it_has_an_id_resumes(monkeypatch, capsys, shown, error):
+    compute = ShardRunner.compute
+
+    def stopping(self, work, *rest):
+        if work.shard.start:
+            raise error("stopped")
+        return compute(self, work, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(ShardRunner, "compute", stopping)
+        assert_scores_as(SAMPLES, SAMPLES)
+    if error is KeyboardInterrupt:
+        assert "the same command resumes" in capsys.readouterr().err
+    else:
+        assert [job["state"] for job in shown("list")["jobs"]] == ["failed"]
+    assert assert_scores_as(SAMPLES, SAMPLES).shards.reused == 1

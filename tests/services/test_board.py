@@ -23,6 +23,7 @@ from fidfleet.results.finished import find_job
 from fidfleet_storage.backends.local import LocalStore
 from fidfleet_storage.backends.store import open_store
 from fidfleet_storage.formats import documents, keys
+from fidfleet_storage.moments import total_moments
 from fidfleet_storage.records.boards import EntryEvent
 from fidfleet_storage.records.result import MetricValue, Result
 from fidfleet_storage.repositories.outputs import encode_partial, read_output
@@ -242,7 +243,10 @@ def test_verify_finds_altered_features_and_an_altered_score(board, tmp_path):
     shard, partial = planned.samples.shards[1].id, planned.sample_outputs[0]
     stored = read_output(store, shard, partial)
     store.delete(key := keys.output(shard, partial))
-    store.create(key, encode_partial(key, stored.rows * 1.05, stored.moments, stored.provenance))
+    store.create(
+        key,
+        encode_partial(key, stored.rows * 1.05, total_moments([stored.packed]), stored.provenance),
+    )
     assert [check["passed"] for check in board("verify", "a", status=3)["checks"]][:3] == [
         True,
         False,

@@ -43,7 +43,7 @@ def test_a_partial_without_a_scatter_says_so_and_still_has_moments(tmp_path):
     with h5py.File(tmp_path / key) as file:
         assert (file.attrs["has_scatter"], sorted(file)) == (0, ["features", "mean"])
         np.testing.assert_allclose(file["mean"], FEATURES.astype(float).mean(0), rtol=1e-12)
-    covariance = read_output(store, "s", PARTIAL).moments.gaussian().covariance
+    covariance = stored_covariance(store)
     np.testing.assert_allclose(covariance, np.cov(FEATURES.T), rtol=1e-12)
 
 
@@ -62,7 +62,7 @@ def test_a_partial_is_plain_hdf5_as_the_manual_describes(stored):
         expected = (np.cov(FEATURES.T) * 39)[np.tril_indices(5)]
         np.testing.assert_allclose(file["scatter"], expected, rtol=1e-12)
         assert all(dataset.attrs["description"] for dataset in file.values())
-    covariance = read_output(stored[0], "s", PARTIAL).moments.gaussian().covariance
+    covariance = stored_covariance(stored[0])
     np.testing.assert_allclose(covariance, np.cov(FEATURES.T), rtol=1e-12)
 
 
@@ -84,6 +84,13 @@ def test_a_partial_under_another_shards_key_is_refused(stored):
     store.create(keys.output("other", PARTIAL), path.read_bytes())
     with pytest.raises(Damaged):
         read_output(store, "other", PARTIAL)
+
+
+def stored_covariance(store):
+    stored = read_output(store, "s", PARTIAL)
+    return (
+        total_moments([stored.packed if stored.has_scatter else stored.rows]).gaussian().covariance
+    )
 
 
 def packed(rows):

@@ -52,7 +52,7 @@ def export_reference(
         asked, protocol = protocol.name, images.statistics.protocol
         if measure.protocol_from != "default" and asked != protocol.name:
             raise BadInput(f"{name} holds statistics of protocol {protocol.name}, and no other.")
-    stored = StoredFeatures(stager.inputs, images, protocol)
+    stored = StoredFeatures(stager.inputs, images, protocol, is_reference=True)
     gaussian = stored.gaussian()
     protocol = protocol.as_computed(stored.used_tf32)
     with atomic_write(path) as temporary, temporary.open("wb") as file:

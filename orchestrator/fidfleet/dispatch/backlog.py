@@ -133,9 +133,12 @@ class Backlog:
         self._background.close()
 
     def _mark_stored(self, source: JobView, task: Task) -> None:
-        """Tell every job that waits for a shard, unless it needs further outputs."""
+        """Tell every job that waits for a shard, unless it needs further or more exact outputs."""
         shard, stored = task.id, set(source.work[task.id].outputs)
+        may_be_tf32 = source.job.precision == "auto"
         for view in self.views.values():
+            if may_be_tf32 and view.job.precision != "auto":
+                continue
             if shard in view.unfinished and stored.issuperset(view.work[shard].outputs):
                 if task.part:
                     view.note_part(shard, task.part)

@@ -14,7 +14,7 @@ from fidfleet.nightly.webhook import WebhookNotifier
 from fidfleet.plan.checkpoints import Candidate, find_checkpoints
 from fidfleet.plan.generated import plan_generator, with_checkpoint
 from fidfleet.plan.job import JobPlanner
-from fidfleet.plan.precision import exact_id
+from fidfleet.plan.precision import own_id
 from fidfleet.plan.stager import InputStager, open_stager
 from fidfleet.results.finished import find_job
 from fidfleet.results.stored import stored_result
@@ -75,7 +75,7 @@ class _Pass:
         seen = series.seen()
         allows_tf32 = any(each.allows_tf32 for each in seen.values())
         if allows_tf32 and job.precision == "float32":
-            series = replace(series, id=exact_id(series.id))
+            series = replace(series, id=own_id(series.id, "float32"))
             return series, series.seen()
         if seen and not allows_tf32:
             self._planner.pin_float32()

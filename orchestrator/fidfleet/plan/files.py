@@ -1,6 +1,7 @@
 """Plans a set of existing images: hashes them, and cuts them into shards."""
 
 import hashlib
+import time
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -25,6 +26,7 @@ from fidfleet_workers.sources.selection import EVERY_COLUMN
 from fidfleet_workers.sources.splits import split_folders
 
 DEFAULT_SHARD_SIZE = 1000
+_LONG_SECONDS, _NEGLIGIBLE_SHARE = 30, 0.02
 
 
 class ListedFiles:
@@ -39,6 +41,7 @@ class ListedFiles:
 
     Attributes:
         draft: The set without its ids. It has all that the checks of a request need.
+        was_slow: Whether `stream` ended because its caller was slow.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class ListedFiles:
             notes=(note,) if splits else (),
         )
         self._headers, self._hashed = HeaderChecks(), list[HashedShard]()
+        self.was_slow = False
         self._shards: list[Shard] = []  # the first ones, as `stream` has given them
 
     @property
@@ -83,10 +87,13 @@ class ListedFiles:
     def stream(self) -> Generator[Shard]:
         """Hash the set, and yield each shard while its files are still in memory.
 
-        It ends early if the set may be refused as a whole, or if its ids depend on the whole.
+        It ends early if the set may be refused as a whole, or if its ids depend on the whole. It
+        also does if the caller is so slow that reading the rest twice would cost next to nothing.
+        A long job is then checked and recorded at its start, and not at its end.
         """
         if self.draft.value_range:
             return
+        began, reading = time.monotonic(), 0.0
         with closing(self._hash(hold=True)) as hashing:
             for hashed in hashing:
                 if self._headers.fault_in_first_release():
@@ -94,6 +101,10 @@ class ListedFiles:
                 self._hashed.append(hashed)
                 self._shards.append(self._shard(len(self._shards), None))
                 yield self._shards[-1]
+                reading += hashed.seconds
+                if time.monotonic() - began > max(_LONG_SECONDS, reading / _NEGLIGIBLE_SHARE):
+                    self.was_slow = True
+                    return
 
     def planned(self) -> ImageSet:
         """Hash what is left, check the whole set, and return it with its ids."""

@@ -1,5 +1,6 @@
 """Hashes a set's images shard by shard. A shard's digest is the key for reading it later."""
 
+import time
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -24,11 +25,13 @@ class HashedShard:
         content: Its digest.
         hashes: The hashes of its images, joined.
         is_cut_off: Whether it has a truncated file.
+        seconds: How long it took.
     """
 
     content: str
     hashes: bytes
     is_cut_off: bool
+    seconds: float
 
 
 def hash_shards(
@@ -58,14 +61,15 @@ def hash_shards(
 
     def hash_one(start: int) -> tuple[HashedShard, LocalShard | None]:
         part, cut_off, local = entries[start : start + size], headers.cut_off, None
+        began = time.monotonic()
         if remote:
             hashes = list(map(_remote_hash, part))
             _store_listing(stager, images_digest(hashes), part)
         else:
             local = LocalShard(found, part, threads)
             hashes = local.hash(reader, headers, hold)
-        hashed = HashedShard(images_digest(hashes), b"".join(hashes), headers.cut_off > cut_off)
-        return hashed, local
+        is_cut_off, seconds = headers.cut_off > cut_off, time.monotonic() - began
+        return HashedShard(images_digest(hashes), b"".join(hashes), is_cut_off, seconds), local
 
     starts = range(skip * size, len(entries), size)
     shards = prefetch_map(hash_one, starts, 1) if hold else (hash_one(each) for each in starts)

@@ -13,25 +13,31 @@ from fidfleet_storage.errors import BadInput, Damaged, Missing
 from fidfleet_storage.formats import documents, keys
 from fidfleet_storage.records.job import Job
 from fidfleet_storage.records.result import Result
+from fidfleet_storage.repositories.shard_lookup import unfinished
 
 
 def settle_precision(job: Job, store: Store) -> Job:
     """Return the job that serves a request, given what the store has under its id.
 
     An exact job serves "auto" as it is. A request for "float32" gets an id of its own if the stored
-    job may use TF32, and still shares whichever features are exact.
+    job may use TF32, and still shares whichever features are exact. So does a request for "auto",
+    if the exact job would have to compute features that the store has in TF32.
     """
     recorded = _recorded_precision(job, store)
     if job.precision == "float32" and recorded == "auto":
-        return replace(job, id=exact_id(job.id))
+        return replace(job, id=own_id(job.id, "float32"))
     if job.precision == "auto" and recorded == "float32":
-        return replace(job, protocols=tuple(each.as_computed(False) for each in job.protocols))
+        exact = replace(job, protocols=tuple(each.as_computed(False) for each in job.protocols))
+        missing, work = unfinished(store, exact.work()), job.work()
+        if unfinished(store, {shard: work[shard] for shard in missing}) == missing:
+            return exact
+        return replace(job, id=own_id(job.id, "auto"))
     return job
 
 
-def exact_id(shared_id: str) -> str:
-    """Return the id of the exact job or series, where one of "auto" has the id that they share."""
-    return make_id(shared_id, "float32")[: len(shared_id)]
+def own_id(shared_id: str, precision: str) -> str:
+    """Return the id of a job or series, where one of the other precision has their shared id."""
+    return make_id(shared_id, precision)[: len(shared_id)]
 
 
 def check_recorded_precision(job: Job, store: Store) -> None:

@@ -22,6 +22,7 @@ from fidfleet_storage.repositories.joblog import JobLog
 from fidfleet_workers.sources.names import printable
 
 NO_LABEL = JobLabel()
+RESUMES = "Finished shards are kept, and the same command resumes."
 
 
 def run_job(
@@ -47,7 +48,7 @@ def run_job(
         else:
             result = replace(result, shards=ShardCounts(0, len(job.work())))
     except KeyboardInterrupt:
-        stager.progress.note("Finished shards are kept, and the same command resumes.")
+        stager.progress.note(RESUMES)
         raise
     samples = _relabel(result.samples, job.samples)
     reference = _relabel(result.reference, job.reference)

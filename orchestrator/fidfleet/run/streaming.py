@@ -12,10 +12,9 @@ from fidfleet.metrics.registry import sample_outputs_of
 from fidfleet.plan.files import ListedFiles, planned
 from fidfleet.plan.job import JobPlanner, list_samples
 from fidfleet.plan.stager import InputStager
-from fidfleet.run.jobs import recording_failure, run_job, work_left
+from fidfleet.run.jobs import RESUMES, recording_failure, run_job, work_left
 from fidfleet.run.labelling import label_of, record_label
 from fidfleet.run.local_executor import LocalExecutor, compute_shards, load_models, open_runner
-from fidfleet_storage.errors import FidfleetError
 from fidfleet_storage.records.job import Job, ShardWork
 from fidfleet_storage.records.result import Result, ShardCounts
 from fidfleet_storage.records.sets import Output
@@ -33,8 +32,8 @@ def score_streaming(spec: ScoreSpec, stager: InputStager) -> tuple[Job, Result]:
     early = _EarlyShards(draft, stager)
     if isinstance(samples, ListedFiles):
         early.compute(samples, draft.sample_outputs)
-    # Samples that were not streamed to their end may have a fault, which should show first.
-    may_go_on = not isinstance(samples, ListedFiles) or samples.is_hashed
+    # Whatever ended their streaming early, such as a fault, also comes before the reference.
+    may_go_on = not isinstance(samples, ListedFiles) or (samples.is_hashed and not samples.was_slow)
     images = planned(samples)
     if may_go_on and isinstance(reference := planner.listed_reference, ListedFiles):
         early.compute(reference, draft.reference_outputs)
@@ -62,7 +61,7 @@ class _EarlyShards:
     def __init__(self, draft: Job, stager: InputStager) -> None:
         self._draft, self._stager, self.computed = draft, stager, set[str]()
         self.runner: ShardRunner | None = None
-        self.error: FidfleetError | None = None
+        self.error: Exception | None = None
 
     def compute(self, files: ListedFiles, outputs: tuple[Output, ...]) -> None:
         """Compute some outputs for as many shards of a set as can be streamed."""
@@ -75,7 +74,10 @@ class _EarlyShards:
             declared = sample_outputs_of(draft)
             try:
                 self.computed |= compute_shards(draft.protocols, declared, self._open, stager, work)
-            except FidfleetError as error:
+            except KeyboardInterrupt:
+                stager.progress.note(RESUMES)
+                raise
+            except Exception as error:
                 self.error = error
 
     def _open(self) -> "ShardRunner":

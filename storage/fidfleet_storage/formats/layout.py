@@ -24,7 +24,7 @@ _LABEL = r"\d+\.\w+\.[\w/-]*\.json"
 _CONTENTS: dict[str, Content] = {
     keys.STORE_ID: str,
     rf"{keys.SHARDS}{_ID}/(?:{keys.PART}\d+-\d+/)?[\w-]+\.h5": "hdf5",
-    rf"{keys.FACTORS}{_ID}\.h5": "hdf5",
+    rf"{keys.FACTORS}{_ID}(?:{keys.TF32})?\.h5": "hdf5",
     rf"{keys.STATISTICS}{_ID}\.h5": "hdf5",
     rf"{keys.CHUNKS}[0-9a-f]{{64}}": "chunk",
     rf"{keys.BUNDLES}{_ID}\.json": Manifest,

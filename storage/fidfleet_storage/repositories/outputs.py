@@ -13,7 +13,7 @@ from fidfleet_storage.digest import canonical
 from fidfleet_storage.errors import Missing
 from fidfleet_storage.formats import documents, hdf5, keys
 from fidfleet_storage.formats.layout import list_keys
-from fidfleet_storage.moments import Moments, PackedMoments, total_moments
+from fidfleet_storage.moments import Moments, PackedMoments
 from fidfleet_storage.records.result import Provenance
 from fidfleet_storage.records.sets import Output, OutputKind
 
@@ -90,11 +90,6 @@ class StoredOutput:
         """The moments of a partial that `has_scatter`."""
         mean, triangle = np.asarray(self.file["mean"]), np.asarray(self.file["scatter"])
         return PackedMoments(int(self.file.attrs["count"]), mean, triangle)
-
-    @property
-    def moments(self) -> Moments:
-        """A partial's moments, from the stored triangle of its scatter or else from its rows."""
-        return total_moments([self.packed if self.has_scatter else self.rows])
 
 
 def read_output(

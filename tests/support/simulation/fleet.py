@@ -110,7 +110,15 @@ class Fleet:
         clock.start(lambda: dispatcher.Dispatcher(self.connect()).run(Event()), process)
         return process
 
-    def submit(self, seed, count, is_awaited=False, reference_count=2 * SHARD, **settings):
+    def submit(
+        self,
+        seed,
+        count,
+        is_awaited=False,
+        reference_count=2 * SHARD,
+        precision="float32",
+        **settings,
+    ):
         """Open a job. All share one reference."""
 
         def generated(seed, count):
@@ -118,7 +126,9 @@ class Fleet:
             return with_count(empty, count, SHARD)
 
         sets = generated(seed, count), generated(0, reference_count)
-        job = assemble_job([find_protocol("tiny").pin()], [find_metric("fid")], *sets, False)
+        job = assemble_job(
+            [find_protocol("tiny").pin(None, precision)], [find_metric("fid")], *sets, False
+        )
         workspace = self.connect(**settings)
         workspace.log.record_job(job)
         with ExitStack() as lifetime:
@@ -222,5 +232,8 @@ class Worker:
             self._fleet.images_made[self.name] += BATCH
         on_progress(shard.count)
         rows = torch.from_numpy(features(work.images.generator.seed, shard.indices))
-        extracted = Extracted(dict.fromkeys(work.outputs, rows), Counter({"8x8": shard.count}))
+        tf32 = frozenset(each.id for each in protocols if each.precision == "auto")
+        extracted = Extracted(
+            dict.fromkeys(work.outputs, rows), Counter({"8x8": shard.count}), tf32
+        )
         return ShardResult.of(work.images.label, shard, extracted, Provenance("cpu", {}, {}))

@@ -131,7 +131,9 @@ def shrink_in_pieces(
     pixels = images.shape[2] * images.shape[3]
     if pixels >= _LARGE_PIXELS:
         return torch.cat([shrink(channel) for channel in images.split(1, dim=1)], dim=1)
-    if images.is_cpu and len(images) > (few := max(2, _CACHED_PIXELS // pixels)):
+    if len(images) > (
+        few := max(2, (_CACHED_PIXELS if images.is_cpu else _LARGE_PIXELS) // pixels)
+    ):
         return torch.cat([shrink(some) for some in images.split(few)])
     return shrink(images)
 

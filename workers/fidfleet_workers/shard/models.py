@@ -42,7 +42,7 @@ class Models:
     def extractors(self, protocols: Sequence[PinnedProtocol]) -> dict[str, Extractor]:
         """Return the extractors by protocol id, loading them if necessary."""
         if not (self._extractors and set(protocols) <= set(self._protocols)):
-            if self._protocols != tuple(protocols):
+            if [each.id for each in self._protocols] != [each.id for each in protocols]:
                 self.free_generator()  # it is an earlier job's, and may have filled the device
             self._protocols = tuple(protocols)
             self.free_extractors()

@@ -65,7 +65,9 @@ class RangeReader(io.RawIOBase):
         started, self._ahead = self._ahead, {}
         for each in range(index + 1, stop):
             self._ahead[each] = started.get(each) or self._pool.submit(self._block, each)
-        self._data = started[index].result() if index in started else self._block(index)
+        # A block that was fetched ahead may have failed in an outage that is long over.
+        is_fetched = index in started and started[index].exception() is None
+        self._data = started[index].result() if is_fetched else self._block(index)
         self._index = index
 
     def _block(self, index: int) -> bytes:
