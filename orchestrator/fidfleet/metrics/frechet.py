@@ -62,7 +62,8 @@ def distance(a: Factored, b: Factored) -> Distance:
     """Compute the squared Fréchet distance between two factored Gaussians."""
     cross = a.factor.T @ b.factor
     gram = cross @ cross.T if len(cross) < cross.shape[1] else cross.T @ cross
-    return distance_given(a, b, cross, scipy.linalg.eigvalsh(gram, check_finite=False))
+    # NumPy's eigvalsh releases Python's lock, so that several distances can be found at once.
+    return distance_given(a, b, cross, np.linalg.eigvalsh(gram))
 
 
 def distance_given(a: Factored, b: Factored, cross: np.ndarray, squares: np.ndarray) -> Distance:

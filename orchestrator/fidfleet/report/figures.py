@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.linalg
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
@@ -102,8 +103,9 @@ def _pairs(sets: Sequence[_PlottedSet], features: Sequence[int]) -> Figure:
 def _components(sets: Sequence[_PlottedSet]) -> Figure:
     """Plot the fitted Gaussians on the first two principal components of the real set."""
     real = sets[0].fitted
-    variances, directions = np.linalg.eigh(real.factor @ real.factor.T)
-    plane, shares = directions[:, [-1, -2]], variances[[-1, -2]] / (variances.sum() or 1)
+    largest = len(real.mean) - 2, len(real.mean) - 1
+    variances, directions = scipy.linalg.eigh(real.factor @ real.factor.T, subset_by_index=largest)
+    plane, shares = directions[:, ::-1], variances[::-1] / (real.variance or 1)
     angles = np.linspace(0, 2 * np.pi, 200)
     figure = Figure((6.4, 5.6), layout="constrained")
     axes = despine(figure.subplots())

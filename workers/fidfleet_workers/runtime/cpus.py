@@ -2,11 +2,17 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
+
+from fidfleet_storage.prefetch import prefetch_map
+
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
@@ -39,3 +45,14 @@ def limit_blas_threads() -> Iterator[None]:
     threads = min([usable_cpus(), *(each["num_threads"] for each in libraries.info())])
     with libraries.limit(limits=threads):
         yield
+
+
+def map_on_cores(function: Callable[[A], B], items: Iterable[A], most: int = 64) -> list[B]:
+    """Like `map`, with one call on each core, or with `most` calls that share them out.
+
+    For many matrices of a few thousand rows, that is faster than sharing each among the cores.
+    """
+    cores = usable_cpus()
+    calls = min(cores, most)
+    with ThreadpoolController().limit(limits=cores // calls, user_api="blas"):
+        return list(prefetch_map(function, items, calls))

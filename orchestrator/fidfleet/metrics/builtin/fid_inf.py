@@ -1,5 +1,7 @@
 """FID at infinitely many samples, extrapolated from its trend against 1/count."""
 
+from itertools import accumulate, pairwise
+
 import numpy as np
 
 from fidfleet.metrics.frechet import Factored, distance
@@ -7,22 +9,25 @@ from fidfleet.metrics.metric import IN_MEMORY, Metric, MetricInputs, shared
 from fidfleet_storage.moments import Moments
 from fidfleet_storage.records.result import MetricValue
 from fidfleet_workers.generators import streams
+from fidfleet_workers.runtime.cpus import map_on_cores
 
 _POINTS = 15
+_MAX_AT_ONCE = 4  # each distance takes 200 MB
 
 
 @shared
 def fid_by_count(inputs: MetricInputs) -> dict[int, float]:
     """Compute FID by sample count, on growing prefixes of a seeded shuffle of the samples."""
     features, total = inputs.samples.features, inputs.samples.count
-    order, points = streams.shuffle(0, total), {}
-    so_far: Moments | None = None
-    for count in np.linspace(min(5000, total // 10), total, _POINTS).round().astype(int):
-        more = Moments.of(features[order[so_far.count if so_far else 0 : count]])
-        so_far = so_far.merge(more) if so_far else more
-        samples = Factored.of(so_far.gaussian())
-        points[int(count)] = distance(samples, inputs.reference.factored).value
-    return points
+    order, reference = streams.shuffle(0, total), inputs.reference.factored
+    counts = np.linspace(min(5000, total // 10), total, _POINTS).round().astype(int).tolist()
+    steps = (Moments.of(features[order[start:stop]]) for start, stop in pairwise([0, *counts]))
+
+    def fid_of(moments: Moments) -> float:
+        return distance(Factored.of(moments.gaussian()), reference).value
+
+    scores = map_on_cores(fid_of, accumulate(steps, Moments.merge), _MAX_AT_ONCE)
+    return dict(zip(counts, scores, strict=True))
 
 
 def fit(points: dict[int, float]) -> np.ndarray:

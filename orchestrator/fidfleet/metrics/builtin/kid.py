@@ -1,17 +1,10 @@
 """The Kernel Inception Distance. It is unbiased, and so can be negative."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from fidfleet.metrics.metric import IN_MEMORY, Metric, MetricInputs
 from fidfleet_storage.records.result import MetricValue
-from fidfleet_workers.runtime.cpus import usable_cpus
-
-T = TypeVar("T")
+from fidfleet_workers.runtime.cpus import map_on_cores
 
 _SUBSETS, _SUBSET_SIZE = 100, 1000
 _SEED = 2020  # torch-fidelity's
@@ -47,7 +40,7 @@ def _kernel_sums(a: np.ndarray, in_a: np.ndarray, b: np.ndarray, in_b: np.ndarra
         return float(_kernel(rows, None if is_within else b[in_b[subset]]).sum(1).sum(dtype=float))
 
     if len(a) * len(b) >= in_a.size * in_b.shape[1]:
-        return np.array(_on_each_core(of_subset, range(len(in_a))))
+        return np.array(map_on_cores(of_subset, range(len(in_a))))
     has_a, has_b = np.zeros((len(in_a), len(a))), np.zeros((len(in_b), len(b)))
     np.put_along_axis(has_a, in_a, 1, axis=1)
     np.put_along_axis(has_b, in_b, 1, axis=1)
@@ -60,7 +53,7 @@ def _kernel_sums(a: np.ndarray, in_a: np.ndarray, b: np.ndarray, in_b: np.ndarra
 
     starts = range(0, len(a), _BLOCK)
     blocks = ((i, j) for i in starts for j in range(i if is_within else 0, len(b), _BLOCK))
-    return np.asarray(np.sum(_on_each_core(of_block, blocks), axis=0))
+    return np.asarray(np.sum(map_on_cores(of_block, blocks), axis=0))
 
 
 def _kernel(x: np.ndarray, y: np.ndarray | None) -> np.ndarray:
@@ -77,12 +70,6 @@ def _kernel(x: np.ndarray, y: np.ndarray | None) -> np.ndarray:
     if y is None:
         np.fill_diagonal(kernel, 0)
     return np.asarray(kernel)
-
-
-def _on_each_core(function: Callable[..., T], items: Iterable[object]) -> list[T]:
-    """Give each core whole matrices, which is faster than sharing each product among them."""
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(usable_cpus()) as pool:
-        return list(pool.map(function, items))
 
 
 KID = Metric(
