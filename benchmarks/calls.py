@@ -4,7 +4,7 @@
 
 The parts are forms and analyses, which use a stand-in network of 2,048 features so that all else
 shows, and protocols, which uses real networks on a fiftieth of each count. Python's time is that of
-a call in a process that has scored before. The default counts take 25 minutes on two cores.
+a call in a process that has scored before. The default counts take 20 minutes on two cores.
 """
 
 import argparse
@@ -126,7 +126,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--against", required=True, help="a commit of release 0.5.0 or later")
-    parser.add_argument("--count", type=int, nargs="+", default=[300, 10_000])
+    parser.add_argument("--count", type=int, nargs="+", default=[300, 5000])
     arguments = parser.parse_args()
     for count in arguments.count:
         with harness.workspace() as folder:

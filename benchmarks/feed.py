@@ -32,7 +32,7 @@ for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
 """
 # These run under either commit, and so use only what both have.
 READ_AND_DECODE = """
-import json, sys, time
+import json, sys, time, psutil
 from fidfleet.config.option_sets import SCORE
 from fidfleet.plan.job import plan_job
 from fidfleet.plan.stager import open_stager
@@ -43,12 +43,13 @@ with open_stager(spec.run, False) as stager:
     start = time.process_time()
     images = plan_job(spec, stager).samples
     planned, wall = time.process_time(), time.perf_counter()
+    psutil.cpu_percent()
     for shard in () if sys.argv[3:] else images.shards:
         for batch in decode(stager.inputs.images(images, shard), None, 2):
             pass
     end = time.process_time()
     seconds = end - planned, end - start, time.perf_counter() - wall
-    print(json.dumps([images.count / each for each in seconds]))
+    print(json.dumps([images.count / each for each in seconds] + [psutil.cpu_percent()]))
 """
 RELAY = """
 import sys, relay
@@ -65,7 +66,7 @@ class Feeds(Commits):
         self.reference = harness.made_up_folder(32, "png", 16, folder / "reference")
 
     def rates(self, source: object) -> np.ndarray:
-        """For each commit, images for each CPU second without and with planning, and a second."""
+        """For each commit: images a CPU second without and with planning, a second, and load."""
         command = sys.executable, "-c", READ_AND_DECODE, source, self.reference
         runs = [[json.loads(self.run(r, *command).output) for r in self.roots] for _ in range(3)]
         return np.max(runs, axis=0)
@@ -98,7 +99,7 @@ def inputs(folder: Path, count: int) -> dict[str, Path]:
 def decoding(commits: Feeds) -> None:
     rows = [["Input", "Earlier", "Now", "Ratio", "With hashing: earlier", "Now", "Ratio"]]
     for name, source in inputs(commits.folder, 3000).items():
-        (a, a_all, _), (b, b_all, _) = commits.rates(source)
+        (a, a_all, *_), (b, b_all, *_) = commits.rates(source)
         rows.append([name, round(a), round(b), b / a, round(a_all), round(b_all), b_all / a_all])
     harness.table("Reading and decoding 256-pixel images, for each CPU second", rows)
 
@@ -157,7 +158,8 @@ def slow_s3(folder: Path) -> Iterator[tuple[object, str]]:
 
 
 def on_s3(commits: Feeds) -> None:
-    folder, rows = commits.folder, [["Input", "Earlier", "Now", "Ratio", "Our CPU, ms an image"]]
+    folder = commits.folder
+    rows = [["Input", "Earlier", "Now", "Ratio", "Our CPU, ms an image", "Cores busy"]]
     with tarfile.open(folder / "set.tar", "w", dereference=True) as archive:
         archive.add(files(folder, 256, "jpg", 3000), "set")
     with slow_s3(folder) as (store, url):
@@ -168,8 +170,8 @@ def on_s3(commits: Feeds) -> None:
             store.create(path.name, path.read_bytes())
         kinds = {"32 px PNG files": "small", "A tar of JPEG": "set.tar", "An npz": "3000.npz"}
         for name, key in kinds.items():
-            (_, _, a), (cpu, _, b) = commits.rates(f"{url}/{key}")
-            rows.append([name, round(a), round(b), b / a, 1e3 / cpu])
+            (_, _, a, _), (cpu, _, b, busy) = commits.rates(f"{url}/{key}")
+            rows.append([name, round(a), round(b), b / a, 1e3 / cpu, f"{busy:.0f}%"])
     harness.table("Images a second from S3, with 20 ms added to each request", rows)
 
 

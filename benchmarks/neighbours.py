@@ -104,5 +104,5 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
         measure(sys.argv[2], int(sys.argv[3]))
     else:
-        for count in map(int, sys.argv[1:] or (5000, 20_000, 50_000)):
+        for count in map(int, sys.argv[1:] or (5000, 50_000)):
             compare(count)

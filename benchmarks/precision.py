@@ -3,7 +3,7 @@
     python benchmarks/precision.py [--count N] [inception] [dinov2]
 
 CIFAR-10's test images are scored against its training images, whose features are always exact.
-For 5,000 + 5,000 images on two cores, Inception takes about 25 minutes and DINOv2 (small) 20.
+For 5,000 + 5,000 images on two cores, Inception takes about 20 minutes, and DINOv2 (small) longer.
 """
 
 import argparse

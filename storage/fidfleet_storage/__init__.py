@@ -1,6 +1,6 @@
 """fidfleet's storage layer: records, moments, file formats and stores."""
 
-VERSION = "0.5.0"
+VERSION = "0.6.0"
 
 FIRST_RELEASE = "0.1.0"
 """A release that needs special handling: it got some scores wrong, and ignores unknown fields."""

@@ -114,7 +114,7 @@ class InMemoryFeatures(FeatureSet):
         self.classes = classes
         self._arrays = {"features": np.asarray(features, np.float32), **(outputs or {})}
         self._samples, self.label, self.count = samples, label, len(features)
-        self.features = np.require(self._arrays["features"], requirements="CW")  # as torch needs
+        self.features = np.require(self._arrays["features"], None, ("C", "W"))  # as torch needs
 
     def blocks(self, of: PerSample = "features") -> Iterator[np.ndarray]:
         if of not in self._arrays or len(self._arrays[of]) != self.count:
