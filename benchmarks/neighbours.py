@@ -4,7 +4,7 @@
 
 It uses Inception's features of CIFAR-10's training set and of a small GAN's samples, which
 cifar_features.py extracts. Each tool runs in a process of its own, on the CPU and with at most
-MEMORY_GB of memory. The default counts take about fifteen minutes on two cores.
+MEMORY_GB of memory. The default counts take over fifteen minutes on two cores.
 """
 
 import contextlib
@@ -96,6 +96,7 @@ def compare(count: int) -> None:
         seconds, *values = json.loads(done.output)
         own = seconds if tool.endswith("fidfleet") else own
         text = ", ".join(f"{value:.7g}" for value in values)
+        print(f"{tool}: {seconds:.1f} s", file=sys.stderr)
         rows.append([tool, seconds, seconds / own, round(done.megabytes), text])
     harness.table(f"{count:,} × {count:,}", rows)
 

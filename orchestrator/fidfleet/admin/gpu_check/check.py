@@ -49,7 +49,7 @@ class DeviceReport:
         yield (
             f"\nEach figure is from {self.timings[0].count:,} made-up images: an array of 32 "
             "pixels, PNG files of 256, or a\ndcgan's samples. The error and the FID are the "
-            "array's, against a reference whose features are exact."
+            "array's, against an exact reference."
         )
 
 
